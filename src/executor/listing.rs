@@ -15,6 +15,11 @@ use crate::store::{self, Bucket, ErrorKind, KeyRange, Store, StoreError};
 const RANKING_LIFE: Duration = Duration::from_secs(5);
 const RANKING_FACTOR: u32 = 4;
 
+/// Whether a verdict on this bucket's entries can turn on their attributes.
+pub fn needs_attributes(bucket: &Bucket, policy: &Policy) -> bool {
+    bucket.object_lock || policy.reads_attributes()
+}
+
 /// A place in the listing of sorted, disjoint prefixes.
 #[derive(Clone, Debug, Default)]
 pub struct Walk {

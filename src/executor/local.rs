@@ -7,7 +7,9 @@ use async_trait::async_trait;
 use futures::future::join_all;
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Batch, Executed, Executor, Interruption, Judge, Noop, Order, Outcome, Target, is_unconditional};
+use super::{
+    Batch, Executed, Executor, Interruption, Judge, Noop, Order, Outcome, Target, is_unconditional, needs_attributes,
+};
 use crate::audit::{Act, Audit, Source};
 use crate::history::{Entry, History, Upload};
 use crate::lifecycle::{Action, ActionId, Op, RuleAction, UploadVerdict, Verdict, Why};
@@ -130,7 +132,7 @@ impl<'a> Run<'a> {
         let Batch { bucket, policy, orders, .. } = self.batch;
         let names_tags =
             |order: &Order| matches!(&order.target, Target::Entry { witness, .. } if witness.tags.is_some());
-        let bare = !(bucket.object_lock || policy.reads_attributes() || orders.iter().any(names_tags));
+        let bare = !(needs_attributes(bucket, policy) || orders.iter().any(names_tags));
         let histories = self.store().histories(&bucket.bare_if(bare), &keys).await?;
         Ok(histories.into_iter().map(|history| (history.key.clone(), history)).collect())
     }

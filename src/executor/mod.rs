@@ -9,7 +9,7 @@ mod order;
 use async_trait::async_trait;
 
 pub use self::judge::{Judge, read_attributes};
-pub use self::listing::{Ranking, Walk};
+pub use self::listing::{Ranking, Walk, needs_attributes};
 pub use self::local::{Local, Principal};
 pub use self::order::{Noop, Order, Outcome, Target, Witness, is_unconditional};
 use crate::lifecycle::{Newest, Policy};

@@ -2,7 +2,7 @@
 
 use crate::api::decommission::KeySpan;
 
-/// The ranges that a bucket is cut into. A walk holds one page of each, so this sets its memory.
+/// The ranges that a bucket is cut into. A walk holds two pages of each, so this sets its memory.
 const RANGES: usize = 3;
 const MAX_SAMPLES: usize = 128;
 /// Any text will do as a cut, and short ones keep status small.

@@ -19,7 +19,7 @@ from ..stores import Store
 from .data import MIB
 from .meter import Cost, Counting, cpu_seconds, metered
 
-PATIENCE = 900
+PATIENCE = 3600
 POLL = 0.1
 RCLONE_SMALL = "-M --transfers 32 --checkers 32 --s3-no-head --s3-no-check-bucket --fast-list --use-server-modtime"
 RCLONE_LARGE = f"{RCLONE_SMALL} --transfers 8 --s3-upload-cutoff 1G --multi-thread-streams 0"

@@ -15,7 +15,8 @@ from .meter import CountingMinIO
 
 BUCKETS = 12
 DATA = Data(1500, 4 * KIB)
-DELAY = 0.2
+# Three replicas then copy at most 240 objects a second, which leaves two cores half idle.
+DELAY = 0.4
 TARGET = 2.5
 
 

@@ -28,6 +28,7 @@ use md5::{Digest, Md5};
 use parking_lot::Mutex;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 
+use super::direct::Direct;
 use super::failure::rejected;
 use super::{Connection, Credentials};
 use crate::halt::Halt;
@@ -59,7 +60,7 @@ pub struct Extras {
     pub document: Option<String>,
 }
 
-pub fn build(connection: &Connection) -> Result<aws_sdk_s3::Client> {
+pub fn build(connection: &Connection) -> Result<(aws_sdk_s3::Client, Direct)> {
     let connector = SharedHttpConnector::new(Relay(connector(connection)?));
     let keys = match connection.credentials.clone() {
         Credentials::Keys { access_key_id, secret_access_key, session_token } => SharedCredentialsProvider::new(
@@ -67,6 +68,7 @@ pub fn build(connection: &Connection) -> Result<aws_sdk_s3::Client> {
         ),
         Credentials::Pod(identity) => SharedCredentialsProvider::new(identity),
     };
+    let direct = Direct::new(connection, keys.clone(), connector.clone());
     let config = aws_sdk_s3::Config::builder()
         .behavior_version(BehaviorVersion::latest())
         .endpoint_url(connection.endpoint.trim_end_matches('/'))
@@ -83,7 +85,7 @@ pub fn build(connection: &Connection) -> Result<aws_sdk_s3::Client> {
         .http_client(http_client_fn(move |_, _| connector.clone()))
         .interceptor(AddExtras)
         .build();
-    Ok(aws_sdk_s3::Client::from_conf(config))
+    Ok((aws_sdk_s3::Client::from_conf(config), direct))
 }
 
 fn connector(connection: &Connection) -> Result<aws_smithy_http_client::Connector> {

@@ -344,3 +344,32 @@ async fn a_key_of_100_000_versions_is_listed_whole() {
     assert_eq!(history.doubt, None);
     assert!(history.entries.iter().map(|entry| &entry.id).eq(ids.iter().rev()));
 }
+
+#[tokio::test]
+async fn a_direct_read_asks_for_what_the_sdk_would_ask_for() {
+    let mock = Mock::start(vec![reply(200, "", BUCKETS)]).await;
+    let mut connection = connection(&format!("{}/base/", mock.endpoint), "key", SECRET);
+    connection.region = "aws-global".to_owned();
+    connection.credentials = super::Credentials::Keys {
+        access_key_id: "key".to_owned(),
+        secret_access_key: SECRET.to_owned(),
+        session_token: Some("token".to_owned()),
+    };
+    let store = S3::connect(connection, Limiter::new(Limits::default())).await.unwrap();
+    let every_ascii: String = ('\u{1}'..='\u{7f}').collect();
+    for key in ["a", "/a//b/", "../a/./b", "%2F+ é😀", "a?versionId=b#c", &every_ascii] {
+        let id = "an id&x=+/";
+        let request = store.sdk.head_object().bucket("bucket").key(key).version_id(id);
+        store.ask(super::Call::read("HeadObject"), request.send()).await.unwrap();
+        store.ask_head(&bucket(), key, Some(id)).await.unwrap();
+        let [.., sdk, direct] = &mock.requests()[..] else { panic!() };
+        assert!([sdk, direct].iter().all(|head| head.contains("/us-east-1/s3/aws4_request")), "{sdk}{direct}");
+        for start in ["HEAD ", "host: ", "x-amz-content-sha256: ", "x-amz-security-token: "] {
+            let line = |head: &str| head.lines().find(|line| line.starts_with(start)).unwrap().to_owned();
+            assert_eq!(line(direct), line(sdk));
+        }
+    }
+    let sent = mock.requests().len();
+    assert_eq!(store.ask_head(&bucket(), "", None).await.err().map(|error| error.kind), Some(ErrorKind::Rejected));
+    assert_eq!(mock.requests().len(), sent);
+}

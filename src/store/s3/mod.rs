@@ -6,6 +6,7 @@ mod buckets;
 mod bundle;
 mod client;
 mod clock;
+mod direct;
 mod exchange;
 mod failure;
 mod hints;
@@ -91,6 +92,7 @@ struct S3 {
     flavor: Flavor,
     region: Arc<str>,
     sdk: aws_sdk_s3::Client,
+    direct: Arc<direct::Direct>,
     limiter: Arc<Limiter>,
     halt: Halt,
     /// The store puts `x-amz-request-id` on its replies.
@@ -118,11 +120,13 @@ pub async fn connect(connection: Connection, limiter: Arc<Limiter>) -> Result<Ar
 
 impl S3 {
     async fn connect(connection: Connection, limiter: Arc<Limiter>) -> Result<Self> {
+        let (sdk, direct) = client::build(&connection)?;
         let mut store = Self {
             name: connection.name.as_str().into(),
             flavor: Flavor::Generic,
             region: connection.region.as_str().into(),
-            sdk: client::build(&connection)?,
+            sdk,
+            direct: Arc::new(direct),
             // The probe must not queue behind the pool's running work.
             limiter: Limiter::new(super::Limits::default()),
             halt: Halt::default(),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use aws_sdk_s3::types::ObjectAttributes;
 use futures::{StreamExt, TryStreamExt, stream};
+use http::Method;
 
 use super::attributes::{from_headers, read_tag_set, unquote};
 use super::exchange::{Call, Reply};
@@ -44,10 +45,15 @@ impl S3 {
         }
     }
 
-    pub(super) async fn ask_head(&self, bucket: &Bucket, key: &str, id: Option<&str>) -> Result<Reply> {
+    /// A read of the entry with this id, or of the current one.
+    fn entry_read(&self, operation: &'static str, bucket: &Bucket, id: Option<&str>) -> Result<Call> {
         let id = id.map(|id| self.version_id(bucket, id)).transpose()?.flatten();
-        let request = self.sdk.head_object().bucket(&bucket.name).key(self.exact(key)?).set_version_id(id);
-        self.ask(self.local_read("HeadObject"), request.send()).await
+        Ok(id.iter().fold(self.local_read(operation), |call, id| call.query("versionId", id)))
+    }
+
+    pub(super) async fn ask_head(&self, bucket: &Bucket, key: &str, id: Option<&str>) -> Result<Reply> {
+        let call = self.entry_read("HeadObject", bucket, id)?;
+        self.ask(call, self.direct.send(Method::HEAD, &bucket.name, self.exact(key)?)).await
     }
 
     /// The entry with this id, or the current one, without attributes.
@@ -190,14 +196,14 @@ impl S3 {
     }
 
     async fn part_size(&self, bucket: &Bucket, key: &str, id: &str, number: usize) -> Result<u64> {
-        let (id, number) = (self.version_id(bucket, id)?, number as i32);
+        let call = |operation| {
+            Result::Ok(self.entry_read(operation, bucket, Some(id))?.query("partNumber", &number.to_string()))
+        };
         let reply = if self.flavor == Flavor::SeaweedFS {
             // Its HEAD of a part gives the size of the whole.
-            let request = self.sdk.get_object().bucket(&bucket.name).key(key).set_version_id(id).part_number(number);
-            self.open(self.local_read("GetObject"), request.send()).await?.0
+            self.open(call("GetObject")?, self.direct.send(Method::GET, &bucket.name, key)).await?.0
         } else {
-            let request = self.sdk.head_object().bucket(&bucket.name).key(key).set_version_id(id).part_number(number);
-            self.send(self.local_read("HeadObject"), request.send()).await?
+            self.send(call("HeadObject")?, self.direct.send(Method::HEAD, &bucket.name, key)).await?
         };
         reply.header("content-length").and_then(|size| size.parse().ok()).ok_or_else(|| reply.garbled())
     }
@@ -215,12 +221,10 @@ impl S3 {
             Some(range) if range.is_empty() => return Ok(stream::empty().boxed()),
             range => range.as_ref().map(|range| format!("{}-{}", range.start, range.end - 1)),
         };
-        let request = (self.sdk.get_object().bucket(&bucket.name).key(self.exact(key)?))
-            .set_version_id(self.version_id(bucket, &version.id)?)
-            .set_range(span.as_ref().map(|span| format!("bytes={span}")));
         // No If-Match: SeaweedFS compares it with the current version, whichever one is asked for.
-        let call = self.local_read("GetObject").header("accept-encoding", "identity");
-        let (reply, body) = self.open(call, request.send()).await?;
+        let call = self.entry_read("GetObject", bucket, Some(&version.id))?.header("accept-encoding", "identity");
+        let call = span.iter().fold(call, |call, span| call.header("range", format!("bytes={span}")));
+        let (reply, body) = self.open(call, self.direct.send(Method::GET, &bucket.name, self.exact(key)?)).await?;
         match reply.header("etag").map(unquote) {
             Some(etag) if etag != version.etag => {
                 return Err(StoreError::new(

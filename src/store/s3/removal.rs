@@ -15,8 +15,8 @@ use crate::api::Flavor;
 use crate::history::{NULL_ID, Versioning};
 use crate::store::{Bucket, ErrorKind, Hiding, MAX_BATCH, Removal, Replica, Result, StoreError, flavor};
 
-/// Stores work through a batch one entry at a time, so a few batches at once finish sooner.
-const BATCHES_AT_ONCE: usize = 4;
+/// Stores work through a batch one entry at a time, so many short batches at once finish sooner.
+const BATCHES_AT_ONCE: usize = 16;
 const SMALLEST_BATCH: usize = 50;
 
 #[derive(Default)]

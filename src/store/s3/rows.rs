@@ -85,7 +85,10 @@ pub fn parse(flavor: Flavor, answer: &Element) -> Result<Rows> {
             entry.size = element.value("Size")?;
             entry.etag = unquote(element.get("ETag").unwrap_or_default());
             if flavor == Flavor::MinIO && entry.size > 0 {
-                entry.attributes = minio::listed_attributes(element).map(Arc::new);
+                // Neighbours often have the same attributes, which are most of a row's memory.
+                let before = page.rows.last().and_then(|row| row.entry.attributes.clone());
+                entry.attributes = minio::listed_attributes(element)
+                    .map(|own| before.filter(|before| **before == own).unwrap_or_else(|| Arc::new(own)));
             }
         }
         page.rows.push(Row { key: read_key(answer, element.need("Key")?)?, entry, latest: element.flag("IsLatest") });

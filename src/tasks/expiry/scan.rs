@@ -12,7 +12,7 @@ use super::pages::Pages;
 use super::runner::{Runner, Trouble};
 use crate::api::blocker::Stream;
 use crate::api::policy_status::{Backlog, ScanProgress, ScanSummary};
-use crate::executor::{Ranking, Walk};
+use crate::executor::{Ranking, Walk, needs_attributes};
 use crate::lifecycle::{ActionId, ActionKind, RuleAction, later};
 use crate::store::{ErrorKind, StoreError};
 
@@ -178,7 +178,7 @@ impl Runner {
                 scan.phase = if uploads { Phase::Uploads { page: None, pages: 0 } } else { Phase::Finish };
             }
             Phase::Keys(pages) => {
-                let bare = !(self.bucket.object_lock || self.policy.reads_attributes());
+                let bare = !needs_attributes(&self.bucket, &self.policy);
                 let (histories, rest) = pages.next(&store, &self.bucket.bare_if(bare)).await?;
                 let listed = count(histories.iter().map(|history| history.entries.len()).sum::<usize>());
                 let findings = self.expire(histories, Duration::ZERO).await?;

@@ -20,6 +20,8 @@ use crate::tasks::expiry_first::Due;
 
 /// A key's versions go one after the other, so a longer history would wait for many bundles to fill.
 const SHORT_HISTORY: usize = 16;
+/// A batch is copied from this many places at once, since stores lock and throttle by folder.
+const STRANDS: usize = 32;
 
 fn is_small(history: &History) -> bool {
     history.entries.len() <= SHORT_HISTORY && history.entries.iter().all(|entry| entry.size <= MAX_BUNDLED_BYTES)
@@ -49,7 +51,8 @@ impl Move<'_> {
             };
             (index, outcome)
         };
-        let (small, large): (Vec<_>, Vec<_>) = (0..looks.len()).partition(|&index| is_small(&looks[index].source));
+        let (mut small, large): (Vec<_>, Vec<_>) = (0..looks.len()).partition(|&index| is_small(&looks[index].source));
+        small.sort_by_key(|index| index % looks.len().div_ceil(STRANDS));
         // A small version is read and then written, so twice as many keys keep both pools busy.
         let (carriage, at_once) = match self.should_bundle(small.iter().map(|&index| &looks[index])) {
             true => (Carriage::Bundled, 2 * (self.concurrency() + BUNDLE)),

@@ -11,6 +11,7 @@ mod cutover;
 mod drain;
 mod fence;
 mod look;
+mod pages;
 mod pass;
 mod preflight;
 mod progress;

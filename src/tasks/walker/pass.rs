@@ -3,20 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::try_join_all;
 use jiff::Timestamp;
 use kube::ResourceExt;
 
 use super::look::Look;
+use super::pages::Pages;
 use super::stages::{blocked, blocked_health};
 use super::trouble::{Snag, Trouble};
 use super::{Move, Stop, Task};
 use crate::api::blocker::{Reason, Resolution, Stream};
-use crate::api::decommission::{KeySpan, Pass, Stage, Tally};
+use crate::api::decommission::{Pass, Stage, Tally};
 use crate::migration::ranges;
 use crate::migration::record::Record;
-use crate::store;
 use crate::tasks::control::{Health, State};
 use crate::tasks::ledger::Ledger;
 use crate::tasks::{TaskError, retry};
@@ -116,38 +114,39 @@ impl Move<'_> {
             self.abort_own_uploads().await?;
             self.finish_expiry_records().await?;
         }
-        let mut parts = 0;
+        let (mut parts, mut ahead) = (0, None);
         loop {
             if self.answer(mode, ledger).await? {
                 pass.tally.changed_keys += 1;
+                // An answered key can lie anywhere in the bucket, and its write may still be on the way.
+                ahead = None;
+                tracker.quiet(&context.halt).await?;
             }
-            let (looks, ends) = self.pages(mode, &pass.left).await?;
-            let listed: Vec<_> = pass.left.iter().cloned().zip(ends).collect();
-            let mut page = Handled::default();
-            for batch in self.batches(looks) {
-                // A joint page is not in key order, so it has no checkpoint inside it.
-                let last = batch.last().filter(|_| mode != Mode::Cutover).map(|look| look.key().to_owned());
-                page.add(self.batch(mode, batch, ledger).await?);
-                pass.tally.add(std::mem::take(&mut page.tally));
-                if last.is_some() {
-                    pass.left = ranges::left(&listed, last.as_deref());
-                    tracker.update(|status| status.pass = Some(pass.clone()));
+            let pages = match ahead.filter(Pages::is_fresh) {
+                Some(pages) => pages,
+                None => self.pages(mode, &pass.left).await?,
+            };
+            let rest = ranges::left(&pages.listed, None);
+            let report = self.report.as_ref().filter(|_| in_order);
+            let work = async {
+                let mut records = self.turn(mode, pages, &mut pass, ledger).await?;
+                if let Some(report) = report.filter(|_| pass.tally.changed_keys == 0) {
+                    records.sort_by(|a, b| a.key.cmp(&b.key));
+                    if !records.is_empty() {
+                        self.task.patiently(|| report.record_copies(parts, &records)).await?;
+                        parts += 1;
+                    }
+                    if rest.is_empty() {
+                        self.task.patiently(|| report.end_copies(parts)).await?;
+                        tracker.update(|status| status.report_parts = parts.cast_signed());
+                    }
                 }
-            }
-            pass.left = ranges::left(&listed, None);
-            if let Some(report) = self.report.as_ref().filter(|_| in_order && pass.tally.changed_keys == 0) {
-                page.records.sort_by(|a, b| a.key.cmp(&b.key));
-                if !page.records.is_empty() {
-                    self.task.patiently(|| report.record_copies(parts, &page.records)).await?;
-                    parts += 1;
-                }
-                if pass.left.is_empty() {
-                    self.task.patiently(|| report.end_copies(parts)).await?;
-                    tracker.update(|status| status.report_parts = parts.cast_signed());
-                }
-            }
-            tracker.update(|status| status.pass = (!pass.left.is_empty()).then(|| pass.clone()));
-            if pass.left.is_empty() {
+                pass.left.clone_from(&rest);
+                tracker.update(|status| status.pass = (!rest.is_empty()).then(|| pass.clone()));
+                Ok(())
+            };
+            ahead = self.list_during(mode, &rest, work).await?;
+            if rest.is_empty() {
                 tracker.update(|status| status.retries.clear());
                 return Ok(pass);
             }
@@ -156,15 +155,21 @@ impl Move<'_> {
         }
     }
 
-    /// Lists a page of each range at once. Gives all their keys, and where each page ends.
-    async fn pages(&self, mode: Mode, ranges: &[KeySpan]) -> store::Result<(Vec<Look>, Vec<Option<String>>)> {
-        let page = async |range| match mode {
-            Mode::Cutover => self.task.patiently(|| self.joint_page(range)).await,
-            _ => self.source_page(range).await,
-        };
-        let pages: Vec<_> = ranges.iter().map(|range| page(range).boxed()).collect();
-        let (looks, ends): (Vec<_>, Vec<_>) = try_join_all(pages).await?.into_iter().unzip();
-        Ok((looks.into_iter().flatten().collect(), ends))
+    /// Handles these pages' keys, with a checkpoint after each batch. Gives Cutover's records of them.
+    async fn turn(&self, mode: Mode, pages: Pages, pass: &mut Pass, ledger: &mut Ledger) -> Result<Vec<Record>, Stop> {
+        let mut records = Vec::new();
+        for batch in self.batches(pages.looks) {
+            // A joint page is not in key order, so it has no checkpoint inside it.
+            let last = batch.last().filter(|_| mode != Mode::Cutover).map(|look| look.key().to_owned());
+            let handled = self.batch(mode, batch, ledger).await?;
+            pass.tally.add(handled.tally);
+            records.extend(handled.records);
+            if last.is_some() {
+                pass.left = ranges::left(&pages.listed, last.as_deref());
+                self.task.tracker.update(|status| status.pass = Some(pass.clone()));
+            }
+        }
+        Ok(records)
     }
 
     fn batches(&self, looks: Vec<Look>) -> Vec<Vec<Look>> {

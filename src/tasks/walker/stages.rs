@@ -66,15 +66,23 @@ fn about(role: &str, pool: &str, bucket: &str) -> impl Fn(StoreError) -> StoreEr
 async fn open<'a>(task: &'a Task, ledger: &mut Ledger) -> Result<Move<'a>, Stop> {
     let Task { job, tracker, .. } = task;
     let (names, stage) = (&job.status, job.spec.stage);
-    let source = job.source.bucket(&names.name).await.map_err(about("Source", job.source.name(), &names.name))?;
-    let target = match job.target.bucket(&names.target_name).await {
-        Err(error) if error.kind == ErrorKind::NoSuchBucket && tracker.read(|status| status.claim.is_none()) => None,
-        found => Some(found.map_err(about("Target", job.target.name(), &names.target_name))?),
+    let source = async {
+        let source = job.source.bucket(&names.name).await.map_err(about("Source", job.source.name(), &names.name))?;
+        Ok::<_, StoreError>((source, Tag::read(job.source.as_ref(), &names.name).await?))
     };
-    let mut tags = [Tag::read(job.source.as_ref(), &source.name).await?, Tag::Absent];
-    if let Some(target) = &target {
-        tags[1] = Tag::read(job.target.as_ref(), &target.name).await?;
-    }
+    let target = async {
+        match job.target.bucket(&names.target_name).await {
+            Ok(target) => Ok((Some(target), Tag::read(job.target.as_ref(), &names.target_name).await?)),
+            Err(error) if error.kind == ErrorKind::NoSuchBucket && tracker.read(|status| status.claim.is_none()) => {
+                Ok((None, Tag::Absent))
+            }
+            Err(error) => Err(about("Target", job.target.name(), &names.target_name)(error)),
+        }
+    };
+    // If both fail, the message is always the source's.
+    let (source, target) = tokio::join!(biased; source, target);
+    let ((source, source_tag), (target, target_tag)) = (source?, target?);
+    let tags = [source_tag, target_tag];
     let (id, state) = match task.standing(&tags) {
         Standing::Unclaimed(id) => (id, None),
         Standing::Claimed(id, state) => (id, Some(state)),
