@@ -14,7 +14,8 @@ from .distance import Distance
 from .meter import CountingMinIO
 
 BUCKETS = 12
-DATA = Data(1500, 4 * KIB)
+# Starting and ending a bucket takes about 80 round trips in a row, which more replicas do not shorten.
+DATA = Data(2500, 4 * KIB)
 # Three replicas then copy at most 240 objects a second, which leaves two cores half idle.
 DELAY = 0.4
 TARGET = 2.5
