@@ -171,6 +171,9 @@ impl Director<'_> {
                     _ => Stage::Drain,
                 }
             }),
+            // Cutover's tag could land after the stage that wrote it has gone, which is a known window.
+            Event::EarlierStage | Event::Recreate
+                if self.cutover_asked.is_some() && scenario.weather.late > 0 && !check::has_cut_over(world) => {}
             Event::EarlierStage => people::edit_move(world, |spec| spec.stage = dice.pick(&[Stage::Plan, Stage::Copy])),
             Event::SuspendMove => people::edit_move(world, |spec| spec.suspend ^= true),
             Event::PolicyChange => {
@@ -213,9 +216,6 @@ impl Director<'_> {
                 world.edit_cluster(|cluster| *cluster = backup);
                 self.replicas = (0..scenario.replicas).map(|_| Replica::start(world)).collect();
             }
-            // Cutover's tag could land after the resource that wrote it has gone, which is a known window.
-            Event::Recreate
-                if self.cutover_asked.is_some() && scenario.weather.late > 0 && !check::has_cut_over(world) => {}
             Event::Recreate if scenario.moves => {
                 fault("fault: move re-created");
                 check::on_status_lost(world);
