@@ -16,10 +16,13 @@ use tokio::time::Instant;
 use super::S3;
 use super::exchange::{STALL_TIMEOUT, unreachable};
 use super::failure::bad_response;
+use crate::allocator::PageReuse;
 use crate::store::{ByteStream, Content, Result, StoreError};
 
 /// Small enough that pacing is smooth and a slow link still shows progress.
 const CHUNK_BYTES: usize = 256 << 10;
+/// Such a body arrives in many buffers.
+const LARGE_BYTES: u64 = 1 << 20;
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How far a request's body has got.
@@ -164,7 +167,11 @@ impl S3 {
     }
 
     pub(super) fn incoming(&self, size: u64, body: SdkBody) -> ByteStream {
-        self.paced(exactly(size, arriving("GetObject", body)))
+        let reuse = (size > LARGE_BYTES).then(PageReuse::begin);
+        let chunks = arriving("GetObject", body).inspect(move |_| {
+            let _held_to_the_end = &reuse;
+        });
+        self.paced(exactly(size, chunks.boxed()))
     }
 
     fn paced(&self, chunks: ByteStream) -> ByteStream {
