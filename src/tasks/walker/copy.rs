@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use futures::FutureExt;
+
 use super::bundler::BUNDLE;
 use super::look::{Look, read_attributes};
 use super::pass::{Handled, Outcome};
@@ -58,7 +60,9 @@ impl Move<'_> {
             true => (Carriage::Bundled, 2 * (self.concurrency() + BUNDLE)),
             false => (Carriage::Single, 2 * self.concurrency()),
         };
-        let mut outcomes = concurrently(small.len(), at_once, |at| copy(small[at], carriage)).await;
+        self.bundler.expect(small.len());
+        let copy_small = |at: usize| copy(small[at], carriage).inspect(|_| self.bundler.key_ended());
+        let mut outcomes = concurrently(small.len(), at_once, copy_small).await;
         outcomes.extend(self.each(large.len(), |at| copy(large[at], Carriage::Single)).await);
         outcomes.sort_by_key(|(index, _)| *index);
         Ok(outcomes.into_iter().map(|(_, outcome)| outcome).collect())
