@@ -133,7 +133,7 @@ impl<'a> Run<'a> {
         let names_tags =
             |order: &Order| matches!(&order.target, Target::Entry { witness, .. } if witness.tags.is_some());
         let bare = !(needs_attributes(bucket, policy) || orders.iter().any(names_tags));
-        let histories = self.store().histories(&bucket.bare_if(bare), &keys).await?;
+        let histories = self.store().bare_if(bare).histories(bucket, &keys).await?;
         Ok(histories.into_iter().map(|history| (history.key.clone(), history)).collect())
     }
 

@@ -50,6 +50,9 @@ pub trait Store: Send + Sync {
     /// A write that is already sent is awaited.
     fn until(&self, halt: Halt) -> Arc<dyn Store>;
 
+    /// The same store. If `bare`, its listings may leave attributes out, which on MinIO saves most of their cost.
+    fn bare_if(&self, bare: bool) -> Arc<dyn Store>;
+
     /// A time that the store's own clock has certainly reached. It rarely costs a request.
     async fn now(&self, bucket: &str) -> Result<Timestamp>;
 

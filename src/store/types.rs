@@ -59,15 +59,6 @@ pub struct Bucket {
     pub default_retention: bool,
     /// It has an enabled replication rule.
     pub replicates: bool,
-    /// No setting, but the caller's word that listings need not carry attributes. On MinIO they triple the cost.
-    pub bare: bool,
-}
-
-impl Bucket {
-    /// The same bucket, for a listing whose caller may do without attributes.
-    pub fn bare_if(&self, bare: bool) -> Self {
-        Self { bare, ..self.clone() }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

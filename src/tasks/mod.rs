@@ -5,13 +5,20 @@ pub mod control;
 pub mod expiry;
 pub mod expiry_first;
 pub mod ledger;
+#[cfg(test)]
+mod plane;
 pub mod retry;
 pub mod walker;
+
+use std::time::Duration;
 
 use self::control::ControlError;
 use crate::executor::FenceError;
 use crate::halt::Halted;
 use crate::store::{ErrorKind, StoreError};
+
+/// A page that was listed ahead and has waited longer, as behind large objects, retries or a blocker, is listed again.
+const SHELF_LIFE: Duration = Duration::from_secs(30);
 
 /// Why a piece of work ended early.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

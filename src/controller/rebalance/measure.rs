@@ -72,10 +72,10 @@ impl Meter<'_> {
         let claim = Claim::read(&tags.await?.unwrap_or_default());
         let claimed = claim.map_or(true, |claim| claim.is_some_and(|claim| claim.state != claim::State::Done));
         let mut measured = Measured { name, claimed, ..Measured::default() };
-        let bucket = bucket.bare_if(true);
+        let bare = self.store.bare_if(true);
         let (mut range, flavor) = (KeyRange::default(), self.store.capabilities().flavor);
         loop {
-            let Some(page) = self.patiently(|| self.store.list(&bucket, &range)).await? else { return Ok(None) };
+            let Some(page) = self.patiently(|| bare.list(&bucket, &range)).await? else { return Ok(None) };
             for history in &page.histories {
                 measured.transitioned |= history.free_versions > 0;
                 for entry in &history.entries {

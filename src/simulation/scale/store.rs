@@ -136,6 +136,10 @@ impl Store for Synthetic {
         Arc::new(Self { settings: self.settings.until(halt), ..self.clone() })
     }
 
+    fn bare_if(&self, _: bool) -> Arc<dyn Store> {
+        Arc::new(self.clone())
+    }
+
     fn versioning(&self, _: &Bucket, _: &str) -> Versioning {
         Versioning::Enabled
     }

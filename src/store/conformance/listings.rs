@@ -171,7 +171,7 @@ pub async fn a_bare_listing_lacks_only_attributes(subject: &Subject) {
     subject.write(&bucket, "b/c", "v1,M").await;
     let mut listings = Vec::new();
     for bare in [false, true] {
-        let mut histories = list_all(subject.store.as_ref(), &bucket.bare_if(bare), KeyRange::default()).await;
+        let mut histories = list_all(subject.store.bare_if(bare).as_ref(), &bucket, KeyRange::default()).await;
         histories.iter_mut().flat_map(|history| &mut history.entries).for_each(|entry| entry.attributes = None);
         listings.push(histories);
     }

@@ -36,6 +36,8 @@ pub struct Memory {
     flavor: Flavor,
     actor: Arc<str>,
     halt: Halt,
+    /// Listings leave attributes out.
+    bare: bool,
     /// Set for the length of a listing.
     reach: Option<Arc<Reach>>,
     shared: Arc<Shared>,
@@ -98,6 +100,7 @@ impl Memory {
             flavor,
             actor: "client".into(),
             halt: Halt::default(),
+            bare: false,
             reach: None,
             shared: Arc::new(shared),
         }

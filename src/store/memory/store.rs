@@ -61,6 +61,13 @@ fn page(shelf: &Shelf, range: &KeyRange, size: usize) -> Page {
 }
 
 impl Memory {
+    fn as_listed(&self, mut histories: Vec<History>) -> Vec<History> {
+        if self.bare {
+            histories.iter_mut().flat_map(|history| &mut history.entries).for_each(|entry| entry.attributes = None);
+        }
+        histories
+    }
+
     /// A call on one bucket. `work` gets the key, and whether to flip a bit.
     async fn ask<T>(
         &self,
@@ -121,6 +128,10 @@ impl Store for Memory {
 
     fn until(&self, halt: Halt) -> Arc<dyn Store> {
         Arc::new(Self { halt, ..self.clone() })
+    }
+
+    fn bare_if(&self, bare: bool) -> Arc<dyn Store> {
+        Arc::new(Self { bare, ..self.clone() })
     }
 
     async fn now(&self, _: &str) -> Result<Timestamp> {
@@ -194,7 +205,8 @@ impl Store for Memory {
     async fn list(&self, bucket: &Bucket, range: &KeyRange) -> Result<Page> {
         let (range, size) = (range.clone(), self.shared.state.lock().page_size);
         let store = self.reaching(Reach::Range(range.clone()));
-        store.ask((Op::List, &bucket.name, ""), move |shelf, _, _| Ok(page(shelf, &range, size))).await
+        let page = store.ask((Op::List, &bucket.name, ""), move |shelf, _, _| Ok(page(shelf, &range, size))).await?;
+        Ok(Page { histories: self.as_listed(page.histories), ..page })
     }
 
     async fn history(&self, bucket: &Bucket, key: &str) -> Result<History> {
@@ -214,11 +226,10 @@ impl Store for Memory {
     async fn histories(&self, bucket: &Bucket, keys: &[String]) -> Result<Vec<History>> {
         let keys = keys.to_vec();
         let store = self.reaching(Reach::Keys(keys.clone()));
-        store
-            .ask((Op::Histories, &bucket.name, ""), move |shelf, _, _| {
-                Ok(keys.iter().map(|key| shelf.history(key)).collect())
-            })
-            .await
+        let histories = store.ask((Op::Histories, &bucket.name, ""), move |shelf, _, _| {
+            Ok(keys.iter().map(|key| shelf.history(key)).collect())
+        });
+        Ok(self.as_listed(histories.await?))
     }
 
     async fn entry(&self, bucket: &Bucket, key: &str, id: &str) -> Result<Option<Entry>> {

@@ -84,7 +84,7 @@ pub struct ListingTrust {
 impl ListingTrust {
     /// Listings also lack the replication status.
     pub fn worth_asking(&self, bucket: &Bucket) -> bool {
-        !bucket.bare && !bucket.replicates && !self.with_expires.lock().contains(&bucket.name)
+        !bucket.replicates && !self.with_expires.lock().contains(&bucket.name)
     }
 
     /// Fails a read that shows the version to have more than its listing said, so that no copy is made with less.

@@ -95,6 +95,8 @@ struct S3 {
     direct: Arc<direct::Direct>,
     limiter: Arc<Limiter>,
     halt: Halt,
+    /// Listings need not carry attributes.
+    bare: bool,
     /// The store puts `x-amz-request-id` on its replies.
     identified: bool,
     /// The most entries asked for in one listing request.
@@ -107,7 +109,6 @@ struct S3 {
 #[derive(Default)]
 struct Learnt {
     clock: clock::Clock,
-
     listings: minio::ListingTrust,
     uploads: uploads::FirstSeen,
 }
@@ -130,6 +131,7 @@ impl S3 {
             // The probe must not queue behind the pool's running work.
             limiter: Limiter::new(super::Limits::default()),
             halt: Halt::default(),
+            bare: false,
             identified: false,
             page_size: MAX_BATCH,
             shortcut: connection.filers.as_ref().map(seaweedfs::Shortcut::new).transpose()?.flatten().map(Arc::new),

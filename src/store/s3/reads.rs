@@ -48,7 +48,11 @@ impl S3 {
     /// A read of the entry with this id, or of the current one.
     fn entry_read(&self, operation: &'static str, bucket: &Bucket, id: Option<&str>) -> Result<Call> {
         let id = id.map(|id| self.version_id(bucket, id)).transpose()?.flatten();
-        Ok(id.iter().fold(self.local_read(operation), |call, id| call.query("versionId", id)))
+        let call = self.local_read(operation);
+        Ok(match id {
+            Some(id) => call.query("versionId", &id),
+            None => call,
+        })
     }
 
     pub(super) async fn ask_head(&self, bucket: &Bucket, key: &str, id: Option<&str>) -> Result<Reply> {
@@ -222,8 +226,10 @@ impl S3 {
             range => range.as_ref().map(|range| format!("{}-{}", range.start, range.end - 1)),
         };
         // No If-Match: SeaweedFS compares it with the current version, whichever one is asked for.
-        let call = self.entry_read("GetObject", bucket, Some(&version.id))?.header("accept-encoding", "identity");
-        let call = span.iter().fold(call, |call, span| call.header("range", format!("bytes={span}")));
+        let mut call = self.entry_read("GetObject", bucket, Some(&version.id))?.header("accept-encoding", "identity");
+        if let Some(span) = &span {
+            call = call.header("range", format!("bytes={span}"));
+        }
         let (reply, body) = self.open(call, self.direct.send(Method::GET, &bucket.name, self.exact(key)?)).await?;
         match reply.header("etag").map(unquote) {
             Some(etag) if etag != version.etag => {

@@ -103,7 +103,7 @@ impl S3 {
         if self.flavor == Flavor::MinIO {
             // MinIO lists nothing after a marker that lacks the prefix.
             marker = marker.filter(|marker| marker.starts_with(query.prefix)).map(minio::key_marker);
-            if self.learnt.listings.worth_asking(bucket) {
+            if !self.bare && self.learnt.listings.worth_asking(bucket) {
                 call = call.query("metadata", "true");
             }
         }

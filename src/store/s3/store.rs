@@ -32,6 +32,10 @@ impl Store for S3 {
         Arc::new(Self { halt, ..self.clone() })
     }
 
+    fn bare_if(&self, bare: bool) -> Arc<dyn Store> {
+        Arc::new(Self { bare, ..self.clone() })
+    }
+
     async fn now(&self, bucket: &str) -> Result<Timestamp> {
         self.read_clock(bucket).await
     }

@@ -68,7 +68,7 @@ impl Count {
     /// Returns whether the listing is complete.
     pub async fn step(&mut self, store: &dyn Store, bucket: &Bucket, newest: Option<&Newest>) -> store::Result<bool> {
         let bare = !self.rules.values().any(|rule| rule.alone.reads_attributes());
-        let (mut histories, rest) = self.walk.page(store, &bucket.bare_if(bare)).await?;
+        let (mut histories, rest) = self.walk.page(store.bare_if(bare).as_ref(), bucket).await?;
         let judge = Judge::new(store, bucket, store.now(&bucket.name).await?, newest).provisional();
         let mut found = Vec::new();
         for rule in self.rules.values() {

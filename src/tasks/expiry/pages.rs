@@ -1,7 +1,6 @@
 //! A scan's pages, each listed while the one before it is being expired.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::future::OptionFuture;
 use tokio::time::Instant;
@@ -10,9 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::executor::Walk;
 use crate::history::History;
 use crate::store::{self, Bucket, Store};
-
-/// A page that has waited longer, as behind a blocker, is listed again.
-const SHELF_LIFE: Duration = Duration::from_secs(30);
+use crate::tasks::SHELF_LIFE;
 
 pub struct Pages {
     walk: Walk,

@@ -179,7 +179,7 @@ impl Runner {
             }
             Phase::Keys(pages) => {
                 let bare = !needs_attributes(&self.bucket, &self.policy);
-                let (histories, rest) = pages.next(&store, &self.bucket.bare_if(bare)).await?;
+                let (histories, rest) = pages.next(&store.bare_if(bare), &self.bucket).await?;
                 let listed = count(histories.iter().map(|history| history.entries.len()).sum::<usize>());
                 let findings = self.expire(histories, Duration::ZERO).await?;
                 self.conclude(&lane, &findings).await?;

@@ -40,6 +40,26 @@ enum Need {
 }
 
 impl Move<'_> {
+    /// Adds a page's copies to the report's first `parts` parts, and gives their new number. The `last` page ends them.
+    pub(super) async fn record_copies(
+        &self,
+        mut parts: u64,
+        mut records: Vec<Record>,
+        last: bool,
+    ) -> Result<u64, TaskError> {
+        let Some(report) = &self.report else { return Ok(parts) };
+        if !records.is_empty() {
+            records.sort_by(|a, b| a.key.cmp(&b.key));
+            self.task.patiently(|| report.record_copies(parts, &records)).await?;
+            parts += 1;
+        }
+        if last {
+            self.task.patiently(|| report.end_copies(parts)).await?;
+            self.task.tracker.update(|status| status.report_parts = parts.cast_signed());
+        }
+        Ok(parts)
+    }
+
     pub(super) async fn cutover_batch(&self, looks: Vec<Look>) -> Result<Vec<Outcome>, TaskError> {
         let now = self.to().now(&self.target.name).await?;
         let needs = self.each(looks.len(), |index| self.assess(looks[index].clone(), now)).await;

@@ -203,10 +203,10 @@ impl Move<'_> {
             })
             .collect();
         waiting.sort();
-        let bare = self.source.bare_if(true);
+        let bare = self.from().bare_if(true);
         for waiting in waiting.chunks(MAX_BATCH) {
             let names: Vec<_> = waiting.iter().map(|(name, _)| name.clone()).collect();
-            for ((name, index), mut live) in waiting.iter().zip(self.from().histories(&bare, &names).await?) {
+            for ((name, index), mut live) in waiting.iter().zip(bare.histories(&self.source, &names).await?) {
                 let Ok(Draining { source, .. }) = &keys[*index] else { continue };
                 if source.doubt.is_some() {
                     live = self.from().history(&self.source, name).await?;

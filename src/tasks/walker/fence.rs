@@ -23,12 +23,12 @@ impl Task {
         source: &Bucket,
         target: Option<&Bucket>,
     ) -> store::Result<[Option<String>; 2]> {
-        let from = self.job.source.bucket_config(&source.name, BucketConfig::Lifecycle).await?;
-        let to = match target {
-            Some(target) => self.job.target.bucket_config(&target.name, BucketConfig::Lifecycle).await?,
-            None => None,
+        let from = self.job.source.bucket_config(&source.name, BucketConfig::Lifecycle);
+        let to = async {
+            let Some(target) = target else { return Ok(None) };
+            self.job.target.bucket_config(&target.name, BucketConfig::Lifecycle).await
         };
-        Ok([from, to])
+        Ok(tokio::try_join!(biased; from, to)?.into())
     }
 
     pub(super) fn fence_hash(&self, native_rules: &[Option<String>; 2]) -> String {

@@ -19,6 +19,8 @@ pub mod report;
 mod settings;
 mod stages;
 pub mod summary;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod trouble;
 mod verify;

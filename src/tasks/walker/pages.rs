@@ -1,7 +1,5 @@
 //! The pages of a pass: one of each range at a time, listed while those before them are worked on.
 
-use std::time::Duration;
-
 use futures::FutureExt;
 use futures::future::try_join_all;
 use tokio::time::Instant;
@@ -11,9 +9,7 @@ use super::pass::Mode;
 use super::{Move, Stop};
 use crate::api::decommission::KeySpan;
 use crate::store;
-
-/// Pages that have waited longer, as behind large objects or a key's retries, are listed again.
-const SHELF_LIFE: Duration = Duration::from_secs(30);
+use crate::tasks::SHELF_LIFE;
 
 pub struct Pages {
     /// The keys of them all.

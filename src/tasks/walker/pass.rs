@@ -127,19 +127,10 @@ impl Move<'_> {
                 None => self.pages(mode, &pass.left).await?,
             };
             let rest = ranges::left(&pages.listed, None);
-            let report = self.report.as_ref().filter(|_| in_order);
             let work = async {
-                let mut records = self.turn(mode, pages, &mut pass, ledger).await?;
-                if let Some(report) = report.filter(|_| pass.tally.changed_keys == 0) {
-                    records.sort_by(|a, b| a.key.cmp(&b.key));
-                    if !records.is_empty() {
-                        self.task.patiently(|| report.record_copies(parts, &records)).await?;
-                        parts += 1;
-                    }
-                    if rest.is_empty() {
-                        self.task.patiently(|| report.end_copies(parts)).await?;
-                        tracker.update(|status| status.report_parts = parts.cast_signed());
-                    }
+                let records = self.turn(mode, pages, &mut pass, ledger).await?;
+                if in_order && pass.tally.changed_keys == 0 {
+                    parts = self.record_copies(parts, records, rest.is_empty()).await?;
                 }
                 pass.left.clone_from(&rest);
                 tracker.update(|status| status.pass = (!rest.is_empty()).then(|| pass.clone()));

@@ -44,9 +44,9 @@ impl Task {
             .read(|status| (status.plan.clone().unwrap_or_default(), status.pass.clone().unwrap_or_default()));
         let after = pass.left.first().and_then(|left| left.after.clone());
         let (mut range, mut sampler) = (KeyRange { after, ..KeyRange::default() }, Sampler::default());
-        let listed = source.bare_if(!source.object_lock && (!with_expiry || self.context.fence.policies.is_empty()));
+        let lister = store.bare_if(!source.object_lock && (!with_expiry || self.context.fence.policies.is_empty()));
         loop {
-            let page = store.list(&listed, &range).await?;
+            let page = lister.list(source, &range).await?;
             let due = if with_expiry { self.job.expiry.due(source, &page.histories).await? } else { Vec::new() };
             let expiring: BTreeSet<_> =
                 due.iter().filter(|due| !due.hidden).map(|due| (&due.key, &due.entry.id)).collect();

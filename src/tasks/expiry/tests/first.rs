@@ -1,3 +1,5 @@
+use async_trait::async_trait;
+
 use super::*;
 use crate::executor::{FenceCheck, FenceError};
 use crate::tasks::expiry_first::ExpiryFirst;
@@ -14,7 +16,7 @@ impl FenceCheck for Open {
 impl Rig {
     /// Does what a move does before it copies, under policies whose tasks have not run. Returns how many entries were due.
     async fn expire_first(&self, policies: &[String]) -> usize {
-        let (context, store) = (self.context(Halt::default()), self.store.store());
+        let (context, store) = (self.plane.context(Halt::default()), self.store.store());
         let source = |fields: &String| SourcePolicy {
             subject: context.subject.clone(),
             generation: 1,

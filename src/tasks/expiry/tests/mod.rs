@@ -6,117 +6,29 @@ mod log;
 mod races;
 mod schedule;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use jiff::Timestamp;
 use kube::ResourceExt;
-use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::*;
-use crate::api::blocker::{LifecycleBlocker, Phase, Reason, Resolution, Stream};
+use crate::api::blocker::{LifecycleBlocker, Reason, Resolution, Stream};
 use crate::api::policy_status::Mode;
 use crate::api::{Flavor, Span};
-use crate::audit::{Act, Audit};
 use crate::halt::Halt;
 use crate::history::{Attributes, Versioning};
 use crate::store::memory::{self, Fault, Memory, Op};
 use crate::store::{ChangeLog, ErrorKind};
-use crate::tasks::control::{Control, ControlError, Fence};
+use crate::tasks::plane::Plane;
 
 const B: &str = "bucket";
 
-#[derive(Default)]
-struct Records {
-    generation: i64,
-    blockers: BTreeMap<String, LifecycleBlocker>,
-    status: PolicyStatus,
-    health: Option<Health>,
-    status_writes: usize,
-    bookmark: Option<String>,
-    /// Each line's kind and key.
-    audit: Vec<String>,
-    fence_is_down: bool,
-}
-
-struct Plane {
-    clock: Memory,
-    records: Mutex<Records>,
-    changed: Notify,
-}
-
-impl Plane {
-    fn current_fence(&self) -> Fence {
-        Fence { subject: Some(("uid".into(), self.records.lock().generation)), ..Fence::default() }
-    }
-}
-
-#[async_trait]
-impl Control for Plane {
-    fn now(&self) -> Timestamp {
-        self.clock.time()
-    }
-
-    async fn fence(&self) -> Result<Fence, ControlError> {
-        let down = self.records.lock().fence_is_down;
-        if down { Err(ControlError::Unavailable("down".into())) } else { Ok(self.current_fence()) }
-    }
-
-    async fn blockers(&self, _: &SubjectRef) -> Result<Vec<LifecycleBlocker>, ControlError> {
-        Ok(self.records.lock().blockers.values().cloned().collect())
-    }
-
-    async fn write_blocker(&self, blocker: &LifecycleBlocker) -> Result<LifecycleBlocker, ControlError> {
-        self.records.lock().blockers.insert(blocker.name_any(), blocker.clone());
-        self.changed.notify_one();
-        Ok(blocker.clone())
-    }
-
-    async fn blockers_changed(&self) {
-        self.changed.notified().await;
-    }
-}
-
-#[async_trait]
-impl StatusSink<PolicyStatus> for Plane {
-    fn publish(&self, status: PolicyStatus, health: Health) {
-        let mut records = self.records.lock();
-        records.status_writes += usize::from((&records.status, records.health.as_ref()) != (&status, Some(&health)));
-        (records.status, records.health) = (status, Some(health));
-    }
-
-    async fn save(&self, status: PolicyStatus, health: Health) -> Result<(), ControlError> {
-        self.publish(status, health);
-        Ok(())
-    }
-}
-
-#[async_trait]
-impl CursorStore for Plane {
-    async fn load(&self) -> Result<Option<String>, ControlError> {
-        Ok(self.records.lock().bookmark.clone())
-    }
-
-    async fn save(&self, bookmark: &str) -> Result<(), ControlError> {
-        assert!(bookmark.len() < 1 << 20);
-        self.records.lock().bookmark = Some(bookmark.to_owned());
-        Ok(())
-    }
-}
-
-impl Audit for Plane {
-    fn record(&self, act: &Act<'_>) {
-        self.records.lock().audit.push(format!("{} {}", act.audit, act.key.unwrap_or_default()));
-    }
-}
-
 struct Rig {
     store: Memory,
-    plane: Arc<Plane>,
+    plane: Arc<Plane<PolicyStatus>>,
     spec: PolicySpec,
     log: Option<Arc<dyn ChangeLog>>,
     requests: watch::Sender<String>,
@@ -145,27 +57,13 @@ impl Rig {
 
     fn bare(flavor: Flavor) -> Self {
         let store = Memory::new("pool", flavor);
-        let plane = Arc::new(Plane { clock: store.clone(), records: Mutex::default(), changed: Notify::new() });
+        let plane = Plane::new(&store);
         Self { store, plane, spec: PolicySpec::default(), log: None, requests: watch::Sender::default(), task: None }
     }
 
     /// A bucket from which expired objects simply vanish.
     fn plain() -> Self {
         Self::new(Flavor::SeaweedFS, Versioning::Unversioned)
-    }
-
-    fn context(&self, halt: Halt) -> Context {
-        Context {
-            namespace: "test".into(),
-            subject: SubjectRef { kind: "LifecyclePolicy".into(), name: "policy".into(), uid: "uid".into() },
-            source: Source::Lifecycle,
-            fence: self.plane.current_fence(),
-            control: self.plane.clone(),
-            audit: self.plane.clone(),
-            halt,
-            gate: Arc::default(),
-            unsettled: Default::default(),
-        }
     }
 
     /// Creates or edits the policy, and lets it run for a moment.
@@ -186,7 +84,7 @@ impl Rig {
             requested_at: self.requests.subscribe(),
             options: Options { executor: None, change_log },
         };
-        self.task = Some((halt.clone(), tokio::spawn(run(self.context(halt), job, self.plane.clone()))));
+        self.task = Some((halt.clone(), tokio::spawn(run(self.plane.context(halt), job, self.plane.clone()))));
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 
@@ -248,7 +146,7 @@ impl Rig {
     }
 
     fn open_blockers(&self) -> Vec<LifecycleBlocker> {
-        self.plane.records.lock().blockers.values().filter(|blocker| blocker.phase() == Phase::Open).cloned().collect()
+        self.plane.open_blockers()
     }
 
     fn blocker(&self) -> LifecycleBlocker {
@@ -257,9 +155,7 @@ impl Rig {
     }
 
     async fn answer(&self, blocker: &LifecycleBlocker, resolution: Resolution) {
-        let name = blocker.name_any();
-        self.plane.records.lock().blockers.get_mut(&name).unwrap().status.as_mut().unwrap().resolution = resolution;
-        self.plane.changed.notify_one();
+        self.plane.answer(blocker, resolution);
         pass("3s").await;
     }
 }

@@ -2,6 +2,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::*;
 use crate::migration::claim::CLAIM_TAG;
+use crate::tasks::plane::Records;
 
 impl Rig {
     /// Does `deed` once, just before the store acts on the first such call.
@@ -70,7 +71,8 @@ async fn a_top_that_is_excluded_while_the_entries_below_it_go_is_kept() {
 
 #[tokio::test(start_paused = true)]
 async fn nothing_is_deleted_once_the_fence_differs_or_cannot_be_read() {
-    let changes: [fn(&mut Records); 2] = [|records| records.generation += 1, |records| records.fence_is_down = true];
+    let changes: [fn(&mut Records<PolicyStatus>); 2] =
+        [|records| records.generation += 1, |records| records.fence_is_down = true];
     for change in changes {
         let mut rig = Rig::with_due(Flavor::SeaweedFS, Versioning::Unversioned, "v").await;
         let plane = rig.plane.clone();
