@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// mimalloc waits four times as long for whole blocks of its arenas.
 const REUSE_MILLISECONDS: c_long = 100;
 static REUSERS: Mutex<usize> = Mutex::new(0);
 

@@ -200,6 +200,7 @@ impl S3 {
     }
 
     async fn part_size(&self, bucket: &Bucket, key: &str, id: &str, number: usize) -> Result<u64> {
+        let key = self.exact(key)?;
         let call = |operation| {
             Result::Ok(self.entry_read(operation, bucket, Some(id))?.query("partNumber", &number.to_string()))
         };
