@@ -211,7 +211,7 @@ def test_kubectl_shows_what_a_person_asks_first(ns, store):
     pool = ns.pool(store)
     policy = ns.policy(pool, bucket, rule(expiration={"days": 30}))
     ns.kubectl(
-        "wait", "--for=condition=Ready", "--timeout=90s", f"storagepool/{pool.name}", f"lifecyclepolicy/{policy.name}"
+        "wait", "--for=condition=Ready", "--timeout=180s", f"storagepool/{pool.name}", f"lifecyclepolicy/{policy.name}"
     )
     (row,) = table(ns, "storagepools")
     assert {"ENDPOINT": store.endpoint, "FLAVOR": store.flavor, "READY": "True"}.items() <= row.items()

@@ -56,7 +56,7 @@ def test_windows_open_and_close_by_the_clock(ns, minio):
     late.put("a")
     ending = ns.policy(ns.pool(minio, windows=closing), early, EXPIRE)
     starting = ns.policy(ns.pool(minio, windows=opening), late, EXPIRE)
-    ending.wait_condition("Ready", "True", "OutsideWindow", timeout=180)
+    ending.wait_condition("Ready", "True", "OutsideWindow")
     early.put("a")
     late.wait_shapes({"a": "v1,M"})
     starting.scan()

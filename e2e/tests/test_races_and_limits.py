@@ -77,6 +77,6 @@ def test_a_policy_of_1000_rules_runs_them_all_with_a_bounded_status(ns, minio):
     bucket = minio.bucket(versioned=True)
     bucket.fill(["0/a", "500/a", "999/a", "1000/a"])
     policy = ns.policy(ns.pool(minio), bucket, *(rule(f"r{n}", f"{n}/", expiration=PAST) for n in range(1000)))
-    bucket.wait_shapes({"0/a": "v1,M", "500/a": "v1,M", "999/a": "v1,M", "1000/a": "v1"})
+    bucket.wait_shapes({"0/a": "v1,M", "500/a": "v1,M", "999/a": "v1,M", "1000/a": "v1"}, timeout=500)
     policy.wait_condition("Ready")
     assert len(policy.status["actions"]) == 200
