@@ -31,6 +31,8 @@ def pytest_configure() -> None:
     if "SLUICE_BIN" not in os.environ:
         raise pytest.UsageError("run the tests through `e2e/run test`, which builds the binary and installs the tools")
     build.isolate()
+    # The stores and the API server are Go programs. Collecting garbage less often trades spare memory for CPU.
+    os.environ.setdefault("GOGC", "400")
 
 
 @pytest.hookimpl(wrapper=True)

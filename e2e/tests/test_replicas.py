@@ -5,6 +5,8 @@ import re
 import threading
 import time
 
+import pytest
+
 from harness.bucket import Bucket, in_parallel
 from harness.cluster import SYSTEM_NAMESPACE
 from harness.namespace import condition_of, rule
@@ -138,12 +140,13 @@ def api_writes(cluster):
     return writes
 
 
-def test_500_policies_become_ready_and_then_cost_no_writes_but_the_replicas_own(
-    bare_ns, cluster, start_operator, start_store
+@pytest.mark.parametrize("count", [50, pytest.param(500, marks=pytest.mark.slow)])
+def test_many_policies_become_ready_and_then_cost_no_writes_but_the_replicas_own(
+    bare_ns, cluster, start_operator, start_store, count
 ):
     store = start_store(MinIO())
     pool, monthly = bare_ns.pool(store), rule(expiration={"days": 30})
-    in_parallel(lambda _: bare_ns.policy(pool, store.bucket(versioned=True), monthly), range(500))
+    in_parallel(lambda _: bare_ns.policy(pool, store.bucket(versioned=True), monthly), range(count))
     began = time.monotonic()
     operator = start_operator()
 
@@ -151,11 +154,11 @@ def test_500_policies_become_ready_and_then_cost_no_writes_but_the_replicas_own(
         time.sleep(1)
         return all(condition_of(policy, "Ready").get("status") == "True" for policy in bare_ns.list("LifecyclePolicy"))
 
-    wait_until(all_ready, "500 policies to be Ready", timeout=400)
+    wait_until(all_ready, "every policy to be Ready", timeout=400)
     print(f"Ready after {time.monotonic() - began:.0f} s, in {operator.peak_memory() >> 20} MiB")
     before, versions = api_writes(cluster), bucket_leases(cluster)["items"]
     wait_until(lambda: api_writes(cluster)["leases"] >= before["leases"] + 5, "a few renewals")
     assert api_writes(cluster)["lifecyclepolicies"] == before["lifecyclepolicies"]
-    assert (len(versions), bucket_leases(cluster)["items"]) == (500, versions)
+    assert (len(versions), bucket_leases(cluster)["items"]) == (count, versions)
     assert operator.stop() == 0
     assert not any(lease["spec"].get("holderIdentity") for lease in bucket_leases(cluster)["items"])
