@@ -10,7 +10,7 @@ import time
 from harness import ROOT
 from harness.cluster import SYSTEM_NAMESPACE
 from harness.namespace import PAST, SOON, rule
-from harness.process import free_port, run, stays, wait_until
+from harness.process import PATIENCE, free_port, run, stays, wait_until
 from harness.proxy import DELETES, LISTINGS
 
 EXPIRE = rule(expiration=PAST)
@@ -210,9 +210,8 @@ def test_kubectl_shows_what_a_person_asks_first(ns, store):
     bucket.put("a")
     pool = ns.pool(store)
     policy = ns.policy(pool, bucket, rule(expiration={"days": 30}))
-    ns.kubectl(
-        "wait", "--for=condition=Ready", "--timeout=180s", f"storagepool/{pool.name}", f"lifecyclepolicy/{policy.name}"
-    )
+    resources = f"storagepool/{pool.name}", f"lifecyclepolicy/{policy.name}"
+    ns.kubectl("wait", "--for=condition=Ready", f"--timeout={PATIENCE}s", *resources)
     (row,) = table(ns, "storagepools")
     assert {"ENDPOINT": store.endpoint, "FLAVOR": store.flavor, "READY": "True"}.items() <= row.items()
     (row,) = table(ns, "lifecyclepolicies", "--output=wide")
