@@ -4,6 +4,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use super::decommission_plan::*;
 pub use super::decommission_status::*;
 use super::{LocalRef, RetryBudget, Span};
 
@@ -207,38 +208,6 @@ pub enum BucketSetting {
     Tags,
     Cors,
     Policy,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct AcceptedFinding {
-    /// The finding's name.
-    pub name: FindingName,
-    /// The source bucket that it concerns, or "*" for all.
-    #[schemars(length(min = 1, max = 255))]
-    pub bucket: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-pub enum FindingName {
-    ObjectLockNotSupported,
-    NativeLifecycle,
-    SourceReplicates,
-    UnconditionalDelete,
-    NoBucketTags,
-    EncryptionNotSupported,
-    VersionIdsChange,
-    NoTargetPolicy,
-    EnablesVersioning,
-    UnlistableKeys,
-    UnfinishedUploads,
-    BucketConfigNotCopied,
-}
-
-impl FindingName {
-    /// Whether it risks data or protection, and so stops the move until it is accepted.
-    pub fn stops(self) -> bool {
-        self <= Self::NoBucketTags
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::decommission::{BucketSetting, FindingName, Stage};
+use super::decommission::{BucketSetting, Finding, FindingName, PlanCounts, Stage};
 use super::{PolicyVersion, Retry, never_observed};
 
 /// Where the move stands. The operator writes it.
@@ -75,36 +75,6 @@ pub enum MovePhase {
     Draining,
     Retained,
     Complete,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Finding {
-    /// The name to give in spec.acceptFindings.
-    pub name: FindingName,
-    /// The source bucket.
-    pub bucket: String,
-    /// What cannot be kept.
-    pub message: String,
-}
-
-/// Counts are of versions; markers are moved and not counted.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct PlanCounts {
-    /// Versions that would be copied.
-    pub copy_versions: i64,
-    /// Their size.
-    pub copy_bytes: i64,
-    /// Versions that a rule would delete first.
-    pub expire_versions: i64,
-    /// Their size.
-    pub expire_bytes: i64,
-    /// Versions that would be copied and also stay on the source, because of a lock.
-    pub retain_versions: i64,
-    /// Keys that the source store keeps unversioned whatever the bucket's setting, apart from empty folder markers.
-    pub unversioned_keys: i64,
-    /// Unfinished uploads on the source.
-    pub uploads: i64,
 }
 
 /// Counts are of versions; markers are moved and not counted. They inform, and never decide anything.
@@ -199,6 +169,15 @@ pub struct BucketStatus {
     /// What preflight found.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub findings: Vec<Finding>,
+    /// The findings that a person accepted by answering a blocker with Resume.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub accepted_findings: Vec<FindingName>,
+    /// allBuckets found the bucket after spec.stage was set to Cutover or Drain.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub found_late: bool,
+    /// Versions and markers that were written to the source after cutover, as of the last look.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub late_writes: i64,
     /// The policies that the walk decides by.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub policies: Vec<PolicyVersion>,

@@ -5,6 +5,7 @@ pub mod blocker;
 mod byte_count;
 mod common;
 pub mod decommission;
+mod decommission_plan;
 mod decommission_status;
 pub mod policy;
 pub mod policy_status;

@@ -5,6 +5,13 @@ use std::fmt;
 use crate::history::Tags;
 
 pub const CLAIM_TAG: &str = "sluice.dev/move";
+/// On a target whose copies did not keep their write times: when Cutover finished, by that store's clock.
+/// Every copy was written by then, and every client's write after it.
+pub const CUTOVER_TAG: &str = "sluice.dev/cutover";
+
+pub fn cutover_time(tags: &Tags) -> Option<jiff::Timestamp> {
+    tags.get(CUTOVER_TAG)?.parse().ok()
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {

@@ -48,6 +48,12 @@ pub trait Control: Send + Sync {
 
     /// Returns once one of the task's blockers has changed or gone since the last return.
     async fn blockers_changed(&self);
+
+    /// Waits for a turn at listing and working on keys, which lasts until the permit is dropped.
+    /// Turns bound the process's memory, and are given in order of asking. `None`: there is no bound.
+    async fn admit(&self) -> Option<tokio::sync::OwnedSemaphorePermit> {
+        None
+    }
 }
 
 /// How the work stands. The controller turns it into conditions and Events.

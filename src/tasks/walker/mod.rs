@@ -94,6 +94,7 @@ struct Task {
 impl Task {
     fn accepts(&self, finding: FindingName) -> bool {
         self.job.spec.accepts(finding, &self.job.status.name)
+            || self.tracker.read(|status| status.accepted_findings.contains(&finding))
     }
 
     /// Rides out a passing fault in place. Ending the step would void a Cutover pass, while clients wait for it.

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use super::look::read_attributes;
 use super::trouble::Trouble;
-use super::{Task, concurrently};
+use super::{RECHECK, Stop, Task, concurrently};
 use crate::api::Flavor;
-use crate::api::decommission::{Finding, FindingName, KeySpan, MovePhase, Pass, PlanCounts, Progress};
+use crate::api::decommission::{Finding, FindingName, KeySpan, MovePhase, Pass, PlanCounts, Progress, Stage};
 use crate::history::{History, Versioning};
 use crate::migration::ranges::Sampler;
 use crate::store::{Bucket, KeyRange};
@@ -31,6 +31,48 @@ pub fn is_folder_marker(history: &History) -> bool {
 }
 
 impl Task {
+    /// Counts if that is owed, and notes the findings. It ends the step at Plan, or if a finding stops the copy.
+    pub(super) async fn preflight(&self, survey: &Survey<'_>) -> Result<(), Stop> {
+        let Survey { source, native_rules, before_cutover, .. } = *survey;
+        let (tracker, stage) = (&self.tracker, self.job.spec.stage);
+        let planned_for = Some(
+            self.fence_hash(native_rules)
+                + &format!("-{}", self.context.fence.subject.as_ref().map_or(0, |subject| subject.1)),
+        );
+        if tracker.read(|status| {
+            status.plan.is_none() || (stage == Stage::Plan && before_cutover && status.planned_for != planned_for)
+        }) {
+            let pass = Pass { stage: Stage::Plan, start_time: self.context.control.now(), ..Pass::default() };
+            tracker.update(|status| {
+                (status.plan, status.planned_for, status.pass) = (Some(PlanCounts::default()), planned_for, Some(pass))
+            });
+        }
+        if tracker.read(|status| status.pass.as_ref().is_some_and(|pass| pass.stage == Stage::Plan)) {
+            self.count(source, before_cutover).await?;
+        }
+        self.note_findings(survey);
+        if stage == Stage::Plan && before_cutover {
+            let message = self.advice(Stage::Drain);
+            let message = message.as_deref().unwrap_or("Nothing stops the move. Set spec.stage to Copy to begin.");
+            return Err(Stop::reached(MovePhase::Planned, message, RECHECK * 20));
+        }
+        self.may_begin(Stage::Copy)
+    }
+
+    /// Ends the step if a finding that nobody has accepted stops this stage.
+    pub(super) fn may_begin(&self, stage: Stage) -> Result<(), Stop> {
+        self.advice(stage).map_or(Ok(()), |advice| Err(Stop::stalled("FindingsNotAccepted", advice)))
+    }
+
+    fn advice(&self, _: Stage) -> Option<String> {
+        let findings = self.tracker.read(|status| status.findings.clone());
+        let stopping = findings.iter().map(|finding| finding.name).filter(|name| name.stops() && !self.accepts(*name));
+        let stopping: Vec<_> = stopping.map(|name| format!("{name:?}")).collect();
+        (!stopping.is_empty()).then(|| {
+            format!("Read status.findings, then mend {} or list each in spec.acceptFindings.", stopping.join(", "))
+        })
+    }
+
     /// Goes on from its checkpoint, if status has one.
     pub(super) async fn count(&self, source: &Bucket, with_expiry: bool) -> Result<(), TaskError> {
         self.tracker.working(MovePhase::Planning, "Counting what the source holds.");
@@ -114,12 +156,9 @@ impl Task {
         counted.await.into_iter().sum()
     }
 
-    /// Writes the findings to status, and returns those that stop the move.
-    pub(super) fn note_findings(&self, survey: &Survey<'_>) -> Vec<FindingName> {
+    fn note_findings(&self, survey: &Survey<'_>) {
         let counts = self.tracker.read(|status| status.plan.clone()).unwrap_or_default();
         let found = self.findings(survey, &counts);
-        let stopping =
-            found.iter().map(|(name, _)| *name).filter(|name| name.stops() && !self.accepts(*name)).collect();
         self.tracker.update(|status| {
             // These come from a write that failed, or tell of a change that has since been made.
             let lasting = [
@@ -132,7 +171,6 @@ impl Task {
         for (name, message) in found {
             self.note(name, message);
         }
-        stopping
     }
 
     pub(super) fn note(&self, name: FindingName, message: String) {

@@ -10,7 +10,7 @@ use super::preflight::Survey;
 use super::report::Report;
 use super::{IDLE, Move, RECHECK, Stop, Task};
 use crate::api::blocker::{BlockerSpec, Reason, Resolution, Stream};
-use crate::api::decommission::{LastPass, MovePhase, Pass, PlanCounts, Stage, Tally};
+use crate::api::decommission::{LastPass, MovePhase, Pass, Stage, Tally};
 use crate::migration::claim::State;
 use crate::store::{ErrorKind, StoreError};
 use crate::tasks::control::{self, Health};
@@ -30,12 +30,16 @@ pub async fn step(task: &Task, ledger: &mut Ledger) -> Result<(), Stop> {
             moving.fit_target().await?;
             let copied_once = task.tracker.read(|status| status.last_pass.is_some());
             if stage >= Stage::Cutover && copied_once {
+                task.may_begin(Stage::Cutover)?;
                 moving.cut_over(ledger).await
             } else {
                 moving.catch_up(ledger).await
             }
         }
-        (_, Stage::Drain) => moving.drain(ledger).await,
+        (_, Stage::Drain) => {
+            task.may_begin(Stage::Drain)?;
+            moving.drain(ledger).await
+        }
         (_, _) => {
             if task.is_stopped() {
                 moving.enter_walk(ledger).await?;
@@ -65,7 +69,7 @@ fn about(role: &str, pool: &str, bucket: &str) -> impl Fn(StoreError) -> StoreEr
 /// Runs preflight and, if the spec goes beyond Plan and nothing stops it, claims both buckets.
 async fn open<'a>(task: &'a Task, ledger: &mut Ledger) -> Result<Move<'a>, Stop> {
     let Task { job, tracker, .. } = task;
-    let (names, stage) = (&job.status, job.spec.stage);
+    let names = &job.status;
     let source = async {
         let source = job.source.bucket(&names.name).await.map_err(about("Source", job.source.name(), &names.name))?;
         Ok::<_, StoreError>((source, Tag::read(job.source.as_ref(), &names.name).await?))
@@ -99,42 +103,15 @@ async fn open<'a>(task: &'a Task, ledger: &mut Ledger) -> Result<Move<'a>, Stop>
         ledger.resolve(&name).await?;
     }
 
-    let before_cutover = state <= Some(State::Copying);
     let native_rules = task.native_rules(&source, target.as_ref()).await?;
-    let planned_for = Some(
-        task.fence_hash(&native_rules)
-            + &format!("-{}", task.context.fence.subject.as_ref().map_or(0, |subject| subject.1)),
-    );
-    if tracker.read(|status| {
-        status.plan.is_none() || (stage == Stage::Plan && before_cutover && status.planned_for != planned_for)
-    }) {
-        let pass = Pass { stage: Stage::Plan, start_time: task.context.control.now(), ..Pass::default() };
-        tracker.update(|status| {
-            (status.plan, status.planned_for, status.pass) = (Some(PlanCounts::default()), planned_for, Some(pass))
-        });
-    }
-    if tracker.read(|status| status.pass.as_ref().is_some_and(|pass| pass.stage == Stage::Plan)) {
-        task.count(&source, before_cutover).await?;
-    }
-    let has_tags = !tags.contains(&Tag::Unsupported);
-    let stopping = task.note_findings(&Survey {
+    let survey = Survey {
         source: &source,
         target: target.as_ref(),
         native_rules: &native_rules,
-        has_tags,
-        before_cutover,
-    });
-    let stopping: Vec<_> = stopping.iter().map(|name| format!("{name:?}")).collect();
-    let advice =
-        format!("Read status.findings, then mend {} or list each in spec.acceptFindings.", stopping.join(", "));
-    if stage == Stage::Plan && before_cutover {
-        let message =
-            if stopping.is_empty() { "Nothing stops the move. Set spec.stage to Copy to begin." } else { &advice };
-        return Err(Stop::reached(MovePhase::Planned, message, RECHECK * 20));
-    }
-    if !stopping.is_empty() {
-        return Err(Stop::stalled("FindingsNotAccepted", advice));
-    }
+        has_tags: !tags.contains(&Tag::Unsupported),
+        before_cutover: state <= Some(State::Copying),
+    };
+    task.preflight(&survey).await?;
     let report = match (&job.spec.report, &job.report) {
         (Some(location), Some(store)) => {
             let opened = Report::open(store.clone(), location, &source.name, &id).await;

@@ -1,0 +1,66 @@
+//! What Plan says of a move: its counts, and its findings.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct AcceptedFinding {
+    /// The finding's name.
+    pub name: FindingName,
+    /// The source bucket that it concerns, or "*" for all.
+    #[schemars(length(min = 1, max = 255))]
+    pub bucket: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum FindingName {
+    ObjectLockNotSupported,
+    NativeLifecycle,
+    SourceReplicates,
+    UnconditionalDelete,
+    NoBucketTags,
+    EncryptionNotSupported,
+    VersionIdsChange,
+    NoTargetPolicy,
+    EnablesVersioning,
+    UnlistableKeys,
+    UnfinishedUploads,
+    BucketConfigNotCopied,
+}
+
+impl FindingName {
+    /// Whether it risks data or protection, and so stops the move until it is accepted.
+    pub fn stops(self) -> bool {
+        self <= Self::NoBucketTags
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Finding {
+    /// The name to give in spec.acceptFindings.
+    pub name: FindingName,
+    /// The source bucket.
+    pub bucket: String,
+    /// What cannot be kept.
+    pub message: String,
+}
+
+/// Counts are of versions; markers are moved and not counted.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PlanCounts {
+    /// Versions that would be copied.
+    pub copy_versions: i64,
+    /// Their size.
+    pub copy_bytes: i64,
+    /// Versions that a rule would delete first.
+    pub expire_versions: i64,
+    /// Their size.
+    pub expire_bytes: i64,
+    /// Versions that would be copied and also stay on the source, because of a lock.
+    pub retain_versions: i64,
+    /// Keys that the source store keeps unversioned whatever the bucket's setting, apart from empty folder markers.
+    pub unversioned_keys: i64,
+    /// Unfinished uploads on the source.
+    pub uploads: i64,
+}
