@@ -25,7 +25,7 @@ T = TypeVar("T")
 Command = Sequence[str | Path]
 
 # Generous, because a wait ends as soon as its condition holds and machines are often overloaded.
-PATIENCE = 180.0
+PATIENCE = float(os.environ.get("SLUICE_PATIENCE", 180))
 # Below the kernel's ephemeral range, so that no outgoing connection takes the port of a server that is restarting.
 PORTS = range(20_000, 30_000)
 PORT_ATTEMPTS = 200
