@@ -1,4 +1,4 @@
-//! One JSON line on standard output for each irreversible act.
+//! One JSON line on standard output for each irreversible act: before its request, and again after the answer.
 
 use std::io::Write;
 
@@ -40,27 +40,47 @@ pub struct Act<'a> {
 }
 
 pub trait Audit: Send + Sync {
+    /// After the store has answered.
     fn record(&self, act: &Act<'_>);
+
+    /// Before the request is sent, so that a process that dies waiting for the answer has left a record.
+    fn intend(&self, _acts: &[Act<'_>]) {}
 }
 
 pub struct Stdout;
 
+#[derive(Serialize)]
+struct Line<'a> {
+    time: Timestamp,
+    #[serde(flatten)]
+    fields: Act<'a>,
+    /// On an `Intent` line, what is about to be done.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    act: Option<&'static str>,
+}
+
 impl Audit for Stdout {
     fn record(&self, act: &Act<'_>) {
-        #[derive(Serialize)]
-        struct Line<'a> {
-            time: Timestamp,
-            #[serde(flatten)]
-            act: &'a Act<'a>,
+        print([Line { time: Timestamp::now(), fields: act.clone(), act: None }]);
+    }
+
+    fn intend(&self, acts: &[Act<'_>]) {
+        let time = Timestamp::now();
+        print(acts.iter().map(|act| Line { time, fields: Act { audit: "Intent", ..*act }, act: Some(act.audit) }));
+    }
+}
+
+/// All the lines go in one write.
+fn print<'a>(lines: impl IntoIterator<Item = Line<'a>>) {
+    let write = || {
+        let mut text = Vec::new();
+        for line in lines {
+            serde_json::to_writer(&mut text, &line)?;
+            text.push(b'\n');
         }
-        let written = serde_json::to_vec(&Line { time: Timestamp::now(), act }).map_err(std::io::Error::from).and_then(
-            |mut line| {
-                line.push(b'\n');
-                std::io::stdout().lock().write_all(&line)
-            },
-        );
-        if let Err(error) = written {
-            tracing::error!(%error, ?act, "cannot write an audit line");
-        }
+        std::io::stdout().lock().write_all(&text)
+    };
+    if let Err(error) = write() {
+        tracing::error!(%error, "cannot write an audit line");
     }
 }

@@ -11,6 +11,13 @@ from .stores import unique
 TOKEN_SECONDS = 7 * 86_400
 
 
+def audit_lines(path: Path, wanted: Mapping[str, object]) -> list[Json]:
+    """Intent lines are left out unless `wanted` has `audit="Intent"`."""
+    *whole, _ = path.read_bytes().split(b"\n")
+    lines = (line for line in map(json.loads, whole) if wanted.items() <= line.items())
+    return [line for line in lines if line["audit"] != "Intent" or "audit" in wanted]
+
+
 class Operator(Server):
     def __init__(
         self,
@@ -51,8 +58,7 @@ class Operator(Server):
 
     def audit(self, **wanted: object) -> list[Json]:
         """The audit lines so far, across restarts, that have these fields: `audit(audit="AddMarker", key="a")`."""
-        *whole, _ = self.stdout_path.read_bytes().split(b"\n")
-        return [line for line in map(json.loads, whole) if wanted.items() <= line.items()]
+        return audit_lines(self.stdout_path, wanted)
 
     def peak_memory(self) -> int:
         return peak_memory(self.pid)

@@ -19,7 +19,7 @@ use crate::unsettled::Unsettled;
 /// The most pages of unfinished uploads that are read for one key.
 const MAX_UPLOAD_PAGES: usize = 1000;
 /// The finest step of the times that a listing shows.
-const TICK: SignedDuration = SignedDuration::from_millis(1);
+pub const TICK: SignedDuration = SignedDuration::from_millis(1);
 
 /// On whose behalf an executor deletes.
 #[derive(Clone)]

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 
 pub use self::judge::{Judge, read_attributes};
 pub use self::listing::{Ranking, Walk, needs_attributes};
-pub use self::local::{Local, Principal};
+pub use self::local::{Local, Principal, TICK};
 pub use self::order::{Noop, Order, Outcome, Target, Witness, is_unconditional};
 use crate::lifecycle::{Newest, Policy};
 use crate::migration::claim::Claim;

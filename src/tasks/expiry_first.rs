@@ -29,6 +29,10 @@ pub trait ExpiryFirst: Send + Sync {
     /// What the store refuses for good is left to be moved. The caller holds the gate.
     async fn expire(&self, bucket: &Bucket, due: &[Due], fence: &dyn FenceCheck) -> Result<Vec<Due>, TaskError>;
 
+    /// Whether a rule had a marker due on this history at that time. It tells a rule's marker from a client's delete:
+    /// give the entries below the marker, and the latest time at which it can have been written. It only reads.
+    async fn would_hide(&self, bucket: &Bucket, below: &History, at: Timestamp) -> Result<bool, TaskError>;
+
     /// When the version was first written: by its stamp where a policy trusts that, else by its own time, rounded up.
     fn first_written(&self, key: &str, version: &Entry) -> Timestamp;
 }

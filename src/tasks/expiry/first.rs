@@ -13,9 +13,11 @@ use super::census::Count;
 use crate::api::blocker::{LifecycleBlocker, Phase, Resolution, SubjectRef};
 use crate::api::policy::PolicySpec;
 use crate::api::policy_status::PolicyStatus;
-use crate::executor::{Batch, Executor, FenceCheck, Interruption, Judge, Order, Outcome, Ranking, is_unconditional};
+use crate::executor::{
+    Batch, Executor, FenceCheck, Interruption, Judge, Order, Outcome, Ranking, TICK, is_unconditional,
+};
 use crate::history::{Entry, History};
-use crate::lifecycle::{Action, Policy, RuleHash, cleared_rules};
+use crate::lifecycle::{Action, Op, Policy, RuleHash, cleared_rules};
 use crate::store::{Bucket, ErrorKind, MAX_BATCH, Store, StoreError};
 use crate::tasks::TaskError;
 use crate::tasks::control::Context;
@@ -206,6 +208,24 @@ impl ExpiryFirst for SourcePolicies {
             done.extend(more);
         }
         Ok(done)
+    }
+
+    async fn would_hide(&self, bucket: &Bucket, below: &History, at: Timestamp) -> Result<bool, TaskError> {
+        let (store, mut histories) = (self.store.as_ref(), [below.clone()]);
+        // The executor dates a marker one tick before its look.
+        let at = at.checked_add(TICK).unwrap_or(at);
+        for member in self.members.iter().filter(|member| !member.source.spec.dry_run) {
+            let ranking = &mut member.standing.lock().await.ranking;
+            let newest = ranking.for_histories(&member.policy, store, bucket, &histories).await?;
+            let judge = Judge::new(store, bucket, at, newest.as_deref());
+            for (verdict, error) in judge.verdicts(&member.policy, &mut histories).await? {
+                if verdict.actions.iter().any(|action| matches!(action.op, Op::AddMarker { .. })) {
+                    return Ok(true);
+                }
+                error.filter(StoreError::is_transient).map_or(Ok(()), Err)?;
+            }
+        }
+        Ok(false)
     }
 
     fn first_written(&self, key: &str, version: &Entry) -> Timestamp {
