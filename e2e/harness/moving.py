@@ -10,7 +10,7 @@ from .bucket import Bucket
 from .cluster import Json
 from .namespace import Namespace, Resource
 from .proxy import Proxy, Request
-from .stores import Store, unique
+from .stores import SeaweedFS, Store, unique
 
 STAMP = "sluice-origin"
 CLAIM_TAG = "sluice.dev/move"
@@ -54,19 +54,28 @@ def records(report: Bucket) -> list[Json]:
     return [json.loads(line) for body in bodies for line in body.splitlines()]
 
 
+def _filer_of(store: Store) -> Json:
+    return {"changeLog": {"filers": [store.filer]}} if isinstance(store, SeaweedFS) else {}
+
+
 class Route:
-    def __init__(self, ns: Namespace, source: Bucket, to: Store, proxy: Callable[[Store], Proxy] | None) -> None:
+    def __init__(
+        self, ns: Namespace, source: Bucket, to: Store, proxy: Callable[[Store], Proxy] | None, filer: bool = False
+    ) -> None:
+        """With `filer`, the pools of SeaweedFS stores name their filer."""
         self.ns, self.source = ns, source
+        # A SeaweedFS gateway does not list every key, which stops Cutover. Clear this to see that.
+        self.accepted = ["UnlistableKeys"] if isinstance(source.store, SeaweedFS) and not filer else []
         self.target = Bucket(to, source.name + ("-new" if to is source.store else ""))
         if proxy:
             self.source_proxy, self.target_proxy = proxy(source.store), proxy(to)
-        self.old = ns.pool(self.source_proxy if proxy else source.store)
-        self.new = ns.pool(self.target_proxy if proxy else to)
+        self.old = ns.pool(self.source_proxy if proxy else source.store, **(_filer_of(source.store) if filer else {}))
+        self.new = ns.pool(self.target_proxy if proxy else to, **(_filer_of(to) if filer else {}))
 
     def move(self, stage: str, accept: str = "", **spec: Any) -> Resource:
         """`accept` names findings, with spaces between them."""
         spec["buckets"] = [{"name": self.source.name, "targetName": self.target.name}]
-        spec["acceptFindings"] = [{"name": name, "bucket": "*"} for name in accept.split()]
+        spec["acceptFindings"] = [{"name": name, "bucket": "*"} for name in accept.split() + self.accepted]
         defaults = {"sourcePoolRef": self.old.ref, "targetPoolRef": self.new.ref, "settleTime": "1s"}
         return self.ns.create("PoolDecommission", unique("move"), stage=stage, **(defaults | spec))
 
@@ -88,7 +97,7 @@ class Route:
 
 @pytest.fixture
 def route(ns: Namespace, start_proxy: Callable[[Store], Proxy]) -> Callable[..., Route]:
-    return lambda source, to, proxied=False: Route(ns, source, to, start_proxy if proxied else None)
+    return lambda source, to, proxied=False, filer=False: Route(ns, source, to, start_proxy if proxied else None, filer)
 
 
 def _stores(request: pytest.FixtureRequest) -> tuple[Store, Store]:

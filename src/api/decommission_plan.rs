@@ -3,6 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::decommission::Stage;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct AcceptedFinding {
     /// The finding's name.
@@ -26,12 +28,44 @@ pub enum FindingName {
     UnlistableKeys,
     UnfinishedUploads,
     BucketConfigNotCopied,
+    BucketProtectionNotCopied,
+    LateBucket,
+    ReplicaNotSpared,
+    UnlistableOnTarget,
+    KeysRewritten,
+    KeysNotSupported,
+    CustomerKeyEncryption,
+    FolderMetadata,
+    EmptyMetadata,
+    ReservedMetadata,
+    MetadataTooLarge,
+    TagsNotSupported,
+    RedirectNotSupported,
+    ChecksumsNotCopied,
+    StorageClassNotCopied,
+    ObjectAclsNotCopied,
+    ContentTypeReset,
+    TargetDiffers,
+    TargetOnlyKeys,
 }
 
 impl FindingName {
-    /// Whether it risks data or protection, and so stops the move until it is accepted.
-    pub fn stops(self) -> bool {
-        self <= Self::NoBucketTags
+    /// Whether it is about some keys only. Its stage then begins, and cannot finish while the walk meets such a key.
+    pub fn is_of_keys(self) -> bool {
+        use FindingName::*;
+        matches!(
+            self,
+            EncryptionNotSupported
+                | UnlistableOnTarget
+                | KeysNotSupported
+                | CustomerKeyEncryption
+                | FolderMetadata
+                | EmptyMetadata
+                | ReservedMetadata
+                | MetadataTooLarge
+                | TagsNotSupported
+                | RedirectNotSupported
+        )
     }
 }
 
@@ -43,6 +77,9 @@ pub struct Finding {
     pub bucket: String,
     /// What cannot be kept.
     pub message: String,
+    /// The stage that it stops until it is fixed or accepted. Absent, it only informs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stops: Option<Stage>,
 }
 
 /// Counts are of versions; markers are moved and not counted.

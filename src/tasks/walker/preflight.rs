@@ -50,9 +50,12 @@ impl Task {
         if tracker.read(|status| status.pass.as_ref().is_some_and(|pass| pass.stage == Stage::Plan)) {
             self.count(source, before_cutover).await?;
         }
+        if stage < Stage::Cutover {
+            tracker.update(|status| status.found_late = false);
+        }
         self.note_findings(survey);
         if stage == Stage::Plan && before_cutover {
-            let message = self.advice(Stage::Drain);
+            let message = self.advice(|_| true);
             let message = message.as_deref().unwrap_or("Nothing stops the move. Set spec.stage to Copy to begin.");
             return Err(Stop::reached(MovePhase::Planned, message, RECHECK * 20));
         }
@@ -61,15 +64,20 @@ impl Task {
 
     /// Ends the step if a finding that nobody has accepted stops this stage.
     pub(super) fn may_begin(&self, stage: Stage) -> Result<(), Stop> {
-        self.advice(stage).map_or(Ok(()), |advice| Err(Stop::stalled("FindingsNotAccepted", advice)))
+        let advice = self.advice(|finding| finding.stops == Some(stage) && !finding.name.is_of_keys());
+        advice.map_or(Ok(()), |advice| Err(Stop::stalled("FindingsNotAccepted", advice)))
     }
 
-    fn advice(&self, _: Stage) -> Option<String> {
+    fn advice(&self, matters: impl Fn(&Finding) -> bool) -> Option<String> {
         let findings = self.tracker.read(|status| status.findings.clone());
-        let stopping = findings.iter().map(|finding| finding.name).filter(|name| name.stops() && !self.accepts(*name));
+        let stopping = findings
+            .iter()
+            .filter(|finding| finding.stops.is_some() && matters(finding))
+            .map(|finding| finding.name)
+            .filter(|name| !self.accepts(*name));
         let stopping: Vec<_> = stopping.map(|name| format!("{name:?}")).collect();
         (!stopping.is_empty()).then(|| {
-            format!("Read status.findings, then mend {} or list each in spec.acceptFindings.", stopping.join(", "))
+            format!("Read status.findings, then fix {} or list each in spec.acceptFindings.", stopping.join(", "))
         })
     }
 
@@ -165,18 +173,43 @@ impl Task {
                 FindingName::BucketConfigNotCopied,
                 FindingName::EncryptionNotSupported,
                 FindingName::EnablesVersioning,
+                FindingName::ContentTypeReset,
+                FindingName::TargetDiffers,
+                FindingName::TargetOnlyKeys,
             ];
             status.findings.retain(|finding| lasting.contains(&finding.name) && status.claim.is_some());
         });
         for (name, message) in found {
-            self.note(name, message);
+            let stage = match name {
+                FindingName::LateBucket => Stage::Cutover,
+                FindingName::ReplicaNotSpared => Stage::Drain,
+                _ if name <= FindingName::NoBucketTags => Stage::Copy,
+                _ => {
+                    self.note(name, message);
+                    continue;
+                }
+            };
+            self.note_stopping(name, stage, message);
         }
     }
 
+    /// Notes a finding that only informs.
     pub(super) fn note(&self, name: FindingName, message: String) {
+        self.put(name, None, message);
+    }
+
+    pub(super) fn note_stopping(&self, name: FindingName, stage: Stage, message: String) {
+        self.put(name, Some(stage), message);
+    }
+
+    pub(super) fn forget(&self, name: FindingName) {
+        self.tracker.update(|status| status.findings.retain(|finding| finding.name != name));
+    }
+
+    fn put(&self, name: FindingName, stops: Option<Stage>, message: String) {
         self.tracker.update(|status| {
             status.findings.retain(|finding| finding.name != name);
-            status.findings.push(Finding { name, bucket: status.name.clone(), message });
+            status.findings.push(Finding { name, bucket: status.name.clone(), message, stops });
             status.findings.sort_by_key(|finding| finding.name);
         });
     }
@@ -207,9 +240,22 @@ impl Task {
             ),
         );
         find(
+            source.replicates && !from.spares_replica,
+            ReplicaNotSpared,
+            "The source replicates, and Sluice cannot keep its deletes from the replica. Drain could empty the replica too. Turn the replication rule off first.",
+        );
+        find(
+            before_cutover && self.tracker.read(|status| status.found_late),
+            LateBucket,
+            "This bucket was found after spec.stage was set, so its writers may not have stopped. It is copied, and not cut over.",
+        );
+        find(
             source.replicates,
             SourceReplicates,
-            "The source replicates. Its replica keeps what is moved, and gets nothing from the target.",
+            match from.spares_replica {
+                true => "The source replicates. Its replica keeps what is moved, and gets nothing from the target.",
+                false => "The source replicates. Its replica gets nothing from the target.",
+            },
         );
         find(
             !from.conditional_delete && counts.unversioned_keys > 0,

@@ -5,7 +5,6 @@ use serde_json::Value;
 use super::{Move, Stop, Task};
 use crate::api::decommission::{BucketSetting, FindingName};
 use crate::history::Versioning;
-use crate::migration::claim::CLAIM_TAG;
 use crate::store::{self, Bucket, BucketConfig, ErrorKind};
 
 impl Task {
@@ -52,10 +51,7 @@ impl Move<'_> {
             }
         }
         match left.is_empty() {
-            true => self
-                .task
-                .tracker
-                .update(|status| status.findings.retain(|finding| finding.name != FindingName::BucketConfigNotCopied)),
+            true => self.task.forget(FindingName::BucketConfigNotCopied),
             false => self.task.note(FindingName::BucketConfigNotCopied, left.join(" ")),
         }
         Ok(())
@@ -64,7 +60,7 @@ impl Move<'_> {
     async fn copy_tags(&self) -> store::Result<()> {
         let mut tags = self.from().bucket_tags(&self.source.name).await?;
         // AWS keeps the aws: prefix for itself.
-        tags.retain(|name, _| name != CLAIM_TAG && !name.starts_with("aws:"));
+        tags.retain(|name, _| !name.starts_with("sluice.dev/") && !name.starts_with("aws:"));
         if tags.is_empty() {
             return Ok(());
         }

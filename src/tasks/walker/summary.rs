@@ -129,7 +129,7 @@ pub fn summarize(spec: &DecommissionSpec, generation: i64, status: &mut Decommis
         all(&complete, ["Drained", "The source holds nothing."], ["NotDrained", "are not known to be empty."]);
 
     let mut findings: Vec<_> = buckets.iter().flat_map(|bucket| bucket.findings.iter().cloned()).collect();
-    findings.sort_by_key(|finding| !finding.name.stops());
+    findings.sort_by_key(|finding| finding.stops.is_none());
     findings.truncate(MAX_FINDINGS);
     status.findings = findings;
     status.policies = buckets.iter().flat_map(|bucket| bucket.policies.iter().cloned()).take(MAX_POLICIES).collect();
