@@ -24,6 +24,10 @@ pub enum ErrorKind {
     /// The version must be restored before it can be read.
     Archived,
     NotImplemented,
+    /// The bucket's quota is reached, or the store is full.
+    QuotaExceeded,
+    /// The store has no KMS, or cannot use the KMS key.
+    EncryptionUnavailable,
     /// Any other refusal that a repeat will not cure.
     Rejected,
 }
@@ -65,6 +69,8 @@ impl StoreError {
             ErrorKind::Locked => "ObjectLocked",
             ErrorKind::Archived => "Archived",
             ErrorKind::NotImplemented => "NotImplemented",
+            ErrorKind::QuotaExceeded => "QuotaExceeded",
+            ErrorKind::EncryptionUnavailable => "EncryptionUnavailable",
             ErrorKind::Rejected => "Rejected",
         }
     }

@@ -115,6 +115,12 @@ impl Limiter {
         self.state.lock().concurrency()
     }
 
+    /// One request's share of the bandwidth limit while the most are running.
+    pub(super) fn bytes_per_second_each(&self) -> Option<u64> {
+        let limits = self.state.lock().limits;
+        limits.bytes_per_second.map(|rate| rate / limits.concurrency.max(1) as u64)
+    }
+
     pub(super) async fn admit(self: &Arc<Self>) -> Slot {
         let _turn = self.request_queue.lock().await;
         self.wait(|state| {

@@ -2,6 +2,8 @@
 //!
 //! Every call is one attempt; retries belong to the tasks.
 
+#![allow(dead_code)]
+
 mod changes;
 #[cfg(test)]
 mod conformance;
@@ -17,6 +19,7 @@ mod types;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -53,6 +56,22 @@ pub trait Store: Send + Sync {
     /// The same store. If `bare`, its listings may leave attributes out, which on MinIO saves most of their cost.
     fn bare_if(&self, bare: bool) -> Arc<dyn Store>;
 
+    /// The same store, which fails where a named filer does. The gateway's listings leave keys out without a word.
+    fn strict(&self) -> Arc<dyn Store> {
+        self.bare_if(false)
+    }
+
+    /// How long after it is sent the store can still accept a write with a body of this size, or a delete.
+    /// It grows when bodies prove slow to send, so ask once the write has failed.
+    fn write_lifetime(&self, _size: u64) -> Duration {
+        self.capabilities().write_timeout
+    }
+
+    /// Whether the store can encrypt what it is sent, if it tells without a write.
+    async fn can_encrypt(&self) -> Result<Option<bool>> {
+        Ok(None)
+    }
+
     /// A time that the store's own clock has certainly reached. It rarely costs a request.
     async fn now(&self, bucket: &str) -> Result<Timestamp>;
 
@@ -65,6 +84,11 @@ pub trait Store: Send + Sync {
 
     /// Keeps the bucket's excluded prefixes.
     async fn enable_versioning(&self, bucket: &Bucket) -> Result<()>;
+
+    /// Leaves a bucket alone unless versioning is on. The store refuses under object lock or replication.
+    async fn suspend_versioning(&self, _bucket: &Bucket) -> Result<()> {
+        Err(StoreError::new(ErrorKind::NotImplemented, "the store cannot suspend versioning"))
+    }
 
     async fn bucket_tags(&self, bucket: &str) -> Result<Tags>;
 
@@ -94,6 +118,11 @@ pub trait Store: Send + Sync {
     /// Asks for one entry by id, with a version's attributes. `None` only if the store says that it does not exist.
     /// Its time may be coarser than a listing's. A marker has attributes only to say that it is owed to a replica.
     async fn entry(&self, bucket: &Bucket, key: &str, id: &str) -> Result<Option<Entry>>;
+
+    /// What a version has that no copy carries, as far as the pool's keys may see. One that is gone has nothing.
+    async fn extras(&self, _bucket: &Bucket, _key: &str, _version: &Entry) -> Result<Extras> {
+        Ok(Extras::default())
+    }
 
     /// The sizes of a multipart version's parts, if the store tells.
     async fn part_sizes(&self, bucket: &Bucket, key: &str, version: &Entry) -> Result<Option<Vec<u64>>>;

@@ -25,7 +25,8 @@ pub struct Capabilities {
     pub keeps_identity: bool,
     /// It can remove a version without removing the replica's.
     pub spares_replica: bool,
-
+    /// False for SeaweedFS with no filer named, whose gateway leaves out reserved folders and what it fails to read.
+    pub lists_every_key: bool,
     /// How long after a failed write the store might still apply it.
     pub write_timeout: Duration,
 }
@@ -67,6 +68,19 @@ pub enum BucketConfig {
     Lifecycle,
     Cors,
     Policy,
+    /// The default encryption.
+    Encryption,
+    /// Whether object lock is on, with the default retention.
+    ObjectLock,
+}
+
+/// What a version has beside its bytes and attributes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Extras {
+    /// An additional checksum, such as CRC32 or SHA-256.
+    pub checksum: bool,
+    /// A grant to anyone but its owner.
+    pub acl: bool,
 }
 
 /// The keys that start with `prefix`, above `after` and up to `through`, in byte order.

@@ -71,6 +71,7 @@ pub struct Replication {
 pub struct Shelf {
     pub flavor: Flavor,
     pub now: Timestamp,
+    pub lists_every_key: bool,
     pub settings: Bucket,
     pub default_retention: Option<(RetentionMode, SignedDuration)>,
     pub tags: Tags,
@@ -96,6 +97,7 @@ impl Shelf {
         Self {
             flavor,
             now: Timestamp::UNIX_EPOCH,
+            lists_every_key: false,
             settings: Bucket { name: name.to_owned(), versioning, object_lock, ..Bucket::default() },
             default_retention: None,
             tags: Tags::new(),
@@ -150,7 +152,7 @@ impl Shelf {
             Flavor::MinIO => {
                 folders.any(|folder| self.objects.get(folder).is_some_and(|object| self.is_listed(object)))
             }
-            Flavor::SeaweedFS => flavor::in_reserved_folder(key),
+            Flavor::SeaweedFS => !self.lists_every_key && flavor::in_reserved_folder(key),
             Flavor::Aws | Flavor::Generic => false,
         }
     }

@@ -57,6 +57,8 @@ struct State {
     serial: u64,
     page_size: usize,
     concurrency: usize,
+    lists_every_key: bool,
+    can_encrypt: Option<bool>,
     calls: BTreeMap<Op, usize>,
     logs: log::Logs,
 }
@@ -69,7 +71,7 @@ impl State {
     fn shelf(&mut self, name: &str) -> Result<&mut Shelf> {
         let now = self.now();
         let shelf = self.buckets.get_mut(name).ok_or_else(|| refusal(ErrorKind::NoSuchBucket))?;
-        shelf.now = now;
+        (shelf.now, shelf.lists_every_key) = (now, self.lists_every_key);
         Ok(shelf)
     }
 }
@@ -86,6 +88,8 @@ impl Memory {
             serial: name.bytes().fold(0, |sum: u64, byte| (sum * 31 + u64::from(byte)) % 0xffff) << 16,
             page_size: MAX_BATCH,
             concurrency: 8,
+            lists_every_key: flavor != Flavor::SeaweedFS,
+            can_encrypt: None,
             calls: BTreeMap::new(),
             logs: log::Logs::default(),
         };
@@ -132,6 +136,16 @@ impl Memory {
 
     pub fn set_concurrency(&self, requests: usize) {
         self.shared.state.lock().concurrency = requests.max(1);
+    }
+
+    /// Whether SeaweedFS has its filer named, and so lists reserved folders.
+    pub fn set_lists_every_key(&self, all: bool) {
+        self.shared.state.lock().lists_every_key = all;
+    }
+
+    /// With `Some(false)` it also refuses encrypted versions and a default encryption.
+    pub fn set_can_encrypt(&self, answer: Option<bool>) {
+        self.shared.state.lock().can_encrypt = answer;
     }
 
     /// Asked before and after every call of the trait, and every item of a batch. It may use this store's client calls.

@@ -2,6 +2,7 @@
 
 use std::ops::{Bound, Range};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -95,6 +96,11 @@ impl Memory {
         }
     }
 
+    fn check_encryption(&self, wanted: bool) -> Result<()> {
+        let lacking = self.shared.state.lock().can_encrypt == Some(false);
+        if wanted && lacking { Err(refusal(ErrorKind::EncryptionUnavailable)) } else { Ok(()) }
+    }
+
     fn reaching(&self, reach: Reach) -> Self {
         Self { reach: Some(Arc::new(reach)), ..self.clone() }
     }
@@ -119,7 +125,7 @@ impl Store for Memory {
     }
 
     fn capabilities(&self) -> Capabilities {
-        flavor::capabilities(self.flavor)
+        Capabilities { lists_every_key: self.shared.state.lock().lists_every_key, ..flavor::capabilities(self.flavor) }
     }
 
     fn concurrency(&self) -> usize {
@@ -132,6 +138,18 @@ impl Store for Memory {
 
     fn bare_if(&self, bare: bool) -> Arc<dyn Store> {
         Arc::new(Self { bare, ..self.clone() })
+    }
+
+    fn strict(&self) -> Arc<dyn Store> {
+        Arc::new(self.clone())
+    }
+
+    fn write_lifetime(&self, size: u64) -> Duration {
+        flavor::write_lifetime(size, flavor::BODY_RATE)
+    }
+
+    async fn can_encrypt(&self) -> Result<Option<bool>> {
+        Ok(self.shared.state.lock().can_encrypt)
     }
 
     async fn now(&self, _: &str) -> Result<Timestamp> {
@@ -164,6 +182,20 @@ impl Store for Memory {
         .await
     }
 
+    async fn suspend_versioning(&self, bucket: &Bucket) -> Result<()> {
+        self.ask((Op::EnableVersioning, &bucket.name, ""), |shelf, _, _| {
+            if shelf.settings.object_lock || shelf.settings.replicates {
+                return Err(refusal(ErrorKind::Rejected));
+            }
+            if shelf.settings.versioning == Versioning::Enabled {
+                shelf.settings.versioning = Versioning::Suspended;
+                shelf.settings.excluded_prefixes.clear();
+            }
+            Ok(())
+        })
+        .await
+    }
+
     async fn bucket_tags(&self, bucket: &str) -> Result<Tags> {
         self.ask((Op::BucketTags, bucket, ""), |shelf, _, _| Ok(shelf.tags.clone())).await
     }
@@ -182,11 +214,16 @@ impl Store for Memory {
     }
 
     async fn put_bucket_config(&self, bucket: &str, which: BucketConfig, document: &str) -> Result<()> {
+        self.check_encryption(which == BucketConfig::Encryption)?;
         let document = document.to_owned();
         self.ask((Op::PutBucketConfig, bucket, ""), move |shelf, _, _| match which {
             BucketConfig::Lifecycle => Err(refusal(ErrorKind::Rejected)),
             BucketConfig::Cors if shelf.flavor == Flavor::MinIO => Err(refusal(ErrorKind::NotImplemented)),
+            BucketConfig::ObjectLock if !shelf.settings.object_lock => Err(refusal(ErrorKind::Rejected)),
             _ => {
+                if which == BucketConfig::ObjectLock {
+                    shelf.settings.default_retention = document.contains("<DefaultRetention>");
+                }
                 shelf.configs.insert(which, document);
                 Ok(())
             }
@@ -273,6 +310,7 @@ impl Store for Memory {
     }
 
     async fn put(&self, bucket: &Bucket, write: &Write, body: Body) -> Result<Written> {
+        self.check_encryption(write.attributes.encryption.is_some())?;
         let ((body, md5), owned) = (self.gather(body).await?, write.clone());
         self.ask((Op::Put, &bucket.name, &write.key), move |shelf, _, flip| {
             shelf.put(&owned, &[received(body, md5, flip)?], false).map(written)
@@ -313,6 +351,7 @@ impl Store for Memory {
     }
 
     async fn create_upload(&self, bucket: &Bucket, write: &Write) -> Result<Upload> {
+        self.check_encryption(write.attributes.encryption.is_some())?;
         let owned = write.clone();
         self.ask((Op::CreateUpload, &bucket.name, &write.key), |shelf, _, _| shelf.begin(owned)).await
     }

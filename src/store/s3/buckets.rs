@@ -1,7 +1,8 @@
 //! Requests about a bucket as a whole: its settings, tags and configuration documents.
 
 use aws_sdk_s3::types::{
-    BucketVersioningStatus, CorsConfiguration, CreateBucketConfiguration, VersioningConfiguration,
+    BucketVersioningStatus, CorsConfiguration, CreateBucketConfiguration, ServerSideEncryptionConfiguration,
+    VersioningConfiguration,
 };
 use jiff::Timestamp;
 
@@ -101,12 +102,13 @@ impl S3 {
     }
 
     /// Excluded prefixes exist only while versioning is on, so leaving such a bucket alone keeps them.
-    pub(super) async fn switch_versioning_on(&self, name: &str) -> Result<()> {
-        if self.read_versioning(name).await?.versioning == Versioning::Enabled {
+    pub(super) async fn switch_versioning(&self, name: &str, on: bool) -> Result<()> {
+        if (self.read_versioning(name).await?.versioning == Versioning::Enabled) == on {
             return Ok(());
         }
-        let enabled = VersioningConfiguration::builder().status(BucketVersioningStatus::Enabled).build();
-        let request = self.sdk.put_bucket_versioning().bucket(name).versioning_configuration(enabled);
+        let status = if on { BucketVersioningStatus::Enabled } else { BucketVersioningStatus::Suspended };
+        let setting = VersioningConfiguration::builder().status(status).build();
+        let request = self.sdk.put_bucket_versioning().bucket(name).versioning_configuration(setting);
         self.send(Call::write("PutBucketVersioning"), request.send()).await.map(drop)
     }
 
@@ -140,27 +142,52 @@ impl S3 {
             BucketConfig::Policy => {
                 self.send(Call::read("GetBucketPolicy"), self.sdk.get_bucket_policy().bucket(bucket).send())
             }
+            BucketConfig::Encryption => {
+                self.send(Call::read("GetBucketEncryption"), self.sdk.get_bucket_encryption().bucket(bucket).send())
+            }
+            BucketConfig::ObjectLock => self.send(
+                Call::read("GetObjectLockConfiguration"),
+                self.sdk.get_object_lock_configuration().bucket(bucket).send(),
+            ),
         };
         let Some(reply) = optional(sending.await)? else { return Ok(None) };
         match which {
             BucketConfig::Lifecycle => drop(reply.xml("LifecycleConfiguration")?),
             BucketConfig::Cors => drop(reply.xml("CORSConfiguration")?),
+            BucketConfig::Encryption => drop(reply.xml("ServerSideEncryptionConfiguration")?),
+            BucketConfig::ObjectLock => drop(reply.xml("ObjectLockConfiguration")?),
             BucketConfig::Policy => {}
         }
         String::from_utf8(reply.body.to_vec()).map(Some).map_err(|_| reply.garbled())
     }
 
     pub(super) async fn write_config(&self, bucket: &str, which: BucketConfig, document: &str) -> Result<()> {
+        let carrying = |operation| {
+            let mut call = Call::write(operation);
+            call.extras.document = Some(document.to_owned());
+            call
+        };
         let sending = match which {
             BucketConfig::Lifecycle => {
                 return Err(rejected("Sluice never writes a store's own lifecycle configuration"));
             }
             BucketConfig::Cors => {
-                let mut call = Call::write("PutBucketCors");
-                call.extras.document = Some(document.to_owned());
                 let blank = CorsConfiguration::builder().set_cors_rules(Some(Vec::new())).build().ok();
-                self.send(call, self.sdk.put_bucket_cors().bucket(bucket).set_cors_configuration(blank).send())
+                let request = self.sdk.put_bucket_cors().bucket(bucket).set_cors_configuration(blank);
+                self.send(carrying("PutBucketCors"), request.send())
             }
+            BucketConfig::Encryption => {
+                let blank = ServerSideEncryptionConfiguration::builder().set_rules(Some(Vec::new())).build().ok();
+                let request = self.sdk.put_bucket_encryption().bucket(bucket);
+                self.send(
+                    carrying("PutBucketEncryption"),
+                    request.set_server_side_encryption_configuration(blank).send(),
+                )
+            }
+            BucketConfig::ObjectLock => self.send(
+                carrying("PutObjectLockConfiguration"),
+                self.sdk.put_object_lock_configuration().bucket(bucket).send(),
+            ),
             BucketConfig::Policy => self.send(
                 Call::write("PutBucketPolicy"),
                 self.sdk.put_bucket_policy().bucket(bucket).policy(document).send(),

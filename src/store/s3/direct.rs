@@ -46,9 +46,18 @@ impl Direct {
 
     /// Stands where an operation of the SDK would. Its headers and query are those of the running `Exchange`.
     pub async fn send(&self, method: Method, bucket: &str, key: &str) -> Result<(), BoxError> {
-        let exchange = EXCHANGE.try_with(Clone::clone)?;
         let address = self.address(bucket).await?;
-        let mut url = url(&address, key)?;
+        self.send_to(method, url(&address, key)?, &address).await
+    }
+
+    /// A GET of a path on the endpoint that is not a bucket's.
+    pub async fn get(&self, path: &str) -> Result<(), BoxError> {
+        let address = Endpoint::builder().url(self.endpoint.clone()).build();
+        self.send_to(Method::GET, format!("{}{path}", self.endpoint), &address).await
+    }
+
+    async fn send_to(&self, method: Method, mut url: String, address: &Endpoint) -> Result<(), BoxError> {
+        let exchange = EXCHANGE.try_with(Clone::clone)?;
         if let Some(query) = exchange.extras.query.strip_prefix('&') {
             url.extend(["?", query]);
         }

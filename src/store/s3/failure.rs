@@ -22,6 +22,11 @@ pub fn optional<T>(result: Result<T, StoreError>) -> Result<Option<T>, StoreErro
     }
 }
 
+/// MinIO's codes start with `kms:`, SeaweedFS's with `KMS` and AWS's with `KMS.`.
+fn is_about_kms(code: &str) -> bool {
+    (code.starts_with("kms:") || code.starts_with("KMS")) && !code.contains("Throttling")
+}
+
 /// What a store said when it refused. The message is only ever searched, never shown.
 #[derive(Clone, Copy)]
 pub struct Refusal<'a> {
@@ -41,7 +46,8 @@ impl<'a> Refusal<'a> {
 
     pub fn into_error(self, operation: &str, write: bool) -> StoreError {
         let plain = |code: &&str| {
-            code.len() <= MAX_CODE_LENGTH && code.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'.')
+            code.len() <= MAX_CODE_LENGTH
+                && code.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".:".contains(&byte))
         };
         let (kind, hint) = self.class();
         let code = self.code.filter(plain).map(|code| format!(" {code}")).unwrap_or_default();
@@ -75,6 +81,10 @@ impl<'a> Refusal<'a> {
             (_, 400) if says("Server Side Encryption") || says("Customer provided") || says("SSE-C") => {
                 (Rejected, CUSTOMER_KEY)
             }
+            ("XMinioAdminBucketQuotaExceeded" | "QuotaExceeded", _) => (QuotaExceeded, "the bucket's quota is reached"),
+            ("XMinioStorageFull", _) | (_, 507) => (QuotaExceeded, "the store is full"),
+            ("NotImplemented", _) if says("KMS") => (EncryptionUnavailable, "the store has no KMS"),
+            (code, 400..429 | 501) if is_about_kms(code) => (EncryptionUnavailable, "the store cannot use the KMS key"),
             ("InvalidObjectState", _) => (Archived, "the version is archived and must be restored first"),
             ("XMinioBackendDown", _) => (Unavailable, "the tier that holds this version is down"),
             ("BadDigest" | "XAmzContentSHA256Mismatch", _) => (BadDigest, "the bytes changed on the way"),

@@ -195,6 +195,16 @@ impl S3 {
         Ok(())
     }
 
+    /// `None` unless the pool's keys have `kms:Status`.
+    pub(super) async fn minio_has_kms(&self) -> Result<Option<bool>> {
+        let reply = self.ask(Call::read("KMSStatus"), self.direct.get("/minio/kms/v1/status")).await?;
+        Ok(match reply.status {
+            200 => Some(true),
+            501 => Some(false),
+            _ => None,
+        })
+    }
+
     /// The request that writes a marker deletes whatever already has its id, so it looks first.
     pub(super) async fn minio_marker(
         &self,

@@ -8,6 +8,7 @@ mod client;
 mod clock;
 mod direct;
 mod exchange;
+mod extras;
 mod failure;
 mod hints;
 mod identity;
@@ -97,6 +98,8 @@ struct S3 {
     halt: Halt,
     /// Listings need not carry attributes.
     bare: bool,
+    /// The gateway never stands in for a named filer.
+    strict: bool,
     /// The store puts `x-amz-request-id` on its replies.
     identified: bool,
     /// The most entries asked for in one listing request.
@@ -132,6 +135,7 @@ impl S3 {
             limiter: Limiter::new(super::Limits::default()),
             halt: Halt::default(),
             bare: false,
+            strict: false,
             identified: false,
             page_size: MAX_BATCH,
             shortcut: connection.filers.as_ref().map(seaweedfs::Shortcut::new).transpose()?.flatten().map(Arc::new),

@@ -46,7 +46,7 @@ impl S3 {
     }
 
     /// A read of the entry with this id, or of the current one.
-    fn entry_read(&self, operation: &'static str, bucket: &Bucket, id: Option<&str>) -> Result<Call> {
+    pub(super) fn entry_read(&self, operation: &'static str, bucket: &Bucket, id: Option<&str>) -> Result<Call> {
         let id = id.map(|id| self.version_id(bucket, id)).transpose()?.flatten();
         let call = self.local_read(operation);
         Ok(match id {

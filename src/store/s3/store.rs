@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -21,7 +22,8 @@ impl Store for S3 {
     }
 
     fn capabilities(&self) -> Capabilities {
-        flavor::capabilities(self.flavor)
+        let can = flavor::capabilities(self.flavor);
+        Capabilities { lists_every_key: can.lists_every_key || self.shortcut.is_some(), ..can }
     }
 
     fn concurrency(&self) -> usize {
@@ -34,6 +36,22 @@ impl Store for S3 {
 
     fn bare_if(&self, bare: bool) -> Arc<dyn Store> {
         Arc::new(Self { bare, ..self.clone() })
+    }
+
+    fn strict(&self) -> Arc<dyn Store> {
+        Arc::new(Self { strict: true, ..self.clone() })
+    }
+
+    fn write_lifetime(&self, size: u64) -> Duration {
+        flavor::write_lifetime(size, self.limiter.bytes_per_second_each().unwrap_or(u64::MAX).min(flavor::BODY_RATE))
+    }
+
+    async fn can_encrypt(&self) -> Result<Option<bool>> {
+        match self.flavor {
+            Flavor::MinIO => self.minio_has_kms().await,
+            Flavor::Aws => Ok(Some(true)),
+            Flavor::SeaweedFS | Flavor::Generic => Ok(None),
+        }
     }
 
     async fn now(&self, bucket: &str) -> Result<Timestamp> {
@@ -53,7 +71,11 @@ impl Store for S3 {
     }
 
     async fn enable_versioning(&self, bucket: &Bucket) -> Result<()> {
-        self.switch_versioning_on(&bucket.name).await
+        self.switch_versioning(&bucket.name, true).await
+    }
+
+    async fn suspend_versioning(&self, bucket: &Bucket) -> Result<()> {
+        self.switch_versioning(&bucket.name, false).await
     }
 
     async fn bucket_tags(&self, bucket: &str) -> Result<Tags> {
@@ -94,6 +116,10 @@ impl Store for S3 {
 
     async fn entry(&self, bucket: &Bucket, key: &str, id: &str) -> Result<Option<Entry>> {
         self.read_entry(bucket, key, id).await
+    }
+
+    async fn extras(&self, bucket: &Bucket, key: &str, version: &Entry) -> Result<Extras> {
+        self.read_extras(bucket, key, version).await
     }
 
     async fn part_sizes(&self, bucket: &Bucket, key: &str, version: &Entry) -> Result<Option<Vec<u64>>> {

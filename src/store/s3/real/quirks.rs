@@ -151,7 +151,7 @@ async fn a_store_without_encryption_refuses_an_encrypted_write_every_time() {
     write.attributes.encryption = Some(Encryption::StoreKey);
     for _ in 0..2 {
         let error = subject.store.put(&bucket, &write, whole("body")).await.unwrap_err();
-        assert_eq!((error.kind, error.outcome_unknown), (ErrorKind::NotImplemented, false));
+        assert_eq!((error.kind, error.outcome_unknown), (ErrorKind::EncryptionUnavailable, false));
     }
 }
 

@@ -67,8 +67,7 @@ impl S3 {
         // The key may have been written or deleted since the filer answered.
         let filed = self.via_filer(bucket, |tree| tree.key(key)).await?;
         if filed.is_some_and(|filed| filed.rows.is_empty()) && !self.gateway_key(bucket, key).await?.rows.is_empty() {
-            let why = "the filer lists nothing where the S3 gateway lists objects; \
-                       the first of spec.changeLog.filers must be the filer that this endpoint writes to";
+            let why = format!("the filer lists nothing where the S3 gateway lists objects; {}", tree::WRONG_FILER);
             return Err(StoreError::new(ErrorKind::Unavailable, why));
         }
         Ok(seen)

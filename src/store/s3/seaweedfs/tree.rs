@@ -19,6 +19,8 @@ use crate::store::{Bucket, ErrorKind, MAX_BATCH, Result, StoreError};
 /// After a failure the filer is left alone for this long, and the gateway lists.
 const REST: Duration = Duration::from_secs(30);
 
+pub const WRONG_FILER: &str = "the first of spec.changeLog.filers must be the filer that this endpoint writes to";
+
 /// The pool's first filer.
 pub struct Shortcut {
     filer: Filer,
@@ -64,17 +66,23 @@ fn split(path: &str) -> (&str, &str) {
 }
 
 impl S3 {
-    /// `None` if the pool names no filer or it cannot answer. The gateway then does, more slowly.
+    /// `None` if the pool names no filer or, unless the view is strict, it cannot answer. The gateway then does, more slowly.
     pub(in crate::store::s3) async fn via_filer<'a, T, F: Future<Output = Result<T>>>(
         &'a self,
         bucket: &'a Bucket,
         work: impl FnOnce(Tree<'a>) -> F,
     ) -> Result<Option<T>> {
-        let rested = |shortcut: &&Shortcut| shortcut.failed.lock().is_none_or(|time| time.elapsed() >= REST);
+        let rested =
+            |shortcut: &&Shortcut| self.strict || shortcut.failed.lock().is_none_or(|time| time.elapsed() >= REST);
         let Some(shortcut) = self.shortcut.as_deref().filter(rested) else { return Ok(None) };
         match self.halt.race(work(Tree { store: self, filer: &shortcut.filer, bucket })).await? {
             Ok(value) => Ok(Some(value)),
             Err(error) if error.kind == ErrorKind::Halted => Err(error),
+            Err(error) if self.strict && error.kind == ErrorKind::NoSuchBucket => {
+                self.read_bucket(&bucket.name).await?;
+                Err(StoreError::new(ErrorKind::Unavailable, format!("{error}; {WRONG_FILER}")))
+            }
+            Err(error) if self.strict => Err(error),
             Err(error) if error.kind == ErrorKind::NoSuchBucket => Ok(None),
             Err(error) => {
                 tracing::warn!(pool = %self.name, %error, "listing through the S3 gateway for now");
