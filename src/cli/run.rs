@@ -89,6 +89,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let settings = Settings {
         replica: variable("POD_NAME").unwrap_or_else(|| format!("sluice-{}", std::process::id())),
         own_namespace: variable("POD_NAMESPACE").unwrap_or_else(|| config.default_namespace.clone()),
+        service_account: variable("POD_SERVICE_ACCOUNT"),
         watched_namespace: args.namespace,
         allowed_endpoints: GlobSet::new(args.allow_endpoint)?,
         pod_identity: args.allow_pod_identity.then(PodIdentity::from_environment),

@@ -55,6 +55,7 @@ const MOVES: &[Column] = &[
     ("COPIED", "copiedBytes", "/status/progress/copiedBytes", bytes),
     ("RATE", "bytesPerSecond", "/status/progress/bytesPerSecond", |rate| bytes(rate) + "/s"),
     ("ENDS", "estimatedCompletionTime", "/status/progress/estimatedCompletionTime", time),
+    ("LATE WRITES", "lateWrites", "/lateWrites", plain),
 ];
 const REBALANCES: &[Column] =
     &[("STAGE", "stage", "/spec/stage", plain), ("PHASE", "phase", "/status/phase", plain), READY, REASON];
@@ -146,11 +147,21 @@ fn summary(resource: DynamicObject, columns: &[Column]) -> Value {
         _ if is_stale => json!({"status": "Unknown", "reason": "NotObserved"}),
         ready => ready.cloned().unwrap_or_default(),
     };
+    let late = late_writes(status);
     let message = match ready["status"].as_str() {
         Some("False") => ready["message"].clone(),
         _ if status["phase"] == "Open" => status["message"].clone(),
+        _ if !late.is_empty() => {
+            let buckets: Vec<_> = late.iter().map(|(bucket, count)| format!("{bucket} ({count})")).collect();
+            format!(
+                "Written to on the source after cutover: {}. Those writes are not on the target.",
+                buckets.join(", ")
+            )
+            .into()
+        }
         _ => Value::Null,
     };
+    data["lateWrites"] = late.iter().map(|(_, count)| count).sum::<i64>().into();
     data["ready"] = ready;
     let mut row = json!({"namespace": metadata.namespace, "name": metadata.name});
     for (_, name, pointer, _) in columns {
@@ -158,6 +169,12 @@ fn summary(resource: DynamicObject, columns: &[Column]) -> Value {
     }
     row["message"] = message;
     row
+}
+
+/// Each bucket of a move that has any.
+fn late_writes(status: &Value) -> Vec<(String, i64)> {
+    let buckets = status["buckets"].as_array().into_iter().flatten();
+    buckets.filter_map(|bucket| Some((plain(&bucket["name"]), bucket["lateWrites"].as_i64()?))).collect()
 }
 
 /// A message that names one of `blockers` is left to that blocker's own row.

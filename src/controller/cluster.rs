@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use k8s_openapi::NamespaceResourceScope;
 use kube::api::{ApiResource, DynamicObject, ListParams, ObjectMeta};
 use kube::{Api, Client, Resource};
@@ -11,6 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
+use super::access::Account;
 use crate::tasks::control::ControlError;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -52,6 +54,9 @@ pub enum ApiError {
     LeaseLost,
     #[error("{0}")]
     Forbidden(String),
+    /// The operator has no rights on a namespace's Secrets or ConfigMaps. The text says how to grant them.
+    #[error("{0}")]
+    NotGranted(String),
     /// The same request will never be taken.
     #[error("{0}")]
     Invalid(String),
@@ -97,6 +102,7 @@ impl From<ApiError> for ControlError {
     fn from(error: ApiError) -> Self {
         match error {
             ApiError::Conflict | ApiError::Gone => Self::Conflict,
+            ApiError::NotGranted(message) => Self::Forbidden(message),
             other => Self::Unavailable(other.to_string()),
         }
     }
@@ -112,11 +118,17 @@ pub async fn within<T>(limit: Duration, call: impl Future<Output = kube::Result<
 pub struct Cluster {
     client: Client,
     slots: Arc<Semaphore>,
+    account: Option<Arc<Account>>,
 }
 
 impl Cluster {
     pub fn new(client: Client) -> Self {
-        Self { client, slots: Arc::new(Semaphore::new(MAX_CALLS)) }
+        Self { client, slots: Arc::new(Semaphore::new(MAX_CALLS)), account: None }
+    }
+
+    /// For the operator, whose rights are granted by namespace.
+    pub(super) fn under(self, account: Account) -> Self {
+        Self { account: Some(Arc::new(account)), ..self }
     }
 
     pub fn api<K: Kind>(&self, namespace: &str) -> Api<K> {
@@ -138,6 +150,21 @@ impl Cluster {
             call.await
         };
         within(CALL_TIMEOUT, Box::pin(queued)).await
+    }
+
+    /// For a call on the Secrets or ConfigMaps of `namespace`.
+    pub async fn call_in<T>(
+        &self,
+        namespace: &str,
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, ApiError> {
+        let judged = call.map(|outcome| match (outcome, &self.account) {
+            (Err(kube::Error::Api(status)), Some(account)) if status.code == 403 => {
+                Ok(Err(ApiError::NotGranted(format!("{}. {}", status.message, account.how_to_grant(namespace)))))
+            }
+            (outcome, _) => outcome.map(Ok),
+        });
+        self.call(judged).await?
     }
 
     /// A live read of the metadata alone. A resource that is being deleted counts as gone.

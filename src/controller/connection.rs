@@ -47,6 +47,9 @@ impl ConnectionError {
             Self::Missing { kind, .. } => (State::Reconciling, format!("{kind}NotFound")),
             Self::NoEntry { kind, .. } => (State::Stalled, format!("Invalid{kind}")),
             Self::NotText { .. } => (State::Stalled, "InvalidSecret".into()),
+            Self::Unreadable { kind, error: ApiError::NotGranted(_), .. } => {
+                (State::Stalled, format!("{kind}Unreadable"))
+            }
             Self::Unreadable { kind, .. } => (State::Reconciling, format!("{kind}Unreadable")),
             Self::IdentityNotAllowed => (State::Stalled, "PodIdentityNotAllowed".into()),
             Self::Identity(IdentityError::Missing) => (State::Stalled, "PodIdentityMissing".into()),
@@ -130,7 +133,7 @@ pub struct Source<'a> {
 
 impl Source<'_> {
     async fn get<K: Kind>(&self, name: &str) -> Result<K, ConnectionError> {
-        let found = self.cluster.call(self.cluster.api::<K>(&self.namespace).get(name)).await;
+        let found = self.cluster.call_in(&self.namespace, self.cluster.api::<K>(&self.namespace).get(name)).await;
         let (kind, name) = (K::kind(&()).into(), name.into());
         found.map_err(|error| match error {
             ApiError::Gone => ConnectionError::Missing { kind, name },

@@ -16,6 +16,7 @@ use super::crew::Shift;
 use super::events::{API_VERSION, Severity};
 use super::leases::BucketId;
 use super::quarantines::Quarantines;
+use super::turns::{Lane, Queue};
 use super::{Operator, names};
 use crate::api::PolicyVersion;
 use crate::api::blocker::{LifecycleBlocker, Phase, SubjectRef};
@@ -23,7 +24,7 @@ use crate::api::decommission::PoolDecommission;
 use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::StoragePool;
 use crate::audit::Source;
-use crate::tasks::control::{Context, Control, ControlError, Fence};
+use crate::tasks::control::{Context, Control, ControlError, Fence, Turn};
 
 /// Each blocker's resourceVersion, by name.
 type Versions = BTreeMap<String, Option<String>>;
@@ -55,19 +56,26 @@ pub struct LiveControl {
     subject: SubjectRef,
     /// The names of the pools in the fence.
     pools: Vec<String>,
+    queue: Queue,
     watched: tokio::sync::Mutex<(Cache<LifecycleBlocker>, Versions)>,
     /// Each blocker's phase as last read or written, which tells a transition from any other write.
     phases: parking_lot::Mutex<BTreeMap<String, Phase>>,
 }
 
 impl LiveControl {
+    /// For a policy.
     pub fn new(shift: &Shift, bucket: BucketId, subject: SubjectRef, pools: Vec<String>) -> Arc<Self> {
+        Self::in_lane(Lane::Expiry, shift, bucket, subject, pools)
+    }
+
+    pub fn in_lane(lane: Lane, shift: &Shift, bucket: BucketId, subject: SubjectRef, pools: Vec<String>) -> Arc<Self> {
         let cache = shift.operator.caches.blockers.clone();
         let versions = versions(&cache.borrow(), &subject, &bucket);
         Arc::new(Self {
             operator: shift.operator.clone(),
             watched: tokio::sync::Mutex::new((cache, versions)),
             phases: Default::default(),
+            queue: shift.operator.turns.queue(lane, format!("{}/{}", bucket.namespace, pools.join("/"))),
             bucket,
             subject,
             pools,
@@ -208,5 +216,9 @@ impl Control for LiveControl {
             std::future::pending::<()>().await;
         }
         *known = current;
+    }
+
+    async fn admit(&self) -> Option<Turn> {
+        Some(self.queue.turn().await)
     }
 }

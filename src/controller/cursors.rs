@@ -16,6 +16,7 @@ const ENTRY: &str = "bookmark.json";
 
 pub struct Cursors {
     cluster: Cluster,
+    namespace: String,
     api: Api<ConfigMap>,
     name: String,
     policy: SubjectRef,
@@ -24,14 +25,20 @@ pub struct Cursors {
 impl Cursors {
     pub fn new(cluster: &Cluster, namespace: &str, policy: &SubjectRef) -> Self {
         let name = names::derived(&format!("sluice-cursors/{}/{}", policy.name, policy.uid));
-        Self { cluster: cluster.clone(), api: cluster.api(namespace), name, policy: policy.clone() }
+        Self {
+            cluster: cluster.clone(),
+            namespace: namespace.into(),
+            api: cluster.api(namespace),
+            name,
+            policy: policy.clone(),
+        }
     }
 }
 
 #[async_trait]
 impl CursorStore for Cursors {
     async fn load(&self) -> Result<Option<String>, ControlError> {
-        let map = self.cluster.call(self.api.get_opt(&self.name)).await?;
+        let map = self.cluster.call_in(&self.namespace, self.api.get_opt(&self.name)).await?;
         Ok(map.and_then(|map| map.data?.remove(ENTRY)))
     }
 
@@ -48,8 +55,8 @@ impl CursorStore for Cursors {
             ..Default::default()
         };
         let params = PostParams::default();
-        match self.cluster.call(self.api.replace(&self.name, &params, &map)).await {
-            Err(ApiError::Gone) => self.cluster.call(self.api.create(&params, &map)).await?,
+        match self.cluster.call_in(&self.namespace, self.api.replace(&self.name, &params, &map)).await {
+            Err(ApiError::Gone) => self.cluster.call_in(&self.namespace, self.api.create(&params, &map)).await?,
             replaced => replaced?,
         };
         Ok(())

@@ -1,6 +1,7 @@
 //! The operator. Caches feed a pure `agenda`; the `dispatcher` takes this replica's share of the buckets;
 //! a `holder` for each keeps its jobs running; and `status` is the one exit for what they report.
 
+mod access;
 mod agenda;
 mod authority;
 mod cache;
@@ -29,6 +30,7 @@ mod sharing;
 mod sink;
 mod startup;
 mod status;
+mod turns;
 mod windows;
 
 use std::sync::Arc;
@@ -69,6 +71,8 @@ pub struct Settings {
     pub replica: String,
     /// Where the Leases are kept.
     pub own_namespace: String,
+    /// The pod's ServiceAccount, for advice on granting it rights.
+    pub service_account: Option<String>,
     /// `None` for all.
     pub watched_namespace: Option<String>,
     /// Empty allows any.
@@ -88,6 +92,7 @@ pub struct Operator {
     slots: status::Slots,
     audit: Arc<metrics::CountingAudit>,
     buffers: Buffers,
+    turns: turns::Turns,
 }
 
 impl Operator {
@@ -165,7 +170,8 @@ impl Filler<'_> {
 
 /// Runs until `stop` is set; then stops all work, checkpoints it and releases the Leases.
 pub async fn run(client: Client, settings: Settings, listener: TcpListener, stop: Halt) -> Result<(), RunError> {
-    let (mut background, started, cluster) = (JoinSet::new(), http::Started::default(), Cluster::new(client));
+    let (mut background, started) = (JoinSet::new(), http::Started::default());
+    let cluster = Cluster::new(client).under(access::Account::of(&settings));
     background.spawn(http::serve(listener, started.clone()));
     let Ok(caches) = stop.race(Caches::fill(&mut background, &cluster, &settings)).await else { return Ok(()) };
     let operator = Arc::new(Operator {
@@ -175,6 +181,7 @@ pub async fn run(client: Client, settings: Settings, listener: TcpListener, stop
         slots: Default::default(),
         audit: Arc::default(),
         buffers: Buffers::default(),
+        turns: Default::default(),
         settings,
         cluster,
     });

@@ -16,6 +16,7 @@ const ENTRY: &str = "blocker.json";
 
 pub struct Quarantines<'a> {
     cluster: &'a Cluster,
+    namespace: &'a str,
     api: Api<ConfigMap>,
 }
 
@@ -24,8 +25,8 @@ fn copy_name(blocker: &LifecycleBlocker) -> String {
 }
 
 impl<'a> Quarantines<'a> {
-    pub fn new(cluster: &'a Cluster, namespace: &str) -> Self {
-        Self { cluster, api: cluster.api(namespace) }
+    pub fn new(cluster: &'a Cluster, namespace: &'a str) -> Self {
+        Self { cluster, namespace, api: cluster.api(namespace) }
     }
 
     /// The copy is of the blocker as it would come back: open, and waiting for an answer.
@@ -45,19 +46,22 @@ impl<'a> Quarantines<'a> {
             immutable: Some(true),
             ..Default::default()
         };
-        match self.cluster.call(self.api.create(&PostParams::default(), &copy)).await {
+        match self.cluster.call_in(self.namespace, self.api.create(&PostParams::default(), &copy)).await {
             Ok(_) | Err(ApiError::Conflict) => Ok(()),
             Err(error) => Err(error),
         }
     }
 
     pub async fn forget(&self, blocker: &LifecycleBlocker) -> Result<(), ApiError> {
-        self.cluster.call(self.api.delete_opt(&copy_name(blocker), &DeleteParams::default())).await.map(drop)
+        self.cluster
+            .call_in(self.namespace, self.api.delete_opt(&copy_name(blocker), &DeleteParams::default()))
+            .await
+            .map(drop)
     }
 
     pub async fn recall(&self, subject: &SubjectRef, bucket: &str) -> Result<Vec<LifecycleBlocker>, ApiError> {
         let selector = ListParams::default().labels(&format!("{}={}", names::QUARANTINE_OF, subject.uid));
-        let copies = self.cluster.call(self.api.list(&selector)).await?.items;
+        let copies = self.cluster.call_in(self.namespace, self.api.list(&selector)).await?.items;
         let texts = copies.iter().filter_map(|copy| copy.data.as_ref()?.get(ENTRY));
         let mut blockers =
             texts.map(|text| serde_json::from_str(text)).collect::<Result<Vec<LifecycleBlocker>, _>>()?;

@@ -18,7 +18,13 @@ pub enum ControlError {
     Conflict,
     #[error("the API server did not answer: {0}")]
     Unavailable(String),
+    /// The operator lacks a right. The text says how to grant it.
+    #[error("{0}")]
+    Forbidden(String),
 }
+
+/// A task's turn at working, which lasts until the last clone is dropped.
+pub type Turn = Arc<dyn Send + Sync>;
 
 /// What a pass decides by, as far as the cluster knows it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -49,9 +55,9 @@ pub trait Control: Send + Sync {
     /// Returns once one of the task's blockers has changed or gone since the last return.
     async fn blockers_changed(&self);
 
-    /// Waits for a turn at listing and working on keys, which lasts until the permit is dropped.
+    /// Waits for a turn at listing and working on keys. Take it before the gate, and never rest with it.
     /// Turns bound the process's memory, and are given in order of asking. `None`: there is no bound.
-    async fn admit(&self) -> Option<tokio::sync::OwnedSemaphorePermit> {
+    async fn admit(&self) -> Option<Turn> {
         None
     }
 }

@@ -7,8 +7,9 @@ use futures::FutureExt;
 use jiff::Timestamp;
 use kube::{Resource, ResourceExt};
 
+use super::enrolment::enrol_named;
 use super::record::Recorder;
-use crate::api::decommission::{BucketStatus, DecommissionStatus, MovePhase, PoolDecommission};
+use crate::api::decommission::{BucketStatus, DecommissionStatus, MovePhase, PoolDecommission, Stage};
 use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::Tier;
 use crate::api::rebalance::PoolRebalance;
@@ -20,6 +21,7 @@ use crate::controller::leases::BucketId;
 use crate::controller::pools::Link;
 use crate::controller::sink::{Record, Sink, WRITE_GAP};
 use crate::controller::status::{StatusWriter, starting, status_of, subject_of};
+use crate::controller::turns::Lane;
 use crate::tasks::control::{Fence, Health, State};
 use crate::tasks::expiry::{Options, SourcePolicies, SourcePolicy};
 use crate::tasks::walker;
@@ -32,7 +34,7 @@ const LONGEST_GAP: Duration = Duration::from_secs(30);
 pub struct Order {
     pub(super) of: Generation<PoolDecommission>,
     pub(super) bucket: BucketId,
-    pub(super) target_name: String,
+    pub(super) found_late: bool,
     pub(super) work: Result<Work, Pause>,
 }
 
@@ -55,24 +57,19 @@ impl Order {
     pub async fn run(&self, shift: &Shift) -> Result<(), JobError> {
         let generation = self.of.number();
         let writer = StatusWriter::new::<PoolDecommission>(shift, &self.of.metadata);
-        let live = writer.read().await?;
-        if live.metadata.generation != Some(generation) {
-            return Err(JobError::Behind);
-        }
-        let status: DecommissionStatus = status_of(&live)?;
-        let entry = status.buckets.iter().find(|entry| entry.name == self.bucket.bucket).cloned();
-        let mut entry = entry.unwrap_or_else(|| BucketStatus::new(&self.bucket.bucket, &self.target_name));
+        let (mut entry, moved_buckets) = self.read(&writer).await?;
         if entry.phase == MovePhase::Complete {
             return Ok(());
         }
         let recorder = Recorder {
             writer,
             generation,
+            found_late: entry.found_late,
             links: self.links().into_iter().cloned().collect(),
             source: self.work.as_ref().ok().map(|work| work.source.store.until(shift.lease.clone())),
         };
         let health = match &self.work {
-            Ok(work) => return self.walk(shift, work, recorder, entry, &status).await,
+            Ok(work) => return self.walk(shift, work, recorder, entry, moved_buckets).await,
             Err(Pause::Probing | Pause::HeldByMove { .. }) => return Ok(()),
             Err(Pause::Suspended) => Health::new(State::Stalled, "Suspended", "spec.suspend is true."),
             Err(Pause::OutsideWindow { until }) => {
@@ -87,18 +84,37 @@ impl Order {
         Ok(recorder.record(&entry, &health).await?)
     }
 
+    /// This bucket's entry, and the names of all. The rest is let go: hundreds of jobs cannot each keep a whole status.
+    async fn read(&self, writer: &StatusWriter) -> Result<(BucketStatus, Vec<String>), JobError> {
+        let live = writer.read().await?;
+        if live.metadata.generation != Some(self.of.number()) {
+            return Err(JobError::Behind);
+        }
+        let mut status: DecommissionStatus = status_of(&live)?;
+        enrol_named(&self.of.spec, &mut status);
+        let names = status.buckets.iter().map(|entry| entry.name.clone()).collect();
+        let entry = status.buckets.into_iter().find(|entry| entry.name == self.bucket.bucket);
+        Ok((entry.ok_or(JobError::Behind)?, names))
+    }
+
     async fn walk(
         &self,
         shift: &Shift,
         work: &Work,
         recorder: Recorder,
         mut entry: BucketStatus,
-        status: &DecommissionStatus,
+        moved_buckets: Vec<String>,
     ) -> Result<(), JobError> {
         let spec = &self.of.spec;
         let pools = vec![spec.source_pool_ref.name.clone(), spec.target_pool_ref.name.clone()];
-        let control =
-            LiveControl::new(shift, self.bucket.clone(), subject_of::<PoolDecommission>(&self.of.metadata), pools);
+        let lane = if spec.stage == Stage::Cutover { Lane::Cutover } else { Lane::Move };
+        let control = LiveControl::in_lane(
+            lane,
+            shift,
+            self.bucket.clone(),
+            subject_of::<PoolDecommission>(&self.of.metadata),
+            pools,
+        );
         // Read before the fence is confirmed, so that they are the generations that it names.
         let policies = control.policies().await?;
         let rebalancing = self.of.owner_references().iter().any(|owner| owner.kind == PoolRebalance::kind(&()));
@@ -116,11 +132,6 @@ impl Order {
 
         let store = |link: &Link| link.store.until(shift.halt.clone());
         let policies = policies.iter().flatten().map(|policy| source_policy(policy)).collect();
-        let moved_buckets = if spec.all_buckets {
-            status.buckets.iter().map(|entry| entry.name.clone()).collect()
-        } else {
-            spec.buckets.iter().map(|bucket| bucket.name.clone()).collect()
-        };
         let tier = |(link, tier): &(Link, Tier)| walker::Tier {
             store: store(link),
             bucket: tier.bucket.clone(),

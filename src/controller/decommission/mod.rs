@@ -1,6 +1,9 @@
-//! The jobs of a PoolDecommission: one for each bucket, under that bucket's Lease, and the leader's list of its buckets.
+//! The jobs of a PoolDecommission: one for each bucket, under that bucket's Lease, and the leader's: to find its
+//! buckets, and to watch those that are complete.
 
 mod bucket;
+mod enrolment;
+mod lookout;
 mod record;
 mod roll_call;
 
@@ -12,6 +15,7 @@ use kube::ResourceExt;
 
 pub use self::bucket::Order;
 use self::bucket::Work;
+pub use self::lookout::Lookout;
 pub use self::roll_call::RollCall;
 use super::agenda::{Generation, Job, Pause, Plan, Policies, World, fence, job_name};
 use super::cache::decoded;
@@ -26,6 +30,8 @@ use crate::tasks::walker::summary::{holds_policies, holds_without_tags};
 /// One bucket of one move.
 struct Leg<'a> {
     of: &'a Arc<PoolDecommission>,
+    /// The same without status. Each job keeps the one that it started with, and status grows with the buckets.
+    outline: Generation<PoolDecommission>,
     entry: Cow<'a, BucketStatus>,
     index: usize,
 }
@@ -36,7 +42,9 @@ fn legs(of: &Arc<PoolDecommission>) -> Vec<Leg<'_>> {
     let unknown = of.spec.buckets.iter().filter(|named| known.iter().all(|entry| entry.name != named.name));
     let unknown = unknown.map(|named| Cow::Owned(BucketStatus::new(&named.name, named.target())));
     let entries = known.iter().map(Cow::Borrowed).chain(unknown);
-    entries.enumerate().map(|(index, entry)| Leg { of, entry, index }).collect()
+    let outline = PoolDecommission { metadata: of.metadata.clone(), spec: of.spec.clone(), status: None };
+    let outline = Generation(Arc::new(outline));
+    entries.enumerate().map(|(index, entry)| Leg { of, outline: outline.clone(), entry, index }).collect()
 }
 
 fn too_many_buckets() -> Health {
@@ -52,6 +60,9 @@ pub fn plan(world: &World, policies: &Policies, plan: &mut Plan) -> BTreeMap<Buc
     for of in decoded(world.moves) {
         if let Some(roll_call) = RollCall::new(world, of) {
             plan.duties.insert(job_name(&Ok(of.clone())), Job::MoveBuckets(roll_call));
+        }
+        if let Some(lookout) = Lookout::new(world, of) {
+            plan.duties.insert(format!("{}/source", job_name(&Ok(of.clone()))), Job::Lookout(lookout));
         }
         let namespace = of.namespace().unwrap_or_default();
         for leg in legs(of).into_iter().filter(|leg| leg.entry.phase != MovePhase::Complete) {
@@ -83,9 +94,9 @@ pub fn plan(world: &World, policies: &Policies, plan: &mut Plan) -> BTreeMap<Buc
         }
         for (rank, leg) in rivals.iter().enumerate() {
             let order = Order {
-                of: Generation(leg.of.clone()),
+                of: leg.outline.clone(),
                 bucket: bucket.clone(),
-                target_name: leg.entry.target_name.clone(),
+                found_late: leg.entry.found_late,
                 work: if rank == 0 { work(world, policies, &bucket, leg) } else { Err(outranked(&bucket, first)) },
             };
             plan.buckets
@@ -123,7 +134,7 @@ fn work(world: &World, policies: &Policies, bucket: &BucketId, leg: &Leg) -> Res
     world.open(namespace, &[&bucket.pool, target_pool])?;
     let own_policies = policies.get(bucket).map_or(&[][..], Vec::as_slice);
     Ok(Work {
-        fence: fence(&Generation(leg.of.clone()), own_policies, &[&source, &target]),
+        fence: fence(&leg.outline, own_policies, &[&source, &target]),
         target_has_policy: policies.contains_key(&BucketId::new(namespace, target_pool, &leg.entry.target_name)),
         bucket_count: leg.of.status.as_ref().map_or(0, |status| status.buckets.len()).max(spec.buckets.len()),
         source,

@@ -8,7 +8,8 @@ use jiff::Timestamp;
 use kube::api::DynamicObject;
 use serde::Deserialize;
 
-use crate::api::decommission::{BucketStatus, DecommissionSpec, DecommissionStatus, MAX_BUCKETS, MovePhase};
+use super::enrolment::{enrol_found, enrol_named};
+use crate::api::decommission::{BucketStatus, DecommissionSpec, DecommissionStatus, MovePhase};
 use crate::controller::cluster::ApiError;
 use crate::controller::conditions;
 use crate::controller::pools::Link;
@@ -21,6 +22,8 @@ use crate::tasks::walker::summary::summarize;
 pub struct Recorder {
     pub writer: StatusWriter,
     pub generation: i64,
+    /// As the job read it. If it differs now, the entry is of another bucket with the same name.
+    pub found_late: bool,
     pub links: Vec<Link>,
     /// `None` for a bucket that gets no walker.
     pub source: Option<Arc<dyn Store>>,
@@ -57,9 +60,13 @@ impl Recorder {
     async fn write(&self, entry: &BucketStatus, look: Option<&LastLook>) -> Result<(), ApiError> {
         let edit = |object: &DynamicObject, status: &mut DecommissionStatus| {
             let spec = spec_of(object)?;
-            enrol(&spec, status, look.map_or(&[], |look| &look.found));
-            let own = status.buckets.iter_mut().find(|known| known.name == entry.name).ok_or(ApiError::Gone)?;
-            *own = BucketStatus { observed_generation: self.generation, ..entry.clone() };
+            enrol_named(&spec, status);
+            if let Some(look) = look.filter(|_| spec.all_buckets) {
+                enrol_found(&spec, status, &look.found, &[]);
+            }
+            let own = status.buckets.iter_mut().find(|known| known.name == entry.name);
+            let own = own.filter(|own| own.found_late == self.found_late).ok_or(ApiError::Gone)?;
+            *own = BucketStatus { observed_generation: self.generation, found_late: self.found_late, ..entry.clone() };
             match look {
                 Some(look) => {
                     status.buckets.iter_mut().filter(|one| look.refilled.contains(&one.name)).for_each(reopen)
@@ -83,7 +90,7 @@ pub fn is_complete(entry: &BucketStatus) -> bool {
 /// Gives a Complete bucket its walker back.
 pub fn reopen(entry: &mut BucketStatus) {
     if is_complete(entry) {
-        (entry.phase, entry.copied) = (MovePhase::Draining, false);
+        (entry.phase, entry.copied, entry.late_writes) = (MovePhase::Draining, false, 0);
         entry.set_health(&Health::new(State::Reconciling, "Draining", "The bucket is being looked at again."));
     }
 }
@@ -126,17 +133,6 @@ fn unlisted(error: StoreError) -> ApiError {
 
 pub fn spec_of(object: &DynamicObject) -> Result<DecommissionSpec, ApiError> {
     Ok(DecommissionSpec::deserialize(&object.data["spec"])?)
-}
-
-/// Gives an entry to each bucket that the spec names or that was `found`. Past the limit there is room for one more,
-/// which gets no task and so keeps the move from completing.
-pub fn enrol(spec: &DecommissionSpec, status: &mut DecommissionStatus, found: &[String]) {
-    let named = spec.buckets.iter().map(|bucket| (bucket.name.as_str(), bucket.target()));
-    for (name, target) in named.chain(found.iter().map(|name| (name.as_str(), name.as_str()))) {
-        if status.buckets.len() <= MAX_BUCKETS && status.buckets.iter().all(|entry| entry.name != name) {
-            status.buckets.push(BucketStatus::new(name, target));
-        }
-    }
 }
 
 /// `trouble` takes the place of the buckets' own health.

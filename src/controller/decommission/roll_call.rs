@@ -6,14 +6,15 @@ use std::time::Duration;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 
-use super::record::{enrol, is_complete, reopen, spec_of, sum_up};
+use super::enrolment::{enrol_found, held_back, was_listed};
+use super::record::{is_complete, reopen, spec_of, sum_up};
 use super::too_many_buckets;
-use crate::api::decommission::{DecommissionStatus, MAX_BUCKETS, MovePhase, PoolDecommission};
+use crate::api::decommission::{DecommissionStatus, MAX_BUCKETS, MovePhase, PoolDecommission, Stage};
 use crate::controller::agenda::{Generation, Pause, World};
 use crate::controller::crew::{JobError, Shift};
 use crate::controller::pools::Link;
-use crate::controller::status::StatusWriter;
-use crate::store::{ErrorKind, StoreError};
+use crate::controller::status::{StatusWriter, status_of};
+use crate::store::{self, ErrorKind, Store, StoreError};
 use crate::tasks::control::{Health, State};
 
 const LOOK_GAP: Duration = Duration::from_secs(15);
@@ -42,11 +43,11 @@ impl RollCall {
 
     pub async fn run(&self, shift: &Shift) -> Result<(), JobError> {
         let writer = StatusWriter::new::<PoolDecommission>(shift, &self.of.metadata);
-        writer.read().await?;
+        let mut is_first = !was_listed(&status_of(&writer.read().await?)?);
         loop {
             let found = match &self.source {
-                None => Ok(Vec::new()),
-                Some(Ok(link)) => link.store.until(shift.halt.clone()).bucket_names().await.map_err(|error| {
+                None => Ok(Default::default()),
+                Some(Ok(link)) => self.list(&*link.store.until(shift.halt.clone()), is_first).await.map_err(|error| {
                     let state = if error.is_transient() { State::Reconciling } else { State::Stalled };
                     Health::new(state, error.reason(), format!("Cannot list the source pool's buckets: {error}"))
                 }),
@@ -57,13 +58,17 @@ impl RollCall {
                 return Ok(());
             }
             let edit = |object: &DynamicObject, status: &mut DecommissionStatus| {
+                // The listing is judged by the stage that it was made under.
+                if object.metadata.generation != Some(self.of.number()) {
+                    return Ok(());
+                }
                 let spec = spec_of(object)?;
                 // Once there are buckets, their own jobs report what is wrong.
                 let trouble = match (&found, status.buckets.is_empty()) {
                     (Err(health), true) => Some(health.clone()),
-                    (Ok(names), true) if names.len() > MAX_BUCKETS => Some(too_many_buckets()),
-                    (Ok(names), _) if status.phase != MovePhase::Complete => {
-                        enrol(&spec, status, names);
+                    (Ok((names, _)), true) if names.len() > MAX_BUCKETS => Some(too_many_buckets()),
+                    (Ok((names, held_back)), _) if self.source.is_some() && status.phase != MovePhase::Complete => {
+                        enrol_found(&spec, status, names, held_back);
                         forget_deleted(status, names);
                         None
                     }
@@ -73,10 +78,19 @@ impl RollCall {
                 Ok(())
             };
             writer.update(edit).await?;
+            is_first &= found.is_err();
             if !matches!(self.source, Some(Ok(_))) || shift.halt.sleep(LOOK_GAP).await.is_err() {
                 return Ok(());
             }
         }
+    }
+
+    /// The pool's buckets, and those of them that an earlier resource had held back.
+    async fn list(&self, source: &dyn Store, is_first: bool) -> store::Result<(Vec<String>, Vec<String>)> {
+        let names = source.bucket_names().await?;
+        let may_cut_over = is_first && self.of.spec.stage >= Stage::Cutover;
+        let held_back = if may_cut_over { held_back(source, &names).await? } else { Vec::new() };
+        Ok((names, held_back))
     }
 }
 

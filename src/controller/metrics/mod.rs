@@ -19,6 +19,7 @@ use prometheus_client::registry::Registry;
 use super::Operator;
 use super::cache::decoded;
 use super::leases::holder_of;
+use super::turns::Lane;
 use crate::audit::{self, Act, Audit};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -117,6 +118,16 @@ fn replica(operator: &Operator, scrape: &mut Scrape) {
         |holder: &str| holder.rsplit_once('_').is_some_and(|(replica, _)| replica == operator.settings.replica);
     let held = decoded(&operator.caches.leases.borrow()).filter(|lease| holder_of(lease).is_some_and(is_ours)).count();
     scrape.add("buckets_held", "Buckets whose Lease this replica holds.", Labels::new(), Sample::Gauge(held as f64));
+
+    for lane in Lane::ALL {
+        let (labels, taken) = (vec![("work", format!("{lane:?}"))], operator.turns.taken(lane));
+        scrape.add(
+            "buckets_active",
+            "Buckets that have a turn at being worked on.",
+            labels,
+            Sample::Gauge(taken as f64),
+        );
+    }
 
     let tallies = operator.audit.0.lock().clone();
     for (labels, (acts, bytes)) in tallies {

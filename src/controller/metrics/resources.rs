@@ -99,6 +99,9 @@ fn policy(scrape: &mut Scrape, labels: &Labels, status: &PolicyStatus, now: Time
 fn decommission(scrape: &mut Scrape, labels: &Labels, status: &DecommissionStatus) {
     let phase = with(labels, &[("phase", &format!("{:?}", status.phase))]);
     scrape.add("move_phase", "Always 1: the move's phase.", phase, Gauge(1.0));
+    let late_writes: i64 = status.buckets.iter().map(|bucket| bucket.late_writes).sum();
+    let help = "Versions and markers written to the source after cutover, as of the last look.";
+    scrape.add("move_late_writes", help, labels.clone(), Gauge(late_writes as f64));
     if let Some(pass) = &status.last_pass {
         let help = "When the last pass of Copy began: the target has what was written before then.";
         scrape.add("move_last_pass_timestamp_seconds", help, labels.clone(), Gauge(pass.start_time.as_second() as f64));
