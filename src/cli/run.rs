@@ -37,7 +37,7 @@ pub struct Args {
     lease_duration: Span,
 }
 
-fn endpoint_glob(text: &str) -> Result<Glob, globset::Error> {
+pub(super) fn endpoint_glob(text: &str) -> Result<Glob, globset::Error> {
     GlobBuilder::new(text.trim_end_matches('/')).case_insensitive(true).build()
 }
 

@@ -33,6 +33,10 @@ type Labels = Vec<(&'static str, String)>;
 pub struct CountingAudit(Mutex<BTreeMap<Labels, (u64, u64)>>);
 
 impl Audit for CountingAudit {
+    fn intend(&self, acts: &[Act<'_>]) {
+        audit::Stdout.intend(acts);
+    }
+
     fn record(&self, act: &Act<'_>) {
         audit::Stdout.record(act);
         let labels = vec![
