@@ -16,6 +16,12 @@ crds:
 # Watch this namespace alone, with a Role in place of a ClusterRole. Empty means all namespaces.
 watchNamespace: ""
 
+# The namespaces that hold pools. Only there may the operator read Secrets and keep ConfigMaps. They must exist.
+# Empty means watchNamespace if that is set, and else the release's own.
+poolNamespaces: []
+# Give it those rights in every namespace that it watches, kube-system included.
+poolsInAllNamespaces: false
+
 # Globs that a StoragePool's endpoint must match, such as "https://*.storage.example.com". Empty allows any.
 allowedEndpoints: []
 
@@ -32,6 +38,16 @@ leaseDuration: 15s
 
 # A tracing filter, such as "debug" or "info,sluice=debug".
 logLevel: info
+
+networkPolicy:
+  # Closes the metrics port, which names every namespace's buckets, to all but scrapeFrom and the kubelet.
+  enabled: true
+  # NetworkPolicy peers. Empty lets nobody scrape.
+  scrapeFrom:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+      podSelector:
+        matchLabels: {app.kubernetes.io/name: prometheus}
 
 monitoring:
   # These two need the Prometheus Operator's CRDs. `labels` are those that your Prometheus selects by.

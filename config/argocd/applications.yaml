@@ -32,6 +32,7 @@ spec:
   source:
     repoURL: https://git.example.com/platform/sluice.git
     targetRevision: main
+    # Its access.yaml lets the operator read the Secrets of the destination's namespace.
     path: config/samples
   destination:
     server: https://kubernetes.default.svc

@@ -1,5 +1,34 @@
 # Generated from charts/sluice by `e2e/run generate`. Do not edit.
 ---
+# Source: sluice/templates/network-policy.yaml
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: sluice
+  namespace: "sluice-system"
+  labels:
+    app.kubernetes.io/name: sluice
+    app.kubernetes.io/instance: "sluice"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: sluice
+      app.kubernetes.io/instance: "sluice"
+      app.kubernetes.io/component: operator
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - {port: http, protocol: TCP}
+      from:
+        - namespaceSelector:
+            matchLabels:
+              kubernetes.io/metadata.name: monitoring
+          podSelector:
+            matchLabels:
+              app.kubernetes.io/name: prometheus
+
+---
 # Source: sluice/templates/rbac.yaml
 apiVersion: v1
 kind: ServiceAccount
@@ -10,6 +39,25 @@ metadata:
     app.kubernetes.io/name: sluice
     app.kubernetes.io/instance: "sluice"
     app.kubernetes.io/version: "0.1.0"
+---
+# Source: sluice/templates/pool-access.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sluice-pools
+  labels:
+    app.kubernetes.io/name: sluice
+    app.kubernetes.io/instance: "sluice"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  # Read the credentials and certificates that a StoragePool names. Without list, no other Secret can be discovered.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
+  # Keep checkpoints and copies of quarantines, and read a pool's CA bundle.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, create, update, delete]
 ---
 # Source: sluice/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -37,14 +85,6 @@ rules:
   - apiGroups: [sluice.dev]
     resources: [pooldecommissions]
     verbs: [create, patch]
-  # Read the credentials and certificates that a StoragePool names. Without list, no other Secret can be discovered.
-  - apiGroups: [""]
-    resources: [secrets]
-    verbs: [get]
-  # Keep checkpoints, and read a pool's CA bundle.
-  - apiGroups: [""]
-    resources: [configmaps]
-    verbs: [get, list, create, update, delete]
   # Record transitions.
   - apiGroups: [events.k8s.io]
     resources: [events]
@@ -150,6 +190,26 @@ rules:
     resources: [leases]
     verbs: [get, list, watch, create, update, delete]
 ---
+# Source: sluice/templates/pool-access.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: sluice-pools
+  namespace: "sluice-system"
+  labels:
+    app.kubernetes.io/name: sluice
+    app.kubernetes.io/instance: "sluice"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: sluice-pools
+subjects:
+  - kind: ServiceAccount
+    name: sluice
+    namespace: "sluice-system"
+
+---
 # Source: sluice/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -242,6 +302,8 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.namespace
+            - name: POD_SERVICE_ACCOUNT
+              value: "sluice"
             - name: RUST_LOG
               value: "info"
           ports:

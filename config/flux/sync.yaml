@@ -34,7 +34,7 @@ spec:
   dependsOn: [{name: sluice}]
   sourceRef: {kind: GitRepository, name: sluice}
   path: ./config/samples
-  # It must exist, and hold the pools' Secrets.
+  # It must exist, and hold the pools' Secrets. The samples' access.yaml lets the operator read them.
   targetNamespace: storage
   # Pruning a resource stops its work and deletes no data.
   prune: true

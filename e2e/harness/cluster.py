@@ -141,7 +141,11 @@ class Cluster(Server):
         return run(*command, env={"KUBECONFIG": str(self.kubeconfig), **options.pop("env", {})}, **options)
 
     def install(self, *options: str, release: str = "sluice", namespace: str = SYSTEM_NAMESPACE) -> None:
-        """Installs or upgrades the chart. A second release needs `--set=crds.install=false`."""
+        """Installs or upgrades the chart. A second release needs `--set=crds.install=false`.
+
+        Each test makes a namespace of its own, so pools may be in any.
+        """
+        options = ("--set=poolsInAllNamespaces=true", *options)
         self.tool("helm", "upgrade", "--install", release, CHART, "-n", namespace, "--create-namespace", *options)
         self.wait_for_crds()
 

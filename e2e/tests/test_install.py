@@ -1,5 +1,7 @@
 """The chart, the kustomization, the samples and the image's root filesystem."""
 
+import re
+import shlex
 import shutil
 import ssl
 
@@ -36,7 +38,10 @@ def expires_an_object(namespace, store):
 
 @pytest.mark.parametrize(
     "value",
-    ["replicas=2", "image.repo=x", "leaseDuration=soon", "allowedEndpoints=https://x", "watchNamespace=Not_A_Name"],
+    [
+        *("replicas=2", "image.repo=x", "leaseDuration=soon", "allowedEndpoints=https://x"),
+        *("watchNamespace=Not_A_Name", "poolNamespaces={*}", "poolNamespaces={a},watchNamespace=b"),
+    ],
 )
 def test_the_chart_refuses_a_wrong_value_by_name(value):
     refusal = run("helm", "template", CHART, "--set", value, check=False)
@@ -94,6 +99,66 @@ def test_the_operator_cannot_list_secrets_or_edit_what_users_ask_for(cluster):
     assert "*" not in {word for rule in rules for words in rule.values() for word in words}
 
 
+@pytest.mark.parametrize(
+    ("value", "namespaces"),
+    [
+        ("replicaCount=1", {"home"}),
+        ("poolNamespaces={a,b}", {"a", "b"}),
+        ("watchNamespace=a", {"a"}),
+        ("watchNamespace=a,poolsInAllNamespaces=true", {"a"}),
+        ("poolsInAllNamespaces=true", {"every"}),
+    ],
+)
+def test_rights_on_secrets_and_config_maps_are_bound_only_where_the_values_say(value, namespaces):
+    items = render("--namespace=home", f"--set={value}")
+    roles = {
+        item["metadata"]["name"]
+        for item in items
+        if any({"secrets", "configmaps"} & set(rule["resources"]) for rule in item.get("rules", []))
+    }
+    bindings = [item for item in items if item.get("roleRef", {}).get("name") in roles]
+    assert {binding["metadata"].get("namespace", "every") for binding in bindings} == namespaces
+
+
+def test_a_network_policy_closes_the_metrics_port_to_all_but_those_named():
+    def rendered(*options):
+        return {item["kind"]: item.get("spec") for item in render(*options)}
+
+    default = rendered()
+    policy, pod = default["NetworkPolicy"], default["Deployment"]["template"]
+    assert policy["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    [ingress] = policy["ingress"]
+    assert [port["port"] for port in ingress["ports"]] == [pod["spec"]["containers"][0]["ports"][0]["name"]]
+    assert [sorted(peer) for peer in ingress["from"]] == [["namespaceSelector", "podSelector"]]
+    for nobody in ("--set-json=networkPolicy.scrapeFrom=[]", "--set=networkPolicy=null"):
+        closed = rendered(nobody)["NetworkPolicy"]
+        assert (closed["policyTypes"], closed.get("ingress")) == (["Ingress"], None)
+    assert "NetworkPolicy" not in rendered("--set=networkPolicy.enabled=false")
+
+
+def test_without_its_rights_in_a_namespace_the_operator_deletes_nothing_and_says_how_to_grant_them(
+    cluster, new_namespace, sluice, minio
+):
+    home, ns, bucket = new_namespace(), new_namespace(), minio.bucket(versioned=True)
+    release = f"sluice-{home.name}"
+    cluster.tool("helm", "install", release, CHART, "--namespace", home.name, "--set=crds.install=false")
+    account = f"system:serviceaccount:{home.name}:{release}"
+    assert not can(cluster, account, "get", "secrets", "kube-system")
+    assert not can(cluster, account, "update", "configmaps", "kube-system")
+    bucket.put("a")
+    pool = ns.pool(minio)
+    policy = ns.policy(pool, bucket, EXPIRE)
+    with Operator(cluster, sluice, deployment=release, namespace=home.name):
+        assert "poolNamespaces" in pool.wait_condition("Stalled", "True", "SecretUnreadable")["message"]
+        ns.kubectl("create", "role", "secrets", "--verb=get", "--resource=secrets")
+        ns.kubectl("create", "rolebinding", "secrets", "--role=secrets", f"--user={account}")
+        message = policy.wait_condition("Stalled", "True", "ConfigMapUnreadable")["message"]
+        assert bucket.shapes() == {"a": "v1"}
+        [command] = re.findall("`(kubectl .*)`", message)
+        cluster.tool(*shlex.split(command))
+        bucket.wait_shapes({"a": "v1,M"})
+
+
 def test_only_admins_may_write_pools(bare_ns):
     tries = [("list", "lifecyclepolicies"), ("patch", "lifecycleblockers"), ("create", "storagepools")]
     rights = {}
@@ -138,7 +203,7 @@ def test_the_packaged_chart_runs_and_uninstalling_it_leaves_resources_and_data(e
     empty_cluster.tool(*helm, "install", "sluice", archive, "--create-namespace")
     empty_cluster.wait_for_crds()
     with Operator(empty_cluster, sluice):
-        policy, bucket = expires_an_object(Namespace(empty_cluster), minio)
+        policy, bucket = expires_an_object(Namespace(empty_cluster, SYSTEM_NAMESPACE), minio)
         empty_cluster.tool(*helm, "upgrade", "sluice", archive, "--reset-then-reuse-values")
     empty_cluster.tool(*helm, "uninstall", "sluice")
     assert "deletionTimestamp" not in policy.get()["metadata"]
@@ -152,7 +217,9 @@ def test_the_kustomization_installs_a_working_operator(empty_cluster, sluice, mi
     assert [line for line in again if not line.endswith(" unchanged")] == []
     empty_cluster.wait_for_crds()
     with Operator(empty_cluster, sluice):
-        expires_an_object(Namespace(empty_cluster), minio)
+        ns = Namespace(empty_cluster)
+        ns.kubectl("apply", "-f", ROOT / "config/samples/access.yaml")
+        expires_an_object(ns, minio)
 
 
 def test_the_samples_become_ready_and_write_nothing(ns, start_proxy, minio, minio2):
@@ -164,14 +231,15 @@ def test_the_samples_become_ready_and_write_nothing(ns, start_proxy, minio, mini
     )
     samples = list(yaml.safe_load_all(samples))
     for sample in samples:
-        name, spec = sample["metadata"]["name"], sample["spec"]
+        name, spec = sample["metadata"]["name"], sample.get("spec")
         if sample["kind"] == "StoragePool":
             spec["endpoint"] = proxies[name].endpoint
             ns.secret(spec["credentials"]["secretRef"]["name"], minio.root)
         if sample["kind"] == "PoolDecommission":
             spec["buckets"] = [{"name": bucket.name}]
     for resource in [ns.apply(sample) for sample in samples]:
-        resource.wait_condition("Ready")
+        if resource.kind != "RoleBinding":
+            resource.wait_condition("Ready")
     assert {request.method for proxy in proxies.values() for request in proxy.requests} <= {"GET", "HEAD"}
 
 

@@ -35,7 +35,7 @@ def install(root, *source):
 def expires_and_drains(cluster, binary, chart, old, new):
     cluster.tool("helm", "install", "sluice", chart, "--namespace", SYSTEM_NAMESPACE, "--create-namespace")
     cluster.wait_for_crds()
-    ns, bucket = Namespace(cluster), old.bucket(versioned=True)
+    ns, bucket = Namespace(cluster, SYSTEM_NAMESPACE), old.bucket(versioned=True)
     bucket.fill(["kept", "tmp/a"], "v1,v2")
     with Operator(cluster, binary):
         source = ns.pool(old)

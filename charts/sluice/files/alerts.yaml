@@ -27,12 +27,31 @@ groups:
       - alert: SluiceResourceWaiting
         expr: >-
           max by (namespace, kind, name, reason) (sluice_resource_state{state="Reconciling",
-          reason=~".*NotFound|.*Unreadable|EndpointUnreachable|StoreUnavailable|NotS3|InvalidCredentials|Pending|Starting"})
+          reason!~"Scanning|Planning|Copying|CuttingOver|Draining|Settling|Resuming|Measuring|WaitingForMoves|HeldByMove|OutsideWindow"})
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.name }} cannot work: {{ $labels.reason }}."
           description: It goes on by itself once the cause in its Ready condition has passed.
+      # With no `reason`, so that a resource that goes from one to another keeps its clock.
+      - alert: SluiceResourceNotReady
+        expr: >-
+          max by (namespace, kind, name) (sluice_resource_state{state!="Ready", reason!~"Suspended|OutsideWindow|WaitingForMoves"})
+          unless on (namespace, kind, name) (
+            sluice_resource_state{kind="PoolDecommission"} and on (namespace, name) changes(sluice_move_versions[1h]) > 0
+          )
+        for: 24h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.name }} has not been Ready for a day."
+          description: The message of its Ready condition says what it waits for.
+      - alert: SluiceLateWrites
+        expr: max by (namespace, name) (sluice_move_late_writes) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "A client writes to the source of PoolDecommission {{ $labels.namespace }}/{{ $labels.name }} after cutover."
+          description: "Those writes are not on the target. `sluice status -n {{ $labels.namespace }}` names the buckets."
       - alert: SluiceExpiryOverdue
         expr: >-
           max by (namespace, name) (sluice_policy_overdue_seconds) > 6 * 3600

@@ -46,3 +46,13 @@ labels:
   name: {{ include "sluice.name" . }}
   namespace: {{ .Release.Namespace | quote }}
 {{- end }}
+
+{{/* Gives the operator the rights of pool-access.yaml. */}}
+{{- define "sluice.poolBinding" -}}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ include "sluice.roleKind" . }}
+  name: {{ include "sluice.name" . }}-pools
+subjects:
+  {{- include "sluice.subjects" . | nindent 2 }}
+{{- end }}

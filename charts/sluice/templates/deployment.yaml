@@ -54,6 +54,8 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.namespace
+            - name: POD_SERVICE_ACCOUNT
+              value: {{ include "sluice.name" . | quote }}
             - name: RUST_LOG
               value: {{ quote .Values.logLevel }}
           ports:

@@ -15,16 +15,20 @@ rules:
   # Judge each request by the policy as the API server has it.
   - apiGroups: [sluice.dev]
     resources: [lifecyclepolicies]
-    verbs: [get]
+    verbs: [get, list]
+  # Obey quarantines and open blockers.
+  - apiGroups: [sluice.dev]
+    resources: [lifecycleblockers]
+    verbs: [list]
   # Learn how to reach the store.
   - apiGroups: [sluice.dev]
     resources: [storagepools]
     resourceNames: [{{ quote .pool }}]
     verbs: [get]
-  # Read the pool's CA bundle.
+  # Read the pool's CA bundle, and the copies of quarantines.
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [get]
+    verbs: [get, list]
   {{- with .readableSecrets }}
   # Read the certificates that the pool keeps in Secrets.
   - apiGroups: [""]
@@ -100,6 +104,9 @@ spec:
             - --pool={{ .pool }}
             - --credentials=/etc/sluice/credentials
             - --tls=/etc/sluice/tls
+            {{- range $.Values.allowedEndpoints }}
+            - {{ printf "--allow-endpoint=%s" . | quote }}
+            {{- end }}
           env:
             - name: RUST_LOG
               value: {{ quote $.Values.logLevel }}

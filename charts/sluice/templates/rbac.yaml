@@ -28,14 +28,6 @@ rules:
   - apiGroups: [sluice.dev]
     resources: [pooldecommissions]
     verbs: [create, patch]
-  # Read the credentials and certificates that a StoragePool names. Without list, no other Secret can be discovered.
-  - apiGroups: [""]
-    resources: [secrets]
-    verbs: [get]
-  # Keep checkpoints, and read a pool's CA bundle.
-  - apiGroups: [""]
-    resources: [configmaps]
-    verbs: [get, list, create, update, delete]
   # Record transitions.
   - apiGroups: [events.k8s.io]
     resources: [events]

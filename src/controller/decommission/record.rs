@@ -22,7 +22,7 @@ use crate::tasks::walker::summary::summarize;
 pub struct Recorder {
     pub writer: StatusWriter,
     pub generation: i64,
-    /// As the job read it. If it differs now, the entry is of another bucket with the same name.
+    /// As the job read it. An entry that has been marked since is of a new bucket with the same name.
     pub found_late: bool,
     pub links: Vec<Link>,
     /// `None` for a bucket that gets no walker.
@@ -65,8 +65,8 @@ impl Recorder {
                 enrol_found(&spec, status, &look.found, &[]);
             }
             let own = status.buckets.iter_mut().find(|known| known.name == entry.name);
-            let own = own.filter(|own| own.found_late == self.found_late).ok_or(ApiError::Gone)?;
-            *own = BucketStatus { observed_generation: self.generation, found_late: self.found_late, ..entry.clone() };
+            let own = own.filter(|own| self.found_late || !own.found_late).ok_or(ApiError::Gone)?;
+            *own = BucketStatus { observed_generation: self.generation, ..entry.clone() };
             match look {
                 Some(look) => {
                     status.buckets.iter_mut().filter(|one| look.refilled.contains(&one.name)).for_each(reopen)
