@@ -7,12 +7,13 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use md5::{Digest, Md5};
 
-use super::check::{self, NUMBER, body_of};
+use super::check::{self, Cause, body_of};
 use super::rules::{FILTER_TAG, SPARE_TAG};
 use super::scenario::FOLDER_KEY;
 use super::world::{BUCKET, Side, World, note};
 use crate::api::Flavor;
 use crate::history::{Attributes, Retention, RetentionMode, Tags};
+use crate::store::memory::Stored;
 
 fn tags(world: &World) -> Tags {
     let chosen = [(FILTER_TAG, 45), (SPARE_TAG, 12)].into_iter().filter(|(_, chance)| world.dice.percent(*chance));
@@ -29,7 +30,7 @@ fn put(world: &World, side: Side, key: &str, locks_from: Timestamp) {
     let (dice, store, number) = (&world.dice, world.store(side), world.serial());
     let locks = world.scenario.locks;
     let attributes = Attributes {
-        metadata: [(NUMBER.to_owned(), number.to_string())].into(),
+        metadata: [("number".to_owned(), number.to_string())].into(),
         headers: [("content-type".to_owned(), format!("text/{number}"))].into(),
         tags: tags(world),
         retention: (locks && dice.percent(25)).then(|| retention(world, locks_from)),
@@ -73,6 +74,41 @@ fn start_upload(world: &World, key: &'static str) {
     }
 }
 
+/// Takes away one entry by its id.
+pub fn remove(world: &World, side: Side, key: &str, id: &str) {
+    let store = world.store(side);
+    let kept = store.entries(BUCKET, key).into_iter().rfind(|stored| stored.entry.id != id);
+    if store.delete_version(BUCKET, key, id).is_ok()
+        && world.flavor(side) == Flavor::SeaweedFS
+        && store.get(BUCKET, key) != kept.filter(|top| !top.entry.is_marker())
+    {
+        check::disturb(world, key, Cause::Confused(side));
+    }
+}
+
+fn retag(world: &World, side: Side, key: &str, id: &str) {
+    let tags = tags(world);
+    let _ = world.store(side).edit(BUCKET, key, id, |attributes| attributes.tags = tags);
+}
+
+fn lock(world: &World, side: Side, key: &str, id: &str) {
+    let (longer, hold) = (retention(world, world.store(side).time()), world.dice.percent(30));
+    let _ = world.store(side).edit(BUCKET, key, id, |attributes| match attributes.retention {
+        _ if hold => attributes.legal_hold ^= true,
+        Some(held) => attributes.retention = Some(Retention { until: held.until.max(longer.until), ..held }),
+        None => attributes.retention = Some(longer),
+    });
+}
+
+/// Writes to the target under a version's headers, metadata and tags, and so under its stamp.
+fn write_like(world: &World, key: &str, model: &Stored, body: Bytes) {
+    let Some(attributes) = model.entry.attributes.as_deref() else { return };
+    world.count("client writes with a copy's metadata");
+    let attributes = Attributes { retention: None, legal_hold: false, ..attributes.clone() };
+    let _ = world.store(Side::Target).write_with(BUCKET, key, &[body], attributes);
+}
+
+/// A request that the store refuses changes nothing, and the client lets it go.
 fn act(world: &World, side: Side, key: &'static str) {
     let (dice, store) = (&world.dice, world.store(side));
     if !store.has_bucket(BUCKET) {
@@ -80,35 +116,27 @@ fn act(world: &World, side: Side, key: &'static str) {
     }
     world.count("client requests");
     let entries = store.entries(BUCKET, key);
-    let Some(chosen) = dice.any(&entries).map(|stored| stored.entry) else {
+    let (Some(chosen), Some(top)) = (dice.any(&entries), entries.last()) else {
         return put(world, side, key, store.time());
     };
-    // A request that the store refuses changes nothing, and the client lets it go.
-    let _ = match dice.below(12) {
-        0 | 1 => store.delete(BUCKET, key),
-        2 | 3 => {
-            let deleted = store.delete_version(BUCKET, key, &chosen.id);
-            let kept = entries.iter().rfind(|stored| stored.entry.id != chosen.id).filter(|top| !top.entry.is_marker());
-            if deleted.is_ok() && world.flavor(side) == Flavor::SeaweedFS && store.get(BUCKET, key).as_ref() != kept {
-                check::disturb(world, key, "SeaweedFS serves the wrong version");
-            }
-            deleted
+    if top.entry.is_marker() && dice.percent(35) {
+        world.count("client undeletes");
+        return remove(world, side, key, &top.entry.id);
+    }
+    match dice.below(if side == Side::Target { 16 } else { 12 }) {
+        0 | 1 | 8 => drop(store.delete(BUCKET, key)),
+        2 | 3 => remove(world, side, key, &chosen.entry.id),
+        4 | 5 => retag(world, side, key, &chosen.entry.id),
+        6 if world.scenario.locks => lock(world, side, key, &chosen.entry.id),
+        7 if side == Side::Source && world.checker.lock().clients == Some(side) => start_upload(world, key),
+        12 | 13 => write_like(world, key, top, body_of(key, world.serial())),
+        // If-Match cannot tell the same bytes apart, so CopyObject keeps out of a policy's way.
+        14 | 15 if !world.scenario.target_policy && !chosen.entry.is_marker() => {
+            let to = if dice.percent(50) { key } else { dice.pick(&world.scenario.keys) };
+            write_like(world, to, &chosen, chosen.body.clone());
         }
-        4 | 5 => {
-            let tags = tags(world);
-            store.edit(BUCKET, key, &chosen.id, |attributes| attributes.tags = tags)
-        }
-        6 if world.scenario.locks => {
-            let (longer, hold) = (retention(world, store.time()), dice.percent(30));
-            store.edit(BUCKET, key, &chosen.id, |attributes| match attributes.retention {
-                _ if hold => attributes.legal_hold ^= true,
-                Some(held) => attributes.retention = Some(Retention { until: held.until.max(longer.until), ..held }),
-                None => attributes.retention = Some(longer),
-            })
-        }
-        7 if side == Side::Source && world.checker.lock().clients == Some(side) => return start_upload(world, key),
-        _ => return put(world, side, key, store.time()),
-    };
+        _ => put(world, side, key, store.time()),
+    }
 }
 
 /// A request to whichever bucket is the clients' now.
@@ -131,14 +159,37 @@ pub fn race(world: &World, side: Side, key: &str) {
     world.count("fault: racing client");
 }
 
-/// A client that goes on writing to the source after it was told to stop.
+/// A client that goes on changing the source after it was told to stop.
 pub fn straggle(world: &World, key: &'static str) {
-    if world.checker.lock().clients != Some(Side::Source) && !world.checker.lock().source_is_off {
-        check::disturb(world, key, "a straggler writes");
-        match world.dice.percent(75) {
-            true => put(world, Side::Source, key, world.store(Side::Source).time()),
-            false => drop(world.store(Side::Source).delete(BUCKET, key)),
+    if world.checker.lock().clients == Some(Side::Source) || world.checker.lock().source_is_off {
+        return;
+    }
+    check::disturb(world, key, Cause::Straggler);
+    let (dice, source) = (&world.dice, world.store(Side::Source));
+    let (chosen, now) = (dice.any(&source.entries(BUCKET, key)).map(|stored| stored.entry.id), source.time());
+    match (dice.below(10), chosen) {
+        (0 | 1, _) => drop(source.delete(BUCKET, key)),
+        (2 | 3, Some(id)) => retag(world, Side::Source, key, &id),
+        (4 | 5, Some(id)) if world.scenario.locks => lock(world, Side::Source, key, &id),
+        // MinIO takes a write's time from the writer, as replication and mirror tools give it.
+        (6 | 7, _) if world.flavor(Side::Source) == Flavor::MinIO => {
+            source.set_time(now - dice.millis(1..=dice.pick(&[100_000, 600_000_000])));
+            put(world, Side::Source, key, now);
+            source.set_time(now);
         }
+        _ => put(world, Side::Source, key, now),
+    }
+}
+
+/// Copies most current objects to the target as `mc mirror` does: bytes, headers and metadata, with no stamp.
+pub fn mirror(world: &World) {
+    let source = world.store(Side::Source);
+    for key in world.scenario.keys.iter().filter(|_| world.dice.percent(80)) {
+        let Some(Stored { entry, body, .. }) = source.get(BUCKET, key) else { continue };
+        let Attributes { headers, metadata, .. } = entry.attributes.as_deref().cloned().unwrap_or_default();
+        check::disturb(world, key, Cause::Mirror);
+        let attributes = Attributes { headers, metadata, ..Attributes::default() };
+        let _ = world.store(Side::Target).write_with(BUCKET, key, &[body], attributes);
     }
 }
 
@@ -146,7 +197,7 @@ pub fn straggle(world: &World, key: &'static str) {
 pub fn intrude(world: &World, key: &'static str) {
     let target = world.store(Side::Target);
     if target.has_bucket(BUCKET) && world.checker.lock().clients != Some(Side::Target) {
-        check::disturb(world, key, "an intruder writes");
+        check::disturb(world, key, Cause::Intruder);
         put(world, Side::Target, key, target.time());
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::check::{self, Promise};
+use super::check::{self, Cause, Promise};
 use super::cluster::{Cluster, Lease};
 use super::faults::WRITE_TIMEOUT;
 use super::replica::Replica;
@@ -76,9 +76,9 @@ struct Director<'a> {
 
 pub async fn direct(world: &Arc<World>) {
     let (dice, scenario) = (&world.dice, &world.scenario);
+    world.checker.lock().clients = Some(Side::Source);
     scenario::furnish(world);
     check::look_at_source(world);
-    world.checker.lock().clients = Some(Side::Source);
     if !scenario.moves || dice.percent(65) {
         people::apply_policy(world, "first", Policy::draw(dice, Side::Source, MIDNIGHT));
     }
@@ -161,7 +161,8 @@ impl Director<'_> {
             note!(world, "{name}");
         };
         match event {
-            Event::Client => clients::work(world),
+            Event::Client => (0..dice.within(1..=2)).for_each(|_| clients::work(world)),
+            Event::Answer if scenario.obedient => people::follow_advice(world),
             Event::Answer => people::answer_at_random(world),
             Event::NextStage => people::edit_move(world, |spec| {
                 spec.suspend = false;
@@ -253,8 +254,8 @@ impl Director<'_> {
             return;
         };
         world.count("fault: stored bytes rot");
-        target.tamper(BUCKET, key, &stored.entry.id, |stored| stored.body = vec![0; stored.body.len()].into());
-        check::disturb(world, key, "a copy rots");
+        target.tamper(BUCKET, key, &stored.entry.id, |stored| stored.body = [b"?", &stored.body[1..]].concat().into());
+        check::disturb(world, key, Cause::Rot);
         check::look(world, Side::Target, key);
     }
 
@@ -314,7 +315,7 @@ impl Director<'_> {
             for (key, entries) in source.contents(BUCKET) {
                 for held in entries.iter().filter(|it| it.entry.attributes.as_ref().is_some_and(|it| it.legal_hold)) {
                     if in_cutover {
-                        check::disturb(world, &key, "a legal hold is released after writers were told to stop");
+                        check::disturb(world, &key, Cause::Straggler);
                     }
                     source.edit(BUCKET, &key, &held.entry.id, |attributes| attributes.legal_hold = false).unwrap();
                 }
@@ -322,7 +323,10 @@ impl Director<'_> {
         }
         let began = Instant::now();
         loop {
-            people::answer_with_care(world);
+            match world.scenario.obedient {
+                true => people::follow_advice(world),
+                false => people::answer_with_care(world),
+            }
             if world.scenario.moves {
                 people::release_half_claim(world);
             }
@@ -336,6 +340,10 @@ impl Director<'_> {
                 Some(what) if began.elapsed() > MAX_CALM => return world.fail(Promise::Finishes.broken(what)),
                 Some(_) => {}
             }
+        }
+        let last_request = world.faults.lock().last_arrival;
+        if let Some(arrival) = last_request.filter(|arrival| *arrival > Instant::now()) {
+            tokio::time::sleep_until(arrival + Duration::from_millis(1)).await;
         }
         check::at_the_end(world);
         let phase = world.cluster.lock().moving.as_ref().map(|moving| moving.status.phase);

@@ -27,6 +27,8 @@ pub struct Faults {
     pub outages: [Option<Instant>; 3],
     /// The source refuses to delete these keys until someone mends that.
     pub denied: BTreeSet<&'static str>,
+    /// When the last request that is held up on its way reaches its store.
+    pub last_arrival: Option<Instant>,
     /// Two flips of one bit look like stored damage, so each key gets one on each store.
     flipped: BTreeSet<(Option<Side>, String)>,
     /// When each replica's last write reaches its store.
@@ -34,7 +36,7 @@ pub struct Faults {
     calls: u64,
 }
 
-/// How late a store may still apply a write.
+/// A store refuses a write that arrives later than this.
 pub const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
 pub const API_SERVER: usize = 2;
 
@@ -104,7 +106,9 @@ fn before(world: &World, side: Option<Side>, call: &Call) -> (Fault, Option<&'st
     } else if deletes && side == Some(Side::Source) && faults.denied.contains(call.key) {
         (Fault::Fail(ErrorKind::AccessDenied), "fault: access denied")
     } else if writes && (befalls(weather.late) || (cued && faults.crash_is_next && dice.percent(50))) {
-        (Fault::Late(dice.millis(1..=15_000)), "fault: late write")
+        let delay = dice.millis(1..=dice.pick(&[15_000, 15_000, 15_000, 60_000, 300_000]));
+        faults.last_arrival = faults.last_arrival.max(Some(Instant::now() + delay));
+        (Fault::Late(delay), "fault: late write")
     } else if cued {
         return (Fault::Delay(MOMENT), None);
     } else if befalls(weather.errors) {

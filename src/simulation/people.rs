@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use kube::ResourceExt;
 
-use super::check;
 use super::cluster::{MoveResource, PolicyResource};
 use super::rules::Policy;
 use super::scenario::MIDNIGHT;
 use super::world::{BUCKET, Side, World, note};
+use super::{check, clients};
 use crate::api::blocker::{LifecycleBlocker, Phase, Reason, Resolution, SubjectRef};
 use crate::api::decommission::{BucketStatus, DecommissionSpec};
 use crate::api::policy_status::PolicyStatus;
@@ -61,6 +61,7 @@ pub fn change_a_policy(world: &World) {
 pub fn create_move(world: &World, spec: DecommissionSpec) {
     let DecommissionSpec { stage, on_policy_change, on_target_change, settle_time, .. } = &spec;
     note!(world, "person creates the move at {stage:?}, {on_policy_change:?}, {on_target_change:?}, {settle_time}");
+    world.accepted.lock().extend(spec.accept_findings.iter().map(|finding| finding.name));
     let moving = MoveResource {
         subject: subject(world, "PoolDecommission", "move"),
         generation: 1,
@@ -130,6 +131,44 @@ pub fn answer_with_care(world: &World) {
         let disturbed = blocker.spec.key.as_deref().is_some_and(|key| world.checker.lock().is_disturbed(key));
         let hopeless = tried && disturbed && blocker.spec.reason != Reason::AccessDenied;
         answer(world, &blocker, if hopeless { Resolution::Quarantine } else { Resolution::Resume });
+    }
+}
+
+fn message(blocker: &LifecycleBlocker) -> &str {
+    blocker.status.as_ref().map_or("", |status| &status.message)
+}
+
+pub fn advises_resume(blocker: &LifecycleBlocker) -> bool {
+    message(blocker).contains("Set resolution to Resume")
+}
+
+/// Does what each blocker's message says, with no thought. A key that this does not help is set aside.
+pub fn follow_advice(world: &World) {
+    for blocker in waiting(world) {
+        let (text, spec) = (message(&blocker), &blocker.spec);
+        let Some(key) = spec.key.as_deref().filter(|_| !advises_resume(&blocker)) else {
+            answer(world, &blocker, Resolution::Resume);
+            continue;
+        };
+        let tries = blocker.status.as_ref().map_or(0, |status| status.retry_count);
+        if tries > 2 && world.checker.lock().is_disturbed(key) && spec.reason != Reason::AccessDenied {
+            answer(world, &blocker, Resolution::Quarantine);
+            continue;
+        }
+        let delete = |side, id: &str| {
+            note!(world, "person deletes a version of {key}, as {} advises", blocker.name_any());
+            world.checker.lock().person_acts = true;
+            clients::remove(world, side, key, id);
+            world.checker.lock().person_acts = false;
+        };
+        if text.contains("delete it from the target") {
+            let mut ids = world.store(Side::Target).entries(BUCKET, key).into_iter().map(|stored| stored.entry.id);
+            ids.find(|id| text.contains(&format!("{id:?}"))).inspect(|id| delete(Side::Target, id));
+        } else if text.contains("delete it from the source") {
+            spec.version_id.iter().for_each(|id| delete(Side::Source, id));
+        }
+        let resumes = text.contains("then set resolution to Resume");
+        answer(world, &blocker, if resumes { Resolution::Resume } else { Resolution::Retry });
     }
 }
 

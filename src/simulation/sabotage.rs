@@ -10,6 +10,8 @@ pub enum Sabotage {
     SkipVerification,
     TrustACounterForComplete,
     CountAFreeVersionAsAMarker,
+    /// The stores apply a write however late it arrives.
+    IgnoreWriteExpiry,
 }
 
 thread_local! {

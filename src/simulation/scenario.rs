@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::check::Cause;
 use super::dice::Dice;
 use super::world::{BUCKET, REPORTS, Side, World};
 use super::{check, clients};
@@ -17,6 +18,7 @@ use crate::store::memory::EPOCH;
 pub const MIDNIGHT: Timestamp = EPOCH;
 pub const FOLDER_KEY: &str = "dir/";
 pub const NESTED_KEY: &str = "b/x";
+pub const RESERVED_KEY: &str = "app.versions/1";
 pub const UNVERSIONED_PREFIX: &str = "tmp/";
 const KEYS: [&str; 8] = ["a", "a-b", "ab", "b", "logs.txt", "logs/1", "logs/2", "tmp/x"];
 
@@ -45,6 +47,10 @@ pub struct Scenario {
     pub moves: bool,
     pub target_exists: bool,
     pub target_policy: bool,
+    /// A mirror tool has filled the target.
+    pub mirrored: bool,
+    /// People do just what each blocker advises.
+    pub obedient: bool,
     pub reports: bool,
     pub verify: Verify,
     pub filers: &'static [&'static str],
@@ -73,6 +79,8 @@ impl Scenario {
         let mut keys: Vec<_> = KEYS.into_iter().filter(|_| dice.percent(45)).collect();
         keys.push("z");
         keys.extend(dice.percent(10).then_some(NESTED_KEY));
+        keys.extend(dice.percent(8).then_some(RESERVED_KEY));
+        let mirrored = moves && dice.percent(12);
         Self {
             flavors,
             versioning,
@@ -81,8 +89,10 @@ impl Scenario {
             tiered: minio && dice.percent(30),
             excludes_prefix: minio && versioned && !locks && !replicates && dice.percent(15),
             moves,
-            target_exists: target_policy || dice.percent(40),
+            target_exists: target_policy || mirrored || dice.percent(40),
             target_policy,
+            mirrored,
+            obedient: dice.percent(50),
             reports: dice.percent(50),
             verify: dice.pick(&[Verify::ReadBack, Verify::ReadBack, Verify::Checksum]),
             filers,
@@ -146,8 +156,10 @@ pub fn furnish(world: &Arc<World>) {
     }
 
     source.change_log(scenario.filers, None);
-    if scenario.keys.contains(&NESTED_KEY) && scenario.flavors.contains(&Flavor::MinIO) {
-        check::disturb(world, NESTED_KEY, "MinIO may leave it out of listings");
+    for (key, flavor) in [(NESTED_KEY, Flavor::MinIO), (RESERVED_KEY, Flavor::SeaweedFS)] {
+        if scenario.keys.contains(&key) && scenario.flavors.contains(&flavor) {
+            check::disturb(world, key, Cause::OddKey);
+        }
     }
 
     let writes = dice.within(2..=14);
@@ -169,6 +181,9 @@ pub fn furnish(world: &Arc<World>) {
 
     source.set_time(start);
     target.set_time(start + SignedDuration::from_millis(dice.pick(&[0, 0, 700, -700, 30_000, -30_000])));
+    if scenario.mirrored {
+        clients::mirror(world);
+    }
     for store in [source, target] {
         store.set_page_size(dice.pick(&[2, 5, 1000, 1000]));
         store.set_concurrency(dice.pick(&[1, 4, 8]));

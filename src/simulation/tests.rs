@@ -11,7 +11,7 @@ use super::sabotage::Sabotage;
 use super::world::{Counts, Detail};
 
 const DEFAULT_SEEDS: Range<u64> = 0..2000;
-/// A run of many seeds stops once this many have failed.
+/// A run of many seeds stops once this many have failed, unless `SLUICE_SIM_FAILURES` says otherwise.
 const MAX_FAILURES: usize = 30;
 const TRACE_TAIL: usize = 150;
 
@@ -42,7 +42,7 @@ fn run_all(seeds: Range<u64>) -> (Counts, Vec<(u64, Violation)>) {
                 eprintln!("seed {seed}: {violation}");
                 failures.push((seed, violation));
             }
-            if failures.len() >= MAX_FAILURES {
+            if failures.len() >= setting("SLUICE_SIM_FAILURES").unwrap_or(MAX_FAILURES) {
                 return;
             }
         }

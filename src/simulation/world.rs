@@ -16,6 +16,7 @@ use super::faults::{self, Faults};
 use super::scenario::{MIDNIGHT, Scenario};
 use super::{Run, check};
 use crate::api::Flavor;
+use crate::api::decommission::FindingName;
 use crate::store::memory::Memory;
 
 pub const BUCKET: &str = "data";
@@ -53,6 +54,8 @@ pub struct World {
     pub cluster_changed: Notify,
     pub checker: Mutex<Checker>,
     pub faults: Mutex<Faults>,
+    /// The findings that a person has at some time accepted.
+    pub accepted: Mutex<Vec<FindingName>>,
     /// Brings on the next event in the middle of a call, or ends the run.
     pub cue: Notify,
     pub detail: Detail,
@@ -86,6 +89,7 @@ impl World {
             cluster_changed: Notify::new(),
             checker: Mutex::default(),
             faults: Mutex::default(),
+            accepted: Mutex::default(),
             cue: Notify::new(),
             started: Instant::now(),
             serial: AtomicU64::new(1),

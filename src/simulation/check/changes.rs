@@ -7,16 +7,18 @@ use tokio::time::Instant;
 use super::cluster::is_held_by_guard;
 use super::ending::is_hidden;
 use super::oracle::{Deed, Key};
-use super::{Checker, Moment, Promise, Request, Role, Violation, body_of, has_cut_over, name, number, same, shape};
+use super::reads::{self, read};
+use super::{Cause, Checker, Moment, Promise, Request, Role, Violation};
+use super::{body_of, has_cut_over, name, number, same, shape};
 use crate::api::Flavor;
-use crate::api::decommission::OnTargetChange;
-use crate::history::{Entry, Versioning};
+use crate::history::Versioning;
 use crate::simulation::rules::{Kind, Policy, Rule};
-use crate::simulation::world::{BUCKET, Side, World, note};
+use crate::simulation::world::{Side, World, note};
 use crate::store::memory::{Effect, Mutation, Stored};
 
 /// How old the listing may be that ranks the newest objects, stalls and pauses included.
 const RANKING_AGE: Duration = Duration::from_secs(120);
+const UNGUARDED: &str = "window: a write races a copy that takes no condition";
 const HIDDEN: &str = "window: a copy to a key that MinIO does not list";
 
 pub fn on_mutation(world: &World, side: Side, mutation: &Mutation) {
@@ -24,24 +26,44 @@ pub fn on_mutation(world: &World, side: Side, mutation: &Mutation) {
     let (by_client, cut_over) = (&**actor == "client", has_cut_over(world));
     let checker = &mut *world.checker.lock();
     checker.remember(world, side, key, by_client);
-    let entries = || &checker.since(side, key, u64::MAX)[0].entries;
-    note!(world, "{actor}: {effect:?} {} -> {}/{key} {}", name(&stored.entry), side.pool(), shape(entries()));
+    note!(world, "{actor}: {effect:?} {} -> {}/{key} {}", name(stored), side.pool(), shape(checker.entries(side, key)));
     // MinIO and SeaweedFS keep one version of a folder.
     if key.ends_with('/') && stored.entry.is_marker() {
-        checker.disturbed.insert(key.clone());
+        checker.befall(key, Cause::OddKey);
     }
-    if by_client {
-        match (side, effect) {
-            (Side::Target, Effect::Added) => checker.theirs.push(stored.entry.clone()),
-            (_, Effect::Removed) => checker.deleted.extend(number(&stored.entry)),
-            _ => {}
-        }
-        if (side, *effect) == (Side::Target, Effect::Removed) {
-            checker.disturbed.insert(key.clone());
-        }
-    } else if let Err(violation) = judge(world, checker, side, mutation, cut_over) {
+    let verdict = match by_client {
+        true => by_a_client(checker, side, mutation, cut_over),
+        false => judge(world, checker, side, mutation, cut_over),
+    };
+    if let Err(violation) = verdict {
         world.fail(violation);
     }
+}
+
+fn by_a_client(checker: &mut Checker, side: Side, mutation: &Mutation, cut_over: bool) -> Result<(), Violation> {
+    let Mutation { key, effect, stored, .. } = mutation;
+    let version = number(stored).map(|written| (key.clone(), written));
+    reads::on_clients_change(checker, side, mutation);
+    match (side, effect) {
+        // A mirror tool's object is one more copy of the source's.
+        (Side::Target, Effect::Added) if !cut_over && !checker.has(key, Cause::Intruder) => {}
+        (Side::Target, Effect::Added) => checker.theirs.push(stored.clone()),
+        (Side::Source, Effect::Added) if cut_over => checker.strays.push(stored.clone()),
+        (Side::Target, Effect::Removed) if checker.person_acts => {
+            let written_since = |step| position(&checker.since(side, key, step)[0].entries, stored).is_none();
+            if checker.cutover.is_some_and(written_since) && position(&checker.theirs, stored).is_some() {
+                let what = format!("a blocker's advice deletes {} of {key}, which a client wrote", name(stored));
+                return Err(Promise::ReadsDoNotChange.broken(what));
+            }
+            checker.deleted.extend(version);
+        }
+        (_, Effect::Removed) => {
+            checker.discarded.extend(version.clone().filter(|_| cut_over && side == Side::Target));
+            checker.deleted.extend(version);
+        }
+        _ => {}
+    }
+    Ok(())
 }
 
 /// A change by Sluice, with one of the requests that can have made it.
@@ -59,7 +81,9 @@ struct Change<'a> {
 /// What allowed a change.
 enum Warrant {
     /// With the entries that the rule takes together.
-    Rule(Vec<Entry>),
+    Rule(Vec<Stored>),
+    /// A rule took a version that a client restored while the delete was on its way. It must be put back.
+    Overtook,
     Copy,
     /// It did harm, in a window that docs/simulation.md names.
     Window(&'static str),
@@ -82,57 +106,67 @@ fn judge(world: &World, checker: &mut Checker, side: Side, mutation: &Mutation, 
     let verdict = verdicts.reduce(|one, other| one.or(other));
     let warrant = verdict.unwrap_or_else(|| Err(Promise::StepsCanBeRepeated.broken("a change that nobody sent")))?;
 
-    let (removed, by_rule) = (*effect == Effect::Removed, matches!(warrant, Warrant::Rule(..)));
+    let (removed, by_rule) = (*effect == Effect::Removed, matches!(warrant, Warrant::Rule(..) | Warrant::Overtook));
     let now = &checker.since(side, key, u64::MAX)[0];
     // A write that takes the null slot is one act.
     let replaced = removed && stored.entry.is_null() && (now.versioning == Versioning::Suspended || !by_rule);
-    let rewritten = side == Side::Target && position(&now.entries, &stored.entry).is_some();
+    let rewritten = side == Side::Target && position(&now.entries, stored).is_some();
     if (removed && !replaced && !rewritten) || (by_rule && *effect == Effect::Added) {
         *checker.actors.get_mut(&*mutation.actor).unwrap().unaudited.entry(key.clone()).or_default() += 1;
+    }
+    let version = number(stored).map(|written| (key.clone(), written));
+    let was_read = checker.since(side, key, 0).iter().rev().nth(1).and_then(|moment| read(&moment.entries));
+    let changes_read = side == checker.clients_side() && was_read != read(checker.entries(side, key));
+    if changes_read && *effect != Effect::Edited && !matches!(warrant, Warrant::Overtook) {
+        checker.accept_read(key, (role, side) == (Role::Move, Side::Target));
     }
     match warrant {
         Warrant::Rule(together) => {
             world.count(if removed { "entries expired" } else { "markers added by a rule" });
             checker.condemned.extend(together);
-            checker.deleted.extend(number(&stored.entry));
-            if side == Side::Target {
-                checker.disturbed.insert(key.clone());
-            }
+            checker.discarded.extend(version.clone().filter(|_| side == Side::Target));
+            checker.deleted.extend(version);
+        }
+        Warrant::Overtook => {
+            world.count("undeletes overtaken");
+            checker.deleted.extend(version);
         }
         Warrant::Copy if side == Side::Source => world.count("entries drained"),
-        Warrant::Copy if *effect == Effect::Added => {
-            world.count("entries copied");
-            checker.copied.extend(number(&stored.entry));
-        }
+        Warrant::Copy if *effect == Effect::Added => world.count("entries copied"),
         // A straggler's overwrite, carried to an unversioned target, overwrites there too.
-        Warrant::Copy if removed && cut => checker.deleted.extend(number(&stored.entry)),
+        Warrant::Copy if removed && cut => checker.deleted.extend(version),
         Warrant::Copy => {}
         Warrant::Window(window) => {
             note!(world, "{window}");
             world.count(window);
-            checker.deleted.extend(number(&stored.entry).filter(|_| removed));
-            checker.disturbed.insert(key.clone());
+            checker.deleted.extend(version.filter(|_| removed));
+            checker.befall(key, Cause::Window);
             return Ok(());
         }
     }
     if removed && (role, side) == (Role::Move, Side::Source) {
-        checker.taken.push((key.clone(), stored.entry.clone(), by_rule));
+        checker.taken.push((key.clone(), stored.clone(), by_rule));
     }
     Ok(())
 }
 
-fn position(entries: &[Stored], entry: &Entry) -> Option<usize> {
-    entries.iter().position(|stored| same(&stored.entry, entry))
+fn position(entries: &[Stored], entry: &Stored) -> Option<usize> {
+    entries.iter().position(|stored| same(stored, entry))
 }
 
 impl Change<'_> {
-    fn entry(&self) -> &Entry {
-        &self.mutation.stored.entry
+    fn entry(&self) -> &Stored {
+        &self.mutation.stored
+    }
+
+    /// The history just before the change.
+    fn was(&self) -> &[Stored] {
+        self.before.last().map_or(&[], |moment| &moment.entries)
     }
 
     fn broken(&self, promise: Promise, what: &str) -> Violation {
         let Mutation { actor, key, effect, .. } = self.mutation;
-        let was = self.before.last().map_or(String::new(), |moment| shape(&moment.entries));
+        let was = shape(self.was());
         let (entry, pool, is) = (name(self.entry()), self.side.pool(), shape(self.after));
         promise.broken(format!("{what}: {actor} {effect:?} {entry} on {pool}/{key}, {was} -> {is}"))
     }
@@ -177,17 +211,17 @@ impl Change<'_> {
     }
 
     fn by_rule(&self) -> Result<Warrant, Violation> {
-        let entry = self.entry();
+        let (stored, entry) = (self.entry(), &self.entry().entry);
         let (found, careless) = match self.mutation.effect {
             Effect::Removed => {
                 // A marker that is sent twice takes the first one's place in the null slot.
                 let is_renewed = entry.is_marker()
                     && entry.is_null()
                     && self.after.last().is_none_or(|top| top.entry.is_marker() && top.entry.is_null());
-                let found = (self.find_rule(|_, moment| position(&moment.entries, entry).map(Deed::Remove)))
+                let found = (self.find_rule(|_, moment| position(&moment.entries, stored).map(Deed::Remove)))
                     .or_else(|| self.find_rule(|_, _| is_renewed.then_some(Deed::Hide)));
-                let is_condemned = |entry: &Entry| self.checker.condemned.iter().any(|it| same(it, entry));
-                if found.is_none() && is_condemned(entry) && !self.after.iter().any(|it| is_condemned(&it.entry)) {
+                let is_condemned = |entry: &Stored| position(&self.checker.condemned, entry).is_some();
+                if found.is_none() && is_condemned(stored) && !self.after.iter().any(is_condemned) {
                     return Ok(Warrant::Rule(Vec::new()));
                 }
                 let slot = |moment: &Moment| moment.entries.iter().position(|stored| stored.entry.is_null());
@@ -196,9 +230,9 @@ impl Change<'_> {
                 (found, careless.or_else(|| self.careless(|moment| marker_takes_slot(moment).then_some(Deed::Hide))))
             }
             Effect::Added if entry.is_marker() => {
-                let below = &self.after[..position(self.after, entry).unwrap_or(0)];
+                let below = &self.after[..position(self.after, stored).unwrap_or(0)];
                 let covers_nothing_new = |moment: &Moment| {
-                    below.iter().all(|it| it.entry.is_marker() || position(&moment.entries, &it.entry).is_some())
+                    below.iter().all(|it| it.entry.is_marker() || position(&moment.entries, it).is_some())
                 };
                 let found = self.find_rule(|_, moment| covers_nothing_new(moment).then_some(Deed::Hide));
                 (found, self.careless(|_| Some(Deed::Hide)))
@@ -209,8 +243,34 @@ impl Change<'_> {
             return careless.ok_or_else(|| self.broken(Promise::OnlyWhatIsDue, "no rule allows it"));
         };
         let whole = matches!(rule.kind, Kind::AllVersions | Kind::UnderMarker);
-        let together = moment.entries.iter().filter(|_| whole).map(|stored| stored.entry.clone()).collect();
-        self.unless_it_uncovers(Warrant::Rule(together))
+        let together = moment.entries.iter().filter(|_| whole).cloned().collect();
+        if !self.takes_a_restored_version() {
+            return self.unless_it_uncovers(Warrant::Rule(together));
+        }
+        match (self.was_raced(), self.mutation.effect) {
+            (true, Effect::Removed) => Ok(Warrant::Overtook),
+            (true, _) if !self.honours_conditions() => Ok(Warrant::Window("window: a marker hides a restored version")),
+            _ => Err(self.broken(Promise::ReadsDoNotChange, "no rule expires what clients read")),
+        }
+    }
+
+    /// Whether the key no longer reads as clients were told, although that version was never due as the current one.
+    fn takes_a_restored_version(&self) -> bool {
+        let told = self.checker.told(&self.mutation.key);
+        let as_current = |_: &Policy, moment: &Moment| match self.mutation.effect {
+            _ if read(&moment.entries) != told => None,
+            Effect::Removed if moment.versioning != Versioning::Suspended => {
+                Some(Deed::Remove(moment.entries.len() - 1))
+            }
+            Effect::Removed if !self.entry().entry.is_null() => Some(Deed::Remove(moment.entries.len() - 1)),
+            Effect::Removed => position(&moment.entries, self.entry()).map(Deed::Remove),
+            _ => Some(Deed::Hide),
+        };
+        self.side == self.checker.clients_side()
+            && told.is_some()
+            && read(self.was()) == told
+            && read(self.after) != told
+            && self.find_rule(as_current).is_none()
     }
 
     /// A delete that hit a racing write, where the store takes no condition and the policy accepts that.
@@ -225,12 +285,9 @@ impl Change<'_> {
     }
 
     fn unless_it_uncovers(&self, warrant: Warrant) -> Result<Warrant, Violation> {
-        let was = self.before.last().and_then(|moment| moment.entries.last());
-        let uncovered = self.after.last().is_some_and(|top| {
-            !top.entry.is_marker()
-                && self.mutation.effect == Effect::Removed
-                && was.is_some_and(|it| same(&it.entry, self.entry()))
-        });
+        let uncovered = read(self.after).is_some()
+            && self.mutation.effect == Effect::Removed
+            && self.was().last().is_some_and(|top| same(top, self.entry()));
         match uncovered {
             false => Ok(warrant),
             true if self.was_raced() => Ok(Warrant::Window("window: a client removes the entry above")),
@@ -240,14 +297,29 @@ impl Change<'_> {
 
     fn by_drain(&self) -> Result<Warrant, Violation> {
         let (entry, key) = (self.entry(), &self.mutation.key);
-        let Some(written) = number(entry) else { return self.unless_it_uncovers(Warrant::Copy) };
-        let is_copy = |stored: &Stored| number(&stored.entry) == Some(written) && stored.body == body_of(key, written);
+        let handed_over = self.checker.since(Side::Target, key, self.checker.cutover.unwrap_or_default());
+        let was_raised = self.checker.raised.contains(key);
+        let Some(written) = number(entry) else {
+            let unheeded = position(&self.checker.strays, entry).is_some()
+                && !was_raised
+                && handed_over.iter().all(|moment| read(&moment.entries).is_some());
+            return match unheeded {
+                true => Err(self.broken(Promise::NothingIsDropped, "a straggler's delete is dropped")),
+                false => self.unless_it_uncovers(Warrant::Copy),
+            };
+        };
+        let is_copy = |stored: &Stored| number(stored) == Some(written) && stored.body == body_of(key, written);
         let seen = self.checker.since(Side::Target, key, self.request.listed[Side::Target as usize]);
-        if seen.iter().any(|moment| moment.entries.iter().any(is_copy)) {
-            return self.unless_it_uncovers(Warrant::Copy);
-        }
-        let accepts = self.checker.actors[&*self.mutation.actor].order.on_target_change == OnTargetChange::Accept;
-        if accepts && self.checker.copied.contains(&written) && self.checker.deleted.contains(&written) {
+        let discarded = self.checker.discarded.contains(&(key.clone(), written));
+        if discarded || seen.iter().any(|moment| moment.entries.iter().any(is_copy)) {
+            let tags = |moments: &[Moment]| -> Vec<_> {
+                let held = moments.iter().flat_map(|moment| &moment.entries).filter(|it| number(it) == Some(written));
+                held.filter_map(|it| Some(it.entry.attributes.as_ref()?.tags.clone())).collect()
+            };
+            let (ours, theirs) = (tags(self.before), tags(handed_over));
+            if !discarded && !was_raised && !ours.iter().any(|tags| theirs.contains(tags)) {
+                return Err(self.broken(Promise::NothingIsDropped, "a straggler's tags are dropped"));
+            }
             return self.unless_it_uncovers(Warrant::Copy);
         }
         let unversioned = super::versioning(self.world, Side::Source, key) == Versioning::Unversioned;
@@ -258,47 +330,54 @@ impl Change<'_> {
     }
 
     fn on_target(&self, cut_over: bool) -> Result<Warrant, Violation> {
-        let (entry, key, effect) = (self.entry(), &self.mutation.key, self.mutation.effect);
-        let is_theirs = |entry: &Entry| self.checker.theirs.iter().any(|theirs| same(theirs, entry));
-        if cut_over && !self.checker.resumed.contains(key) {
-            return Err(self.broken(Promise::ReadsDoNotChange, "the target is the clients'"));
-        }
-        let harmed: Vec<_> = match effect {
-            Effect::Added => {
-                self.after[..position(self.after, entry).unwrap_or(0)].iter().map(|it| &it.entry).collect()
-            }
-            Effect::Removed | Effect::Edited => vec![entry],
+        let (stored, key, effect) = (self.entry(), &self.mutation.key, self.mutation.effect);
+        let (entry, flavor) = (&stored.entry, self.world.flavor(Side::Target));
+        let is_theirs = |stored: &Stored| position(&self.checker.theirs, stored).is_some();
+        let harmed = match effect {
+            Effect::Added => &self.after[..position(self.after, stored).unwrap_or(0)],
+            Effect::Removed | Effect::Edited => std::slice::from_ref(stored),
         };
         // Before cutover a marker on the target means nothing.
-        if let Some(theirs) = harmed.iter().find(|it| is_theirs(it) && (cut_over || !it.is_marker())) {
+        let theirs = harmed.iter().find(|it| is_theirs(it) && (cut_over || !it.entry.is_marker()));
+        let undoes = cut_over
+            && effect != Effect::Edited
+            && read(self.was()) != read(self.after)
+            && self.checker.is_clients_doing(key, self.was());
+        if cut_over && !self.checker.resumed.contains(key) {
+            let what = if undoes { "it lands above a client's change" } else { "the target is the clients'" };
+            return Err(self.broken(Promise::ReadsDoNotChange, what));
+        }
+        if let Some(theirs) = theirs {
             let unseen = self.before.first().is_none_or(|moment| position(&moment.entries, theirs).is_none());
-            let flavor = self.world.flavor(Side::Target);
             // Once a copy with no condition has covered the write, the conditions of the next ones hold.
             let on_marker = effect == Effect::Added
-                && harmed.iter().skip_while(|it| !same(it, theirs)).any(|below| below.is_marker());
+                && harmed.iter().skip_while(|it| !same(it, theirs)).any(|below| below.entry.is_marker());
             let unguarded = flavor == Flavor::Generic
                 || entry.is_marker()
-                || theirs.is_marker()
+                || theirs.entry.is_marker()
                 || on_marker
                 || (flavor == Flavor::MinIO && (!entry.is_null() || effect == Effect::Removed));
             if unguarded && effect == Effect::Added && is_hidden(self.world, Side::Target, key) {
                 return Ok(Warrant::Window(HIDDEN));
             }
-            let deleted_too =
-                || self.world.store(Side::Source).entries(BUCKET, key).iter().any(|it| it.entry.is_marker());
-            if cut_over && flavor != Flavor::MinIO && theirs.is_marker() && deleted_too() {
-                return Ok(Warrant::Window("window: a straggler and a client delete the same key"));
-            }
             return match unseen && unguarded {
-                true => Ok(Warrant::Window("window: a write races a copy that takes no condition")),
+                true => Ok(Warrant::Window(UNGUARDED)),
                 false => Err(self.broken(Promise::ReadsDoNotChange, "it covers or replaces a client's write")),
             };
         }
-        let Some(written) = number(entry).filter(|_| effect == Effect::Added) else { return Ok(Warrant::Copy) };
-        if self.mutation.stored.body != body_of(key, written) {
+        let written = number(stored).filter(|_| effect == Effect::Added);
+        let returns = written.is_some_and(|written| self.checker.discarded.contains(&(key.clone(), written)));
+        if (undoes || returns) && !self.checker.overruled.contains(key) {
+            return match self.was_raced() && (!self.honours_conditions() || read(self.was()).is_none()) {
+                true => Ok(Warrant::Window(UNGUARDED)),
+                false => Err(self.broken(Promise::ReadsDoNotChange, "an advised answer undoes a client's change")),
+            };
+        }
+        let Some(written) = written else { return Ok(Warrant::Copy) };
+        if stored.body != body_of(key, written) || !self.checker.has_held(Side::Source, key, written) {
             return Err(self.broken(Promise::OnlyWhatIsCopied, "the copy has other bytes"));
         }
-        if self.after.iter().filter(|stored| number(&stored.entry) == Some(written)).count() > 1 {
+        if self.after.iter().filter(|it| number(it) == Some(written) && !is_theirs(it)).count() > 1 {
             return match entry.is_null() && is_hidden(self.world, Side::Target, key) {
                 true => Ok(Warrant::Window(HIDDEN)),
                 false => Err(self.broken(Promise::StepsCanBeRepeated, "a duplicate")),

@@ -1,10 +1,12 @@
 //! Holds what Sluice sends against what the cluster shows, and the other way round: promises 4, 5 and 6, and the guard.
 
+use super::ending::is_given_up;
 use super::oracle::{self, Deed, Key};
-use super::{Checker, Promise, Request, Role, Violation, shape};
+use super::{Cause, Checker, Promise, Request, Role, Violation, shape};
 use crate::api::blocker::{LifecycleBlocker, Phase, Reason, Resolution};
 use crate::api::decommission::{BucketStatus, MovePhase, Stage};
 use crate::migration::claim::CLAIM_TAG;
+use crate::simulation::people;
 use crate::simulation::rules::{Kind, Policy, Rule};
 use crate::simulation::world::{BUCKET, Side, World};
 use crate::store::memory::{Call, Op};
@@ -114,15 +116,18 @@ pub(super) fn is_held_by_guard(world: &World, checker: &Checker, side: Side, uid
 pub fn on_answer(world: &World, blocker: &LifecycleBlocker, resolution: Resolution) {
     let (checker, spec) = (&mut *world.checker.lock(), &blocker.spec);
     match (resolution, spec.reason) {
-        (Resolution::Quarantine, _) => checker.disturbed.extend(spec.key.clone()),
-        (Resolution::Resume, Reason::TargetConflict) => checker.resumed.extend(spec.key.clone()),
+        (Resolution::Quarantine, _) => spec.key.iter().for_each(|key| checker.befall(key, Cause::Quarantine)),
+        (Resolution::Resume, Reason::TargetConflict) => {
+            checker.resumed.extend(spec.key.clone());
+            checker.overruled.extend(spec.key.clone().filter(|_| !people::advises_resume(blocker)));
+        }
         (Resolution::Resume, Reason::GuardExceeded) => checker.guarded.retain(|it| it.0 != spec.subject_ref.uid),
         _ => {}
     }
 }
 
 pub fn on_blocker(world: &World, old: Option<&LifecycleBlocker>, new: &LifecycleBlocker) {
-    let (checker, spec) = (world.checker.lock(), &new.spec);
+    let (checker, spec) = (&mut *world.checker.lock(), &new.spec);
     let what = format!("{:?} blocker of {} for {:?}", spec.reason, spec.subject_ref.name, spec.key);
     let answer = old.map(LifecycleBlocker::resolution).unwrap_or_default();
     let is_moves_key = spec.key.is_some() && spec.subject_ref.kind == "PoolDecommission";
@@ -138,17 +143,25 @@ pub fn on_blocker(world: &World, old: Option<&LifecycleBlocker>, new: &Lifecycle
             world.count("blockers opened");
             let key = spec.key.as_deref().unwrap_or_default();
             let tight = world.scenario.attempts < 30;
+            checker.raised.extend(spec.key.clone().filter(|_| is_moves_key));
+            let any = |causes: &[Cause]| causes.iter().any(|cause| checker.has(key, *cause));
+            let is_odd = any(&[Cause::OddKey, Cause::Confused(Side::Source), Cause::Window]);
+            let is_foreign = any(&[Cause::Straggler, Cause::Intruder, Cause::Mirror, Cause::Quarantine]);
             let has_cause = match spec.reason {
                 Reason::PolicyChanged | Reason::GuardExceeded => true,
                 Reason::LostLog => !world.scenario.sound_log,
                 Reason::AccessDenied => checker.denied.contains(key),
                 Reason::RetryBudgetExhausted => tight,
-                Reason::VerificationFailed => tight || checker.is_disturbed(key),
-                Reason::TargetConflict | Reason::Rejected => checker.is_disturbed(key),
+                Reason::VerificationFailed => tight || is_odd || is_foreign || any(&[Cause::Rot]),
+                Reason::Rejected if !is_moves_key => is_odd || any(&[Cause::Confused(Side::Target)]),
+                Reason::TargetConflict | Reason::Rejected => is_odd || is_foreign || any(&[Cause::Rot]),
             };
             if !has_cause {
                 let message = new.status.as_ref().map_or("", |status| &status.message);
-                world.fail(Promise::Finishes.broken(format!("a passing fault needs a person: {what}: {message}")));
+                world.fail(
+                    Promise::Finishes
+                        .broken(format!("a client's own work or a passing fault needs a person: {what}: {message}")),
+                );
             }
         }
         _ => {}
@@ -167,6 +180,7 @@ pub fn on_phase(world: &World, actor: &str, status: &BucketStatus) {
         let looked = checker.actors[actor].listed(Side::Source, Some(key));
         match checker.since(Side::Source, key, looked).iter().find(|moment| moment.entries.is_empty()) {
             Some(_) => world.count("window: a write after the last look"),
+            None if is_given_up(world, key) => world.count("window: the finding UnlistableKeys"),
             None => broken(format!("the source still holds {key} {}", shape(&source.entries(BUCKET, key)))),
         }
     }

@@ -5,20 +5,20 @@ use std::collections::BTreeSet;
 use jiff::SignedDuration;
 
 use super::oracle::{self, Deed, Key};
-use super::{Promise, Violation, name, number, shape, versioning};
+use super::{Cause, Promise, Violation, name, number, reads, shape, versioning};
 use crate::api::Flavor;
 use crate::api::blocker::{LifecycleBlocker, Phase};
-use crate::api::decommission::MovePhase;
+use crate::api::decommission::{FindingName, MovePhase};
 use crate::history::{Entry, Versioning};
 use crate::migration::claim::CLAIM_TAG;
 use crate::simulation::cluster::{Cluster, PolicyResource};
-use crate::simulation::scenario::NESTED_KEY;
+use crate::simulation::scenario::{NESTED_KEY, RESERVED_KEY};
 use crate::simulation::world::{BUCKET, REPORTS, Side, World, note};
 use crate::store::memory::Stored;
 
 /// Whether the source's tag has ever said so. The first time, the two buckets must be alike.
 pub fn has_cut_over(world: &World) -> bool {
-    if !world.scenario.moves || world.checker.lock().cut_over {
+    if !world.scenario.moves || world.checker.lock().cutover.is_some() {
         return world.scenario.moves;
     }
     let source = world.store(Side::Source);
@@ -27,19 +27,24 @@ pub fn has_cut_over(world: &World) -> bool {
     }
     note!(world, "the source's tag says cutover");
     let checker = &mut *world.checker.lock();
-    checker.cut_over = true;
-    let keys: BTreeSet<_> = checker.past.keys().map(|(_, key)| key).filter(|key| !checker.is_disturbed(key)).collect();
-    for key in keys {
-        // As last recorded, since the caller may be in the middle of a change.
-        let [ours, theirs] = [Side::Source, Side::Target]
-            .map(|side| checker.since(side, key, u64::MAX).first().map_or(&[][..], |moment| &moment.entries));
+    checker.cutover = Some(world.serial());
+    let keys: BTreeSet<_> = checker.past.keys().map(|(_, key)| key.clone()).collect();
+    for key in &keys {
+        let [ours, theirs] = [Side::Source, Side::Target].map(|side| checker.entries(side, key));
         // A folder on SeaweedFS has no stamp, so the move never removes it.
         if key.ends_with('/') && world.flavor(Side::Target) == Flavor::SeaweedFS && ours.is_empty() {
+            checker.accept_read(key, true);
             continue;
         }
-        if ours.len() != theirs.len() || !ours.iter().zip(theirs).all(|(one, other)| is_alike(world, one, other)) {
+        let alike =
+            ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(one, other)| is_alike(world, one, other));
+        let explains = |cause: &Cause| *cause != Cause::Rot && (*cause != Cause::Mirror || ours.is_empty());
+        if !alike && !checker.causes.get(key).is_some_and(|causes| causes.iter().any(explains)) {
             let what = format!("at cutover {key} is {} on the source and {} on the target", shape(ours), shape(theirs));
             world.fail(Promise::ReadsDoNotChange.broken(what + ", or their tags or locks differ"));
+        }
+        if let Err(violation) = reads::hand_over(world, checker, key) {
+            world.fail(violation);
         }
     }
     true
@@ -54,8 +59,8 @@ fn is_alike(world: &World, version: &Stored, copy: &Stored) -> bool {
         wanted.until < nearly_over
             || theirs.retention.is_some_and(|it| it.until >= wanted.until && it.mode >= wanted.mode)
     };
-    number(&version.entry) == number(&copy.entry)
-        && (&version.body, &ours.tags, ours.legal_hold) == (&copy.body, &theirs.tags, theirs.legal_hold)
+    number(version) == number(copy)
+        && (&ours.tags, ours.legal_hold) == (&theirs.tags, theirs.legal_hold)
         && ours.retention.is_none_or(is_kept)
 }
 
@@ -63,9 +68,20 @@ fn is_quarantined(cluster: &Cluster, uid: &str, key: &str) -> bool {
     cluster.blockers_of(uid).any(|it| it.phase() == Phase::Quarantined && it.spec.key.as_deref() == Some(key))
 }
 
-/// MinIO does not list `b/x` while `b` exists.
+/// MinIO does not list `b/x` while `b` exists, and SeaweedFS lists nothing in a folder that it takes for its own.
 pub(super) fn is_hidden(world: &World, side: Side, key: &str) -> bool {
-    world.flavor(side) == Flavor::MinIO && key == NESTED_KEY && !world.store(side).entries(BUCKET, "b").is_empty()
+    match world.flavor(side) {
+        Flavor::MinIO => key == NESTED_KEY && !world.store(side).entries(BUCKET, "b").is_empty(),
+        Flavor::SeaweedFS => key == RESERVED_KEY,
+        Flavor::Aws | Flavor::Generic => false,
+    }
+}
+
+/// Whether the source never lists the key, and a person has accepted that such keys stay behind.
+pub(super) fn is_given_up(world: &World, key: &str) -> bool {
+    world.flavor(Side::Source) == Flavor::SeaweedFS
+        && is_hidden(world, Side::Source, key)
+        && world.accepted.lock().contains(&FindingName::UnlistableKeys)
 }
 
 /// Work that is still owed, if there is any.
@@ -134,7 +150,8 @@ fn overdue(world: &World, cluster: &Cluster, resource: &PolicyResource) -> Optio
 }
 
 pub fn at_the_end(world: &World) {
-    let verdict = nothing_is_lost(world).and_then(|()| all_is_audited(world));
+    let verdict =
+        reads::all_read_as_told(world).and_then(|()| nothing_is_lost(world)).and_then(|()| all_is_audited(world));
     if let Err(violation) = verdict.and_then(|()| if world.scenario.moves { the_move_is_tidy(world) } else { Ok(()) }) {
         world.fail(violation);
     }
@@ -142,14 +159,15 @@ pub fn at_the_end(world: &World) {
 
 fn nothing_is_lost(world: &World) -> Result<(), Violation> {
     let checker = world.checker.lock();
-    let numbers = |entries: &[Stored]| entries.iter().filter_map(|stored| number(&stored.entry)).collect::<Vec<_>>();
-    let held: BTreeSet<_> =
-        checker.past.values().flat_map(|moments| numbers(&moments.last().unwrap().entries)).collect();
-    let mut written = checker.past.values().flatten().flat_map(|moment| numbers(&moment.entries));
-    match written.find(|number| !held.contains(number) && !checker.deleted.contains(number)) {
-        Some(lost) => Err(Promise::StepsCanBeRepeated.broken(format!("v{lost} is on neither pool"))),
-        None => Ok(()),
+    for ((_, key), moments) in &checker.past {
+        let held = [Side::Source, Side::Target].into_iter().flat_map(|side| checker.entries(side, key));
+        let held: BTreeSet<_> = held.filter_map(number).collect();
+        let mut written = moments.iter().flat_map(|moment| &moment.entries).filter_map(number);
+        if let Some(lost) = written.find(|it| !held.contains(it) && !checker.deleted.contains(&(key.clone(), *it))) {
+            return Err(Promise::StepsCanBeRepeated.broken(format!("v{lost} of {key} is on neither pool")));
+        }
     }
+    Ok(())
 }
 
 fn all_is_audited(world: &World) -> Result<(), Violation> {
@@ -164,7 +182,7 @@ fn all_is_audited(world: &World) -> Result<(), Violation> {
 fn the_move_is_tidy(world: &World) -> Result<(), Violation> {
     let (checker, source) = (world.checker.lock(), world.store(Side::Source));
     if let Some(upload) = world.store(Side::Target).open_uploads(BUCKET).first() {
-        if !checker.orphans_possible && !checker.resumed.contains(&upload.key) {
+        if !checker.status_was_lost && !checker.resumed.contains(&upload.key) {
             return Err(Promise::StepsCanBeRepeated.broken(format!("our upload of {} is left open", upload.key)));
         }
         world.count("window: an upload that status does not name");
@@ -176,8 +194,21 @@ fn the_move_is_tidy(world: &World) -> Result<(), Violation> {
     let is_recorded = |key: &str, entry: &Entry| {
         records.iter().any(|it| it["key"] == key && it["versionId"] == *entry.id && it["hash"] == *entry.etag)
     };
-    for (key, entry, by_rule) in &checker.taken {
-        let what = format!("{} of {key}", name(entry));
+    for (key, entries) in source.contents(BUCKET).iter().filter(|(key, _)| !checker.raised.contains(*key)) {
+        let is_held = |stored: &&Stored| stored.entry.attributes.as_ref().is_some_and(|it| it.legal_hold);
+        let copies = || checker.since(Side::Target, key, 0).iter().flat_map(|moment| &moment.entries);
+        let is_lost = |version: &&Stored| {
+            let of_it = || copies().filter(|copy| number(copy) == number(version));
+            let is_wanted = |written| !checker.discarded.contains(&(key.clone(), written));
+            of_it().next().is_some() && !of_it().any(|it| is_held(&it)) && number(version).is_some_and(is_wanted)
+        };
+        if let Some(version) = entries.iter().filter(is_held).find(is_lost) {
+            let what = format!("the legal hold on {} of {key} never reaches its copy", name(version));
+            return Err(Promise::NothingIsDropped.broken(what));
+        }
+    }
+    for (key, stored, by_rule) in &checker.taken {
+        let (what, entry) = (format!("{} of {key}", name(stored)), &stored.entry);
         // A marker that stands for an equal one on the target is no version, and has no record of its own.
         if world.scenario.reports && !entry.is_marker() && !is_recorded(key, entry) {
             return Err(Promise::StepsCanBeRepeated.broken(format!("the report has no record of {what}")));

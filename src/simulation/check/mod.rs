@@ -1,10 +1,11 @@
 //! The checkers. They watch every call, every change to a store and every write to the cluster, and share no logic
-//! with the tasks. This file keeps the record; `changes`, `cluster` and `ending` judge it.
+//! with the tasks. This file keeps the record; `changes`, `cluster`, `reads` and `ending` judge it.
 
 mod changes;
 mod cluster;
 mod ending;
 mod oracle;
+mod reads;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -22,7 +23,7 @@ use super::rules::{Policy, Rule};
 use super::world::{BUCKET, Side, World, note};
 use crate::api::Flavor;
 use crate::audit::Act;
-use crate::history::{Entry, Versioning};
+use crate::history::Versioning;
 use crate::store::memory::{Call, Fault, Op, Phase, Reach, Stored};
 use crate::tasks::control::Fence;
 
@@ -57,33 +58,48 @@ impl fmt::Display for Violation {
     }
 }
 
-/// The metadata that holds the number of a client's write. Copies carry it along.
-pub const NUMBER: &str = "number";
-
-/// No two writes have the same bytes, apart from a folder's.
+/// The bytes tell which write this is, since a client may write other bytes under the same metadata.
 pub fn body_of(key: &str, number: u64) -> Bytes {
     if key.ends_with('/') { Bytes::new() } else { format!("v{number:06}").repeat(1 + number as usize % 3).into() }
 }
 
 /// `None` for a marker.
-fn number(entry: &Entry) -> Option<u64> {
-    let attributes = entry.attributes.as_ref()?;
+pub fn number(stored: &Stored) -> Option<u64> {
     // A folder has its type alone.
-    let in_type = || attributes.headers.get("content-type")?.strip_prefix("text/");
-    attributes.metadata.get(NUMBER).map(String::as_str).or_else(in_type)?.parse().ok()
+    let in_type = || stored.entry.attributes.as_ref()?.headers.get("content-type")?.strip_prefix("text/");
+    stored.body.get(1..7).and_then(|digits| str::from_utf8(digits).ok()).or_else(in_type)?.parse().ok()
 }
 
-fn name(entry: &Entry) -> String {
-    number(entry).map_or("M".into(), |number| format!("v{number}")) + if entry.is_null() { "(null)" } else { "" }
+fn name(stored: &Stored) -> String {
+    number(stored).map_or("M".into(), |it| format!("v{it}")) + if stored.entry.is_null() { "(null)" } else { "" }
 }
 
 fn shape(entries: &[Stored]) -> String {
-    format!("[{}]", entries.iter().map(|stored| name(&stored.entry)).collect::<Vec<_>>().join(","))
+    format!("[{}]", entries.iter().map(name).collect::<Vec<_>>().join(","))
 }
 
 /// Whether both are the same write to one store. The null id is reused.
-fn same(one: &Entry, other: &Entry) -> bool {
-    (&one.id, one.time, number(one)) == (&other.id, other.time, number(other))
+fn same(one: &Stored, other: &Stored) -> bool {
+    (&one.entry.id, one.entry.time, number(one)) == (&other.entry.id, other.entry.time, number(other))
+}
+
+/// Something that has befallen a key. Each excuses only what it can explain, and a client's own work is none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cause {
+    /// The source changed after its writers were told to stop.
+    Straggler,
+    /// Someone wrote to the target before it was the clients'.
+    Intruder,
+    /// A mirror tool filled the target.
+    Mirror,
+    Rot,
+    /// SeaweedFS serves another version than its newest.
+    Confused(Side),
+    /// A store may leave the key out of listings, or cannot hold it.
+    OddKey,
+    Quarantine,
+    /// A race that the store has no condition against.
+    Window,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -150,35 +166,62 @@ pub struct Checker {
     pub uploaded: BTreeSet<&'static str>,
     /// The keys that Sluice has at some time had no right to delete.
     pub denied: BTreeSet<&'static str>,
+    /// The change under way is a person's, on a blocker's advice.
+    pub person_acts: bool,
     past: BTreeMap<(Side, String), Vec<Moment>>,
     actors: BTreeMap<String, Actor>,
-    /// The keys to which someone has done something that needs a person.
-    disturbed: BTreeSet<String>,
+    told: BTreeMap<String, reads::Told>,
+    causes: BTreeMap<String, BTreeSet<Cause>>,
+    /// The keys that the move has opened a blocker for.
+    raised: BTreeSet<String>,
     /// The keys whose conflicts a person has resumed.
     resumed: BTreeSet<String>,
+    /// Those of them whose blocker did not advise it.
+    overruled: BTreeSet<String>,
     /// What clients wrote to the target.
-    theirs: Vec<Entry>,
-    /// Versions that a client or a rule removed.
-    deleted: BTreeSet<u64>,
-    /// Each version that the move has copied.
-    copied: BTreeSet<u64>,
+    theirs: Vec<Stored>,
+    /// What stragglers wrote to the source after cutover.
+    strays: Vec<Stored>,
+    /// Versions that a client or a rule removed, by key and number.
+    deleted: BTreeSet<(String, u64)>,
+    /// Those that a client or a rule removed from the target after cutover.
+    discarded: BTreeSet<(String, u64)>,
     /// Each entry that the move took from the source, with its key and whether a rule allowed that.
-    taken: Vec<(String, Entry, bool)>,
+    taken: Vec<(String, Stored, bool)>,
     /// Entries that are due as part of a whole history.
-    condemned: Vec<Entry>,
+    condemned: Vec<Stored>,
     /// For a guarded policy's rules that nobody has approved, the step at which each appeared,
     /// and the keys that then had a version due.
     guarded: Vec<(String, Rule, u64, Vec<String>)>,
     /// The rules that each policy has ever had.
     known_rules: Vec<(String, Rule)>,
-    cut_over: bool,
-    /// Status was lost, and with it the names of the uploads that the move had open.
-    orphans_possible: bool,
+    /// The step at which the source's tag first said cutover.
+    cutover: Option<u64>,
+    /// Status was lost, and with it Drain's place and the names of the uploads that the move had open.
+    status_was_lost: bool,
 }
 
 impl Checker {
     pub fn is_disturbed(&self, key: &str) -> bool {
-        self.disturbed.contains(key)
+        self.causes.contains_key(key)
+    }
+
+    fn has(&self, key: &str, cause: Cause) -> bool {
+        self.causes.get(key).is_some_and(|causes| causes.contains(&cause))
+    }
+
+    fn befall(&mut self, key: &str, cause: Cause) {
+        self.causes.entry(key.to_owned()).or_default().insert(cause);
+    }
+
+    /// As last recorded, since the caller may be in the middle of a change.
+    fn entries(&self, side: Side, key: &str) -> &[Stored] {
+        self.since(side, key, u64::MAX).first().map_or(&[], |moment| &moment.entries)
+    }
+
+    /// Whether this side has ever had that write under this key.
+    fn has_held(&self, side: Side, key: &str, written: u64) -> bool {
+        self.since(side, key, 0).iter().flat_map(|moment| &moment.entries).any(|it| number(it) == Some(written))
     }
 
     /// Every state that the key has had from this step on. The last is the present one.
@@ -219,9 +262,9 @@ pub fn look_at_source(world: &World) {
     world.store(Side::Source).contents(BUCKET).keys().for_each(|key| look(world, Side::Source, key));
 }
 
-pub fn disturb(world: &World, key: &str, why: &str) {
-    note!(world, "key {key} may need a person: {why}");
-    world.checker.lock().disturbed.insert(key.to_owned());
+pub fn disturb(world: &World, key: &str, cause: Cause) {
+    note!(world, "key {key} may need a person: {cause:?}");
+    world.checker.lock().befall(key, cause);
 }
 
 pub fn on_start(world: &World, actor: &str, replica: u64, order: &Order, fence: &Fence) {
@@ -251,7 +294,7 @@ pub fn on_crash(world: &World, replica: Option<u64>) {
 }
 
 pub fn on_status_lost(world: &World) {
-    world.checker.lock().orphans_possible = true;
+    world.checker.lock().status_was_lost = true;
 }
 
 pub fn on_audit(world: &World, actor: &str, act: &Act<'_>) {

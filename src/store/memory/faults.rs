@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Memory;
+use crate::simulation::Sabotage;
 use crate::store::flavor::WRITE_TIMEOUT;
 use crate::store::{ErrorKind, KeyRange, Result, StoreError};
 
@@ -95,7 +96,8 @@ pub enum Fault {
     Fail(ErrorKind),
     /// Before a write: it is never applied, yet its outcome is unknown.
     LoseRequest,
-    /// Before a write: it fails now with an unknown outcome, and is applied this much later, within `write_timeout`.
+    /// Before a write: it fails now with an unknown outcome, and arrives this much later.
+    /// The store refuses it if it has expired by then, after `write_timeout`.
     Late(Duration),
     /// Before `Read`, `Put` or `PutPart`: one bit of the body changes on the way.
     FlipBit,
@@ -124,9 +126,8 @@ impl Memory {
         match before {
             Fault::Delay(delay) => self.pause(op, delay).await?,
             Fault::Fail(kind) => return Err(super::refusal(kind)),
-            Fault::Late(delay) if op.is_write() => {
-                let (store, delay) = (self.clone(), delay.min(WRITE_TIMEOUT - Duration::from_millis(10)));
-                let due = tokio::time::sleep(delay);
+            Fault::Late(delay) if op.is_write() && (delay < WRITE_TIMEOUT || Sabotage::IgnoreWriteExpiry.is_on()) => {
+                let (store, due) = (self.clone(), tokio::time::sleep(delay));
                 tokio::spawn(async move {
                     due.await;
                     drop(work(&store, false));
