@@ -63,6 +63,11 @@ pub fn write_the_past(world: &World, first: bool, start: Timestamp) {
         0 | 1 if first => put(world, Side::Source, FOLDER_KEY, start),
         0 | 1 if !source.entries(BUCKET, key).is_empty() => drop(source.delete(BUCKET, key)),
         2 => start_upload(world, key),
+        3..=6 if world.scenario.restores => {
+            put(world, Side::Source, key, start);
+            source.set_time(source.time() + dice.millis(0..=3));
+            drop(source.delete(BUCKET, key));
+        }
         _ => put(world, Side::Source, key, start),
     }
 }
@@ -83,6 +88,16 @@ pub fn remove(world: &World, side: Side, key: &str, id: &str) {
         && store.get(BUCKET, key) != kept.filter(|top| !top.entry.is_marker())
     {
         check::disturb(world, key, Cause::Confused(side));
+    }
+}
+
+/// Removes the marker on top, if there is one and this bucket is the clients'.
+pub fn undelete(world: &World, side: Side, key: &str) {
+    let is_theirs = world.checker.lock().clients == Some(side);
+    let top = is_theirs.then(|| world.store(side).entries(BUCKET, key).pop()).flatten();
+    if let Some(marker) = top.filter(|top| top.entry.is_marker()) {
+        world.count("client undeletes");
+        remove(world, side, key, &marker.entry.id);
     }
 }
 
@@ -120,8 +135,7 @@ fn act(world: &World, side: Side, key: &'static str) {
         return put(world, side, key, store.time());
     };
     if top.entry.is_marker() && dice.percent(35) {
-        world.count("client undeletes");
-        return remove(world, side, key, &top.entry.id);
+        return undelete(world, side, key);
     }
     match dice.below(if side == Side::Target { 16 } else { 12 }) {
         0 | 1 | 8 => drop(store.delete(BUCKET, key)),

@@ -9,7 +9,7 @@ use super::check::{self, Cause, Promise};
 use super::cluster::{Cluster, Lease};
 use super::faults::WRITE_TIMEOUT;
 use super::replica::Replica;
-use super::rules::Policy;
+use super::rules::{Policy, Rule};
 use super::scenario::{self, MIDNIGHT};
 use super::world::{BUCKET, Side, World, note};
 use super::{clients, people};
@@ -79,8 +79,10 @@ pub async fn direct(world: &Arc<World>) {
     world.checker.lock().clients = Some(Side::Source);
     scenario::furnish(world);
     check::look_at_source(world);
-    if !scenario.moves || dice.percent(65) {
-        people::apply_policy(world, "first", Policy::draw(dice, Side::Source, MIDNIGHT));
+    if !scenario.moves || scenario.restores || dice.percent(65) {
+        let mut policy = Policy::draw(dice, Side::Source, MIDNIGHT);
+        policy.rules.extend(scenario.restores.then_some((Rule::NONCURRENT, true)));
+        people::apply_policy(world, "first", policy);
     }
     if scenario.target_policy {
         people::apply_policy(world, "target", Policy::draw(dice, Side::Target, MIDNIGHT));

@@ -90,6 +90,8 @@ pub fn on_call(world: &World, side: Option<Side>, call: &Call) -> Fault {
     let races = *phase == Phase::Before && (op.is_write() || *op == Op::Read) && !key.is_empty();
     if races && world.dice.below(1000) < world.scenario.weather.races && !world.faults.lock().calm {
         clients::race(world, side, key);
+    } else if races && world.scenario.restores && !world.faults.lock().calm && world.dice.percent(25) {
+        clients::undelete(world, side, key);
     }
     fault
 }

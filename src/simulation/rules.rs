@@ -54,6 +54,14 @@ pub struct Policy {
 }
 
 impl Rule {
+    pub const NONCURRENT: Self = Self {
+        kind: Kind::Noncurrent { keep: 0 },
+        age: Age::Seconds(30),
+        prefix: "",
+        tagged: false,
+        larger_than: None,
+    };
+
     pub fn draw(dice: &Dice, midnight: Timestamp) -> Self {
         let kind = match dice.below(12) {
             0..=2 => Kind::Current { keep_newest: 0 },

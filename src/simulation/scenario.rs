@@ -49,6 +49,8 @@ pub struct Scenario {
     pub target_policy: bool,
     /// A mirror tool has filled the target.
     pub mirrored: bool,
+    /// A script restores deleted keys while a rule expires their versions.
+    pub restores: bool,
     /// People do just what each blocker advises.
     pub obedient: bool,
     pub reports: bool,
@@ -92,6 +94,7 @@ impl Scenario {
             target_exists: target_policy || mirrored || dice.percent(40),
             target_policy,
             mirrored,
+            restores: versioned && dice.percent(15),
             obedient: dice.percent(50),
             reports: dice.percent(50),
             verify: dice.pick(&[Verify::ReadBack, Verify::ReadBack, Verify::Checksum]),

@@ -129,6 +129,7 @@ fn judge(world: &World, checker: &mut Checker, side: Side, mutation: &Mutation, 
         }
         Warrant::Overtook => {
             world.count("undeletes overtaken");
+            checker.overtaken.extend(version.clone());
             checker.deleted.extend(version);
         }
         Warrant::Copy if side == Side::Source => world.count("entries drained"),

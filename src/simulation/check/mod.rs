@@ -186,6 +186,8 @@ pub struct Checker {
     deleted: BTreeSet<(String, u64)>,
     /// Those that a client or a rule removed from the target after cutover.
     discarded: BTreeSet<(String, u64)>,
+    /// Versions that a rule took just after a client had restored them, and that are not yet put back.
+    overtaken: BTreeSet<(String, u64)>,
     /// Each entry that the move took from the source, with its key and whether a rule allowed that.
     taken: Vec<(String, Stored, bool)>,
     /// Entries that are due as part of a whole history.

@@ -95,6 +95,11 @@ pub(super) fn hand_over(world: &World, checker: &mut Checker, key: &str) -> Resu
 
 pub(super) fn all_read_as_told(world: &World) -> Result<(), Violation> {
     let checker = world.checker.lock();
+    if let Some((key, lost)) = checker.overtaken.first() {
+        return Err(
+            Promise::ReadsDoNotChange.broken(format!("v{lost} of {key} is lost, which a client restored and read"))
+        );
+    }
     for (key, told) in &checker.told {
         let found = read(checker.entries(checker.clients_side(), key));
         if found != told.read {
