@@ -131,7 +131,8 @@ class Story:
 
     def install(self) -> None:
         say("Install the chart. This cluster runs no pods, so the operator is a process with the chart's account.")
-        self.shell(f"helm install sluice charts/sluice --namespace {SYSTEM_NAMESPACE} --create-namespace", ROOT)
+        options = f"--namespace {SYSTEM_NAMESPACE} --create-namespace --set 'poolNamespaces={{default}}'"
+        self.shell(f"helm install sluice charts/sluice {options}", ROOT)
         self.cluster.wait_for_crds()
 
     def connect(self) -> None:
