@@ -119,7 +119,7 @@ def test_keys_that_cannot_delete_open_a_blocker_and_keep_the_source(ns, store, m
     source = store.bucket(versioned=True)
     source.write("a", "v1,v2")
     user = store.user("no-delete", source)
-    accepted = [{"name": "UnlistableKeys", "bucket": "*"}]
+    accepted = [{"name": name, "bucket": "*"} for name in ("UnlistableKeys", "BucketProtectionNotCopied")]
     move = ns.move(ns.pool(store, user=user), ns.pool(minio2), [source], stage="Drain", acceptFindings=accepted)
     blocker = move.wait_blocker(reason="AccessDenied", key="a")
     assert source.shapes() == {"a": "v1,v2"}

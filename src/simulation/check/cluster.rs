@@ -154,7 +154,7 @@ pub fn on_blocker(world: &World, old: Option<&LifecycleBlocker>, new: &Lifecycle
                 Reason::RetryBudgetExhausted => tight,
                 Reason::VerificationFailed => tight || is_odd || is_foreign || any(&[Cause::Rot]),
                 Reason::Rejected if !is_moves_key => is_odd || any(&[Cause::Confused(Side::Target)]),
-                Reason::TargetConflict | Reason::Rejected => is_odd || is_foreign || any(&[Cause::Rot]),
+                _ => is_odd || is_foreign || any(&[Cause::Rot]),
             };
             if !has_cause {
                 let message = new.status.as_ref().map_or("", |status| &status.message);
