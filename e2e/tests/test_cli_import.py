@@ -1,6 +1,7 @@
 """`sluice import`, from real stores and tools to a real API server."""
 
 import json
+import re
 
 import pytest
 import yaml
@@ -65,6 +66,22 @@ def test_reads_what_mc_prints(cli, minio, command):
 def test_reads_what_the_aws_sdk_returns(cli, minio):
     answer = minio.s3.get_bucket_lifecycle_configuration(Bucket=configured(minio).name)
     assert cli.json("import", *TARGET, stdin=json.dumps(answer, default=str))["spec"]["rules"] == RULES
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        yaml.safe_dump(CONFIGURATION),
+        json.dumps(CONFIGURATION["Rules"]),
+        re.sub(r'"[A-Z](?=\w+":)', lambda start: start[0].lower(), json.dumps(CONFIGURATION).replace('"ID"', '"Id"')),
+        json.dumps(CONFIGURATION).replace('"ID"', '"Id"').replace(": 7", ": 7.0"),
+        json.dumps({"Rules": [rule | {"AllVersionsExpiration": {"Days": 0}} for rule in CONFIGURATION["Rules"]]}),
+    ],
+    ids=["yaml", "bare list", "lower camel case", "Id and 7.0", "minio-go"],
+)
+def test_reads_what_other_tools_write_as_it_reads_clean_json(cli, text):
+    done = cli("import", *TARGET, stdin=text)
+    assert (yaml.safe_load(done.stdout)["spec"]["rules"], done.stderr) == (RULES, "")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

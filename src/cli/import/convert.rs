@@ -18,7 +18,7 @@ use crate::lifecycle::{Policy, RuleHash};
 
 const RULES: [&str; 2] = ["Rule", "Rules"];
 /// `mc ilm ls --json`, and the AWS CLI's `--cli-input-json`.
-const WRAPPERS: [&str; 2] = ["config", "LifecycleConfiguration"];
+const WRAPPERS: [&str; 2] = ["Config", "LifecycleConfiguration"];
 /// Facts about the request or the document. Other plain values at the top are passed over with a warning.
 const EXTRAS: [&str; 8] = [
     "TransitionDefaultMinimumObjectSize",
@@ -26,13 +26,13 @@ const EXTRAS: [&str; 8] = [
     "Bucket",
     "ExpiryUpdatedAt",
     "UpdatedAt",
-    "updatedAt",
-    "status",
-    "target",
+    "$metadata",
+    "Status",
+    "Target",
 ];
 const TRANSITIONS: [&str; 4] =
     ["Transition", "Transitions", "NoncurrentVersionTransition", "NoncurrentVersionTransitions"];
-const RULE_MEMBERS: [&str; 8] = [
+const RULE_MEMBERS: [&str; 9] = [
     "ID",
     "Status",
     "Prefix",
@@ -41,8 +41,13 @@ const RULE_MEMBERS: [&str; 8] = [
     "NoncurrentVersionExpiration",
     "AbortIncompleteMultipartUpload",
     "DelMarkerExpiration",
+    "AllVersionsExpiration",
 ];
 const CONDITIONS: [&str; 5] = ["Prefix", "Tag", "Tags", "ObjectSizeGreaterThan", "ObjectSizeLessThan"];
+const TIDY: [&str; 2] = ["ExpiredObjectDeleteMarker", "DeleteMarker"];
+const NEWER: [&str; 2] = ["NewerNoncurrentVersions", "MaxNoncurrentVersions"];
+const ALL: &str = "ExpiredObjectAllVersions";
+const OTHER_NAMES: [&str; 8] = ["And", "Key", "Value", "Days", "Date", "NoncurrentDays", "DaysAfterInitiation", ALL];
 
 #[derive(Debug, Default)]
 pub struct Imported {
@@ -50,9 +55,9 @@ pub struct Imported {
     pub warnings: Vec<String>,
 }
 
-pub fn convert(root: &Node, now: Timestamp) -> anyhow::Result<Imported> {
-    let mut imported = Imported::default();
-    let nodes = rule_nodes(root, &mut imported.warnings)?;
+pub fn convert(roots: Vec<Node>, now: Timestamp) -> anyhow::Result<Imported> {
+    let (mut imported, root) = (Imported::default(), configuration(roots)?);
+    let nodes = rule_nodes(&root, &mut imported.warnings)?;
     ensure!(!nodes.is_empty(), "it has no lifecycle rules");
     ensure!(nodes.len() <= MAX_RULES, "it has {} rules, over the limit of {MAX_RULES}", nodes.len());
 
@@ -64,7 +69,7 @@ pub fn convert(root: &Node, now: Timestamp) -> anyhow::Result<Imported> {
             None => format!("rule number {}", index + 1),
         };
         let mut warnings = Vec::new();
-        if let Some(mut rule) = rule(node, now, &mut warnings).with_context(|| name.clone())? {
+        for mut rule in rules(node, now, &mut warnings).with_context(|| name.clone())? {
             let hash = check(&rule).with_context(|| name.clone())?;
             if rule.id.is_empty() {
                 rule.id = format!("rule-{hash}");
@@ -77,7 +82,28 @@ pub fn convert(root: &Node, now: Timestamp) -> anyhow::Result<Imported> {
         }
         imported.warnings.extend(warnings.into_iter().map(|warning| format!("{name} {warning}")));
     }
+    ensure!(ids.len() <= MAX_RULES, "it makes {} rules, over the limit of {MAX_RULES}", ids.len());
     Ok(imported)
+}
+
+/// One configuration in S3's own spelling, whether it was given as that or as its bare rules.
+fn configuration(mut roots: Vec<Node>) -> anyhow::Result<Node> {
+    let known = [&RULES[..], &WRAPPERS, &EXTRAS, &TRANSITIONS, &RULE_MEMBERS, &CONDITIONS, &TIDY, &NEWER, &OTHER_NAMES]
+        .concat();
+    roots.iter_mut().for_each(|root| root.respell(&known));
+    let has = |root: &Node, names: &[&str]| root.children.iter().any(|child| names.contains(&child.name.as_str()));
+    if roots.iter().any(|root| has(root, &RULES) || has(root, &WRAPPERS)) {
+        ensure!(roots.len() == 1, "it holds more than one configuration; give that of one bucket");
+    } else if roots.iter().any(|root| root.children.iter().any(|child| is_of_a_rule(&child.name))) {
+        let mut root = Node::default();
+        root.add("Rules", roots)?;
+        return Ok(root);
+    }
+    Ok(roots.into_iter().next().unwrap_or_default())
+}
+
+fn is_of_a_rule(name: &str) -> bool {
+    !EXTRAS.contains(&name) && [&RULE_MEMBERS[..], &TRANSITIONS, &CONDITIONS].concat().contains(&name)
 }
 
 fn rule_nodes<'a>(node: &'a Node, warnings: &mut Vec<String>) -> anyhow::Result<Vec<&'a Node>> {
@@ -87,6 +113,8 @@ fn rule_nodes<'a>(node: &'a Node, warnings: &mut Vec<String>) -> anyhow::Result<
             name if RULES.contains(&name) => rules.extend(Some(child).filter(|rule| !is_empty_list(rule))),
             name if WRAPPERS.contains(&name) => rules.extend(rule_nodes(child, warnings)?),
             name if EXTRAS.contains(&name) => {}
+            // Passing over a condition that is indented too little would widen its rule.
+            name if is_of_a_rule(name) && name != "ID" => bail!("{name} is outside any rule"),
             name if child.children.is_empty() => warnings.push(format!("{name} is outside any rule and is ignored")),
             name => bail!("{name} is unknown; rules belong under Rules in JSON, and in Rule elements in XML"),
         }
@@ -112,12 +140,12 @@ fn check(rule: &PolicyRule) -> anyhow::Result<RuleHash> {
     Ok(policy.actions().first().map(|action| action.hash).unwrap_or_default())
 }
 
-/// `None` if it expires nothing.
-fn rule(node: &Node, now: Timestamp, warnings: &mut Vec<String>) -> anyhow::Result<Option<PolicyRule>> {
+/// None if it expires nothing, and two if it has more actions of a kind than one rule can hold.
+fn rules(node: &Node, now: Timestamp, warnings: &mut Vec<String>) -> anyhow::Result<Vec<PolicyRule>> {
     let members = node.members(&[&RULE_MEMBERS[..], &TRANSITIONS].concat())?;
     let status = match members.literal("Status")?.trim() {
-        "Enabled" => RuleStatus::Enabled,
-        "Disabled" => RuleStatus::Disabled,
+        word if word.eq_ignore_ascii_case("Enabled") => RuleStatus::Enabled,
+        word if word.eq_ignore_ascii_case("Disabled") => RuleStatus::Disabled,
         "" => bail!("Status is missing; it must be Enabled or Disabled"),
         other => bail!("Status is {other:?}; it must be Enabled or Disabled"),
     };
@@ -125,7 +153,7 @@ fn rule(node: &Node, now: Timestamp, warnings: &mut Vec<String>) -> anyhow::Resu
         Some(action) => number(action.members(&[days])?, &[days]),
         None => Ok(None),
     };
-    let rule = PolicyRule {
+    let mut rule = PolicyRule {
         id: members.literal("ID")?.to_owned(),
         status,
         filter: filter(members)?,
@@ -140,17 +168,44 @@ fn rule(node: &Node, now: Timestamp, warnings: &mut Vec<String>) -> anyhow::Resu
         delete_marker_expiration: days_of("DelMarkerExpiration", "Days")?
             .map(|days| MarkerExpiration { days: Some(days), after: None }),
     };
+    let second = members.one(&["AllVersionsExpiration"])?.map(|node| add_all_versions(&mut rule, node)).transpose()?;
 
     if !members.all(&TRANSITIONS).into_iter().all(Node::is_zero) {
         warnings.push("has a transition, which is not imported and stays with the store".to_owned());
     }
     if !rule.has_action() {
         warnings.push("expires nothing, and is left out".to_owned());
-        return Ok(None);
+        return Ok(Vec::new());
     }
     warnings.extend(null_conditions(node).iter().map(|name| format!("has null for {name}, which sets no condition")));
     warnings.extend(cautions(&rule, now));
-    Ok(Some(rule))
+    Ok([rule].into_iter().chain(second.flatten()).collect())
+}
+
+/// MinIO's newer name for `ExpiredObjectAllVersions` and, with `DeleteMarker`, for `DelMarkerExpiration`.
+/// If the rule has that action already, this one gets a rule of its own.
+fn add_all_versions(rule: &mut PolicyRule, node: &Node) -> anyhow::Result<Option<PolicyRule>> {
+    let members = node.members(&["Days", "DeleteMarker"])?;
+    let (days @ Some(_), of_markers) = (number(members, &["Days"])?, flag(members, &["DeleteMarker"])?.is_some())
+    else {
+        return Ok(None);
+    };
+    let is_taken = if of_markers { rule.delete_marker_expiration.is_some() } else { rule.expiration.is_some() };
+    let mut second = is_taken.then(|| PolicyRule {
+        id: if rule.id.is_empty() { String::new() } else { format!("{}-all-versions", rule.id) },
+        expiration: None,
+        noncurrent_version_expiration: None,
+        abort_incomplete_multipart_upload: None,
+        delete_marker_expiration: None,
+        ..rule.clone()
+    });
+    let holder = second.as_mut().unwrap_or(rule);
+    if of_markers {
+        holder.delete_marker_expiration = Some(MarkerExpiration { days, after: None });
+    } else {
+        holder.expiration = Some(Expiration { days, all_versions: Some(true), ..Expiration::default() });
+    }
+    Ok(second)
 }
 
 /// A template whose variable was unset leaves these. Go writes null for an empty list of tags, so that one is no sign.
@@ -231,8 +286,6 @@ fn narrow(filter: &mut RuleFilter, condition: &Node) -> anyhow::Result<()> {
 }
 
 fn expiration(node: &Node) -> anyhow::Result<Option<Expiration>> {
-    const TIDY: [&str; 2] = ["ExpiredObjectDeleteMarker", "DeleteMarker"];
-    const ALL: &str = "ExpiredObjectAllVersions";
     let members = node.members(&["Days", "Date", TIDY[0], TIDY[1], ALL])?;
     let expiration = Expiration {
         days: number(members, &["Days"])?,
@@ -245,7 +298,6 @@ fn expiration(node: &Node) -> anyhow::Result<Option<Expiration>> {
 }
 
 fn noncurrent(node: &Node) -> anyhow::Result<Option<NoncurrentExpiration>> {
-    const NEWER: [&str; 2] = ["NewerNoncurrentVersions", "MaxNoncurrentVersions"];
     let members = node.members(&["NoncurrentDays", NEWER[0], NEWER[1]])?;
     let action = NoncurrentExpiration {
         noncurrent_days: number(members, &["NoncurrentDays"])?,
@@ -260,7 +312,7 @@ fn number(members: Members, names: &[&str]) -> anyhow::Result<Option<i32>> {
 }
 
 fn whole_number<T: FromStr>(node: &Node) -> anyhow::Result<T> {
-    let text = node.literal()?.trim();
+    let text = node.number()?;
     let number = text.parse().ok().filter(|_| !text.starts_with('-'));
     number.with_context(|| format!("{} is {text:?}, which is not a whole number in range", node.name))
 }
@@ -268,7 +320,7 @@ fn whole_number<T: FromStr>(node: &Node) -> anyhow::Result<T> {
 fn flag(members: Members, names: &[&str]) -> anyhow::Result<Option<bool>> {
     let Some(node) = members.set(names)? else { return Ok(None) };
     let text = node.literal()?.trim();
-    ensure!(matches!(text, "true" | "1"), "{} is {text:?}; it must be true or false", node.name);
+    ensure!(text == "1" || text.eq_ignore_ascii_case("true"), "{} is {text:?}; it must be true or false", node.name);
     Ok(Some(true))
 }
 

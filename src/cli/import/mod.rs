@@ -4,6 +4,7 @@ mod convert;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod yaml;
 
 use std::path::PathBuf;
 
@@ -26,7 +27,7 @@ const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// S3 XML, AWS CLI JSON or mc JSON, up to 4 MiB; `-` is standard input
+    /// S3 XML, or the JSON or YAML of the AWS CLI or mc, up to 4 MiB; `-` is standard input
     #[arg(default_value = "-")]
     file: PathBuf,
     /// Read the configuration from the bucket itself
@@ -64,7 +65,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     } else {
         (input::name(&args.file), input::read(&args.file)?)
     };
-    let imported = tree::parse(&text).and_then(|root| convert::convert(&root, Timestamp::now()));
+    let imported = tree::parse(&text).and_then(|root| convert::convert(root, Timestamp::now()));
     let imported = imported.with_context(|| source.clone())?;
     imported.warnings.iter().for_each(output::warn);
     ensure!(!imported.rules.is_empty(), "{source}: none of its rules expires anything");

@@ -9,11 +9,10 @@ use crate::api::policy::PolicyRule;
 use crate::lifecycle::tests::{spec, time};
 
 const DAY: &str = r#""Expiration": {"Days": 1}"#;
+const YAML_RULE: &str = "Rules:\n- ID: r\n  Status: Enabled\n  Expiration:\n    Days: 1\n";
 
 fn import(text: &str) -> Result<Imported, String> {
-    tree::parse(text)
-        .and_then(|root| convert(&root, time("2027-01-15T12:00:00Z")))
-        .map_err(|error| format!("{error:#}"))
+    tree::parse(text).and_then(|root| convert(root, time("2027-01-15T12:00:00Z"))).map_err(|error| format!("{error:#}"))
 }
 
 fn json_rule(members: &str) -> String {
@@ -47,6 +46,22 @@ fn every_format_gives_the_same_rules() {
         "Tags": [{"Key": "k", "Value": "v"}, {"Key": "l"}], "ObjectSizeGreaterThan": 0, "ObjectSizeLessThan": 9}},
         "Expiration": {"Days": 3, "ExpiredObjectAllVersions": true},
         "NoncurrentVersionExpiration": {"NoncurrentDays": "2", "NewerNoncurrentVersions": 4}}]"#;
+    let yaml = "Rules:
+- Expiration: {Days: 3, ExpiredObjectAllVersions: True}
+  Filter:
+    And:
+      ObjectSizeGreaterThan: 0
+      ObjectSizeLessThan: 9
+      Prefix: a&b/
+      Tags:
+      - Key: k
+        Value: v
+      - {Key: l, Value: ''}
+  ID: r
+  NoncurrentVersionExpiration:
+    NewerNoncurrentVersions: 4
+    NoncurrentDays: 2.0
+  Status: Enabled";
     const NAMESPACE: &str = "http://s3.amazonaws.com/doc/2006-03-01/";
     for text in [
         format!("<LifecycleConfiguration>{xml}</LifecycleConfiguration>"),
@@ -55,6 +70,14 @@ fn every_format_gives_the_same_rules() {
         ),
         format!("<s3:LifecycleConfiguration xmlns:s3=\"{NAMESPACE}\">{xml}</s3:LifecycleConfiguration>"),
         format!("{{{json}}}"),
+        json.trim_start_matches(r#""Rules":"#).to_owned(),
+        json.trim_start_matches(r#""Rules": ["#).trim_end_matches(']').to_owned(),
+        format!("{{{}}}", json.to_lowercase()),
+        format!("{{{}}}", json.replace("ID", "Id").replace("NoncurrentDays", "noncurrent_days")),
+        format!("{{{}}}", json.replace(": 3", ": 3.0").replace(": 0", ": 0.0").replace(r#""2""#, r#""2.0""#)),
+        yaml.to_owned(),
+        format!("---\n# note\n{}", yaml.trim_start_matches("Rules:").replace('\n', "\r\n")),
+        format!("- {}", yaml.replace('\n', "\n  ")),
         format!(r#"{{"TransitionDefaultMinimumObjectSize": "all_storage_classes_128K", {json}}}"#),
         format!(
             r#"{{"status": "success", "target": "m/b", "config": {{{json}}}, "updatedAt": "2027-01-01T00:00:00Z"}}"#
@@ -63,6 +86,28 @@ fn every_format_gives_the_same_rules() {
         let imported = import(&text).unwrap();
         assert_eq!((imported.rules, imported.warnings), (expected.clone(), vec![]), "{text}");
     }
+}
+
+#[test]
+fn yaml_text_keeps_its_spelling_and_aliases_are_followed() {
+    for word in ["007", "1.10", "no", "0x1F", "2027-01-01", "1e3"] {
+        let text = format!("{YAML_RULE}  Prefix: &word {word}\n  Filter: {{Tag: {{Key: *word, Value: *word}}}}");
+        let expected = format!("filter: {{prefix: '{word}', tags: {{'{word}': '{word}'}}}}, expiration: {{days: 1}}");
+        assert_eq!(import(&text).unwrap().rules, rules(&expected));
+    }
+}
+
+#[test]
+fn all_versions_expiration_is_the_action_that_it_stands_for() {
+    let import = |members| import(&json_rule(&format!(r#""Prefix": "a", {members}"#))).unwrap().rules;
+    let purge = r#""AllVersionsExpiration": {"Days": 9, "DeleteMarker": false}"#;
+    let all = rules("filter: {prefix: a}, expiration: {days: 9, allVersions: true}");
+    assert_eq!(import(purge.to_owned()), all);
+    assert_eq!(import(purge.replace("false", "true")), rules("filter: {prefix: a}, deleteMarkerExpiration: {days: 9}"));
+    let daily = import(DAY.to_owned());
+    assert_eq!(import(format!("{DAY}, {}", purge.replace('9', "0"))), daily);
+    let second = PolicyRule { id: "r-all-versions".into(), ..all[0].clone() };
+    assert_eq!(import(format!("{DAY}, {purge}")), [daily[0].clone(), second]);
 }
 
 #[test]
@@ -184,7 +229,11 @@ fn an_odd_prefix_is_kept_with_a_warning() {
 fn rejects_what_it_cannot_import_exactly_and_names_the_rule() {
     for (text, cause) in [
         (xml_rule("<Filter><Suffix>.log</Suffix></Filter>"), "Filter has an unknown element, Suffix"),
-        (xml_rule("<filter><Prefix>a</Prefix></filter>"), "unknown element, filter"),
+        (xml_rule("<Filters><Prefix>a</Prefix></Filters>"), "unknown element, Filters"),
+        (xml_rule("<Filter/><filter/>"), "has Filter twice"),
+        (json_rule(&format!(r#""Prefix": 1.10, {DAY}"#)), "Prefix must be in quotes"),
+        (json_rule(r#""Expiration": {"Days": 7.5}"#), "not a whole number"),
+        (json_rule(r#""Expiration": {"Days": "1.000"}"#), "not a whole number"),
         (xml_rule("<Filter>logs/</Filter>"), "Filter holds the text"),
         (xml_rule("<Prefix><a/></Prefix>"), "Prefix must be text"),
         (xml_rule("<Prefix>a</Prefix><Prefix>b</Prefix>"), "both its prefixes"),
@@ -192,7 +241,7 @@ fn rejects_what_it_cannot_import_exactly_and_names_the_rule() {
         (xml_rule("<Filter><Tag><Value>v</Value></Tag></Filter>"), "no Key"),
         (xml_rule("<Filter><Tag><Key>k</Key></Tag><Tag><Key>k</Key><Value>v</Value></Tag></Filter>"), "with both"),
         (xml_rule("<Filter><ObjectSizeGreaterThan/></Filter>"), "not a whole number"),
-        (xml_rule("").replace("Enabled", "enabled"), "Enabled or Disabled"),
+        (xml_rule("").replace("Enabled", "on"), "Enabled or Disabled"),
         (json_rule(&format!(r#""Prefix": [], {DAY}"#)), "Prefix must be text"),
         (json_rule(r#""Expiration": {"Days": -1}"#), "not a whole number"),
         (json_rule(r#""Expiration": {"Days": 1, "Date": "2027-02-01"}"#), "expiration: set exactly one"),
@@ -216,10 +265,18 @@ fn rejects_a_broken_document() {
         ("<a>".repeat(100_000), "nested"),
         (r#"{"a":"#.repeat(100_000), "recursion limit"),
         ("<Error><Code>AccessDenied</Code></Error>".to_owned(), "root element is Error"),
-        (json_rule(&format!(r#""Prefix": 1.10, {DAY}"#)), "whole number or quoted text"),
         (r#"{"Rules": []}"#.to_owned(), "no lifecycle rules"),
-        (r#"{"rule": [{"action": {}}]}"#.to_owned(), "rule is unknown"),
-        ("Rules:\n- ID: a".to_owned(), "neither XML nor a JSON object"),
+        (r#"{"rule": [{"action": {}}]}"#.to_owned(), "unknown element, action"),
+        ("RULES\tlogs\tEnabled\nEXPIRATION\t30".to_owned(), "not a configuration in XML, JSON or YAML"),
+        ("Rules:\n- ID: a\n  Status: 'Enabled".to_owned(), "as YAML at line 3"),
+        (format!("{YAML_RULE}Prefix: a/"), "Prefix is outside any rule"),
+        (format!("{YAML_RULE}  Prefix: !Ref Folder"), "the tag !Ref"),
+        (format!("{YAML_RULE}---\n{YAML_RULE}"), "more than one configuration"),
+        ("- ".repeat(100), "nested"),
+        (
+            (1..40).fold("a: &n0 x".to_owned(), |text, n| format!("{text}\nb: &n{n} [*n{0}, *n{0}]", n - 1)),
+            "repeat too much",
+        ),
     ] {
         let error = import(&text).unwrap_err();
         assert!(error.contains(cause), "{error}");

@@ -1,4 +1,4 @@
-//! Takes a lifecycle configuration as XML or JSON, and gives one tree for both.
+//! Takes a lifecycle configuration as XML, JSON or YAML, and gives one tree for all three.
 //!
 //! A name that occurs twice stays twice: keeping only the last, as most parsers do, could widen a filter.
 
@@ -10,7 +10,8 @@ use quick_xml::events::Event;
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
 /// A configuration is six deep.
-const MAX_DEPTH: usize = 16;
+pub const MAX_DEPTH: usize = 16;
+const MAX_NAME_BYTES: usize = 128;
 
 /// An XML element or a JSON member. A JSON list is one node for each item, and null is no node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,23 +19,26 @@ pub struct Node {
     pub name: String,
     /// `None` for a JSON object or an empty list.
     pub text: Option<String>,
+    /// It is a JSON number with a point or an exponent, whose spelling is lost.
+    pub is_float: bool,
     pub children: Vec<Node>,
     /// The names of the members that are null.
     pub nulls: Vec<String>,
 }
 
-pub fn parse(text: &str) -> anyhow::Result<Node> {
-    match text.trim_start().chars().next() {
-        Some('<') => xml(text),
-        Some('{') => {
-            let Nodes(mut nodes) = serde_json::from_str(text).context("cannot read it as JSON")?;
-            Ok(nodes.pop().unwrap_or_default())
-        }
-        _ => bail!(
-            "it is neither XML nor a JSON object; give the output of `aws s3api get-bucket-lifecycle-configuration \
-             --output json` or of `mc ilm rule export`"
-        ),
-    }
+/// The root, or each item if the root is a list.
+pub fn parse(text: &str) -> anyhow::Result<Vec<Node>> {
+    let nodes = match text.trim_start().chars().next() {
+        Some('<') => vec![xml(text)?],
+        Some('{' | '[') => serde_json::from_str::<Nodes>(text).context("cannot read it as JSON")?.0,
+        _ => super::yaml::parse(text)?,
+    };
+    ensure!(
+        nodes.iter().all(|node| node.text.is_none() || !node.children.is_empty() || !node.name.is_empty()),
+        "it is not a configuration in XML, JSON or YAML; give the output of `aws s3api \
+         get-bucket-lifecycle-configuration --output json` or of `mc ilm rule export`"
+    );
+    Ok(nodes)
 }
 
 fn xml(text: &str) -> anyhow::Result<Node> {
@@ -45,7 +49,7 @@ fn xml(text: &str) -> anyhow::Result<Node> {
         format!("it is not valid XML at line {}", read.filter(|byte| *byte == b'\n').count() + 1)
     })?;
     ensure!(
-        root.name.ends_with("LifecycleConfiguration"),
+        root.name.to_ascii_lowercase().ends_with("lifecycleconfiguration"),
         "the root element is {}, not LifecycleConfiguration",
         root.name
     );
@@ -93,7 +97,7 @@ struct Nodes(Vec<Node>);
 
 impl Nodes {
     fn scalar<E>(value: impl ToString) -> Result<Self, E> {
-        Ok(Self(vec![Node { text: Some(value.to_string()), ..Node::default() }]))
+        Ok(Self(vec![Node::scalar(value)]))
     }
 }
 
@@ -106,9 +110,8 @@ impl<'de> Deserialize<'de> for Nodes {
 impl<'de> Visitor<'de> for Nodes {
     type Value = Self;
 
-    /// Fractions are refused: an unquoted prefix `1.10` would come out as the wider `1.1`.
     fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("a whole number or quoted text")
+        out.write_str("a JSON value")
     }
 
     fn visit_unit<E: de::Error>(self) -> Result<Self, E> {
@@ -127,6 +130,10 @@ impl<'de> Visitor<'de> for Nodes {
         Self::scalar(value)
     }
 
+    fn visit_f64<E: de::Error>(self, value: f64) -> Result<Self, E> {
+        Ok(Self(vec![Node { is_float: true, ..Node::scalar(value) }]))
+    }
+
     fn visit_str<E: de::Error>(self, value: &str) -> Result<Self, E> {
         Self::scalar(value)
     }
@@ -135,30 +142,51 @@ impl<'de> Visitor<'de> for Nodes {
         while let Some(Self(nodes)) = items.next_element()? {
             self.0.extend(nodes);
         }
-        if self.0.is_empty() {
-            self.0.push(Node::default());
-        }
-        Ok(self)
+        Ok(Self(Node::list(self.0)))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Self, A::Error> {
-        const MAX_NAME_BYTES: usize = 128;
         let mut object = Node::default();
         while let Some((name, Self(nodes))) = members.next_entry::<String, Self>()? {
-            // The name is repeated for each item of a list.
-            if name.len() > MAX_NAME_BYTES {
-                return Err(de::Error::custom(format_args!("a name is over {MAX_NAME_BYTES} bytes long")));
-            }
-            if nodes.is_empty() {
-                object.nulls.push(name.clone());
-            }
-            object.children.extend(nodes.into_iter().map(|node| Node { name: name.clone(), ..node }));
+            object.add(&name, nodes).map_err(de::Error::custom)?;
         }
         Ok(Self(vec![object]))
     }
 }
 
 impl Node {
+    pub fn scalar(value: impl ToString) -> Self {
+        Self { text: Some(value.to_string()), ..Self::default() }
+    }
+
+    /// An empty list is one empty node, which tells it from null.
+    pub fn list(items: Vec<Self>) -> Vec<Self> {
+        if items.is_empty() { vec![Self::default()] } else { items }
+    }
+
+    /// Adds a member, which is null if it has no nodes.
+    pub fn add(&mut self, name: &str, nodes: Vec<Self>) -> anyhow::Result<()> {
+        // The name is repeated for each item of a list.
+        ensure!(name.len() <= MAX_NAME_BYTES, "a name is over {MAX_NAME_BYTES} bytes long");
+        if nodes.is_empty() {
+            self.nulls.push(name.to_owned());
+        }
+        self.children.extend(nodes.into_iter().map(|node| Self { name: name.to_owned(), ..node }));
+        Ok(())
+    }
+
+    /// Gives each name below this node the spelling that it has in `known`, from any case and any word separator.
+    pub fn respell(&mut self, known: &[&str]) {
+        let letters = |name: &str| name.replace(['_', '-', ' '], "");
+        for name in self.nulls.iter_mut().chain(self.children.iter_mut().map(|child| &mut child.name)) {
+            let plain = letters(name);
+            if let Some(known) = known.iter().find(|known| known.eq_ignore_ascii_case(&plain)) {
+                *name = (*known).to_owned();
+            }
+        }
+        self.children.iter_mut().for_each(|child| child.respell(known));
+    }
+
     /// The members of an element that has no text of its own, all of which must be known.
     pub fn members(&self, known: &[&str]) -> anyhow::Result<Members<'_>> {
         let text = self.text.as_deref().unwrap_or_default().trim();
@@ -172,13 +200,25 @@ impl Node {
 
     /// Exactly as written, spaces included.
     pub fn literal(&self) -> anyhow::Result<&str> {
+        // An unquoted prefix `1.10` would come out as the wider `1.1`.
+        ensure!(!self.is_float, "{} must be in quotes", self.name);
+        self.value()
+    }
+
+    /// Without the empty fraction of `7.0`. `7.000` stays as it is, since that is also how some write 7,000.
+    pub fn number(&self) -> anyhow::Result<&str> {
+        let text = self.value()?.trim();
+        Ok([".0", ".00"].iter().find_map(|fraction| text.strip_suffix(fraction)).unwrap_or(text))
+    }
+
+    fn value(&self) -> anyhow::Result<&str> {
         self.text.as_deref().filter(|_| self.children.is_empty()).with_context(|| format!("{} must be text", self.name))
     }
 
     /// Whether it holds only what Go writes for fields that are not set.
     pub fn is_zero(&self) -> bool {
-        let text = self.text.as_deref().unwrap_or_default().trim();
-        (matches!(text, "" | "0" | "false") || text.starts_with("0001-01-01"))
+        let text = self.text.as_deref().unwrap_or_default().trim().to_ascii_lowercase();
+        (matches!(&*text, "" | "0" | "0.0" | "false") || text.starts_with("0001-01-01"))
             && self.children.iter().all(Self::is_zero)
     }
 }
