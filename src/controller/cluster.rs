@@ -131,6 +131,10 @@ impl Cluster {
         Self { account: Some(Arc::new(account)), ..self }
     }
 
+    pub fn client(&self) -> Client {
+        self.client.clone()
+    }
+
     pub fn api<K: Kind>(&self, namespace: &str) -> Api<K> {
         Api::namespaced(self.client.clone(), namespace)
     }
