@@ -89,6 +89,21 @@ def test_prometheus_answers_every_dashboard_query_and_fires_alerts(
     prometheus.wait("sum(sluice_buckets_held)", [5])
     assert prometheus.api("label/rule/values") == ['a "quoted"\\rule', "rule"]
 
+    forbidding = start_proxy(minio)
+    forbidding.on(bucket=counted.name).fail(403, "AccessDenied")
+    locked_out = ns.policy(ns.pool(forbidding), counted, rule(expiration=SOON))
+    moved = minio.bucket(versioned=True)
+    ns.move(pool, ns.pool(minio2), [moved], name="done", stage="Drain", catchUpInterval="1s").wait_phase("Complete")
+    moved.put("forgotten")
+    for alert, name in [
+        ("SluiceResourceStalled", locked_out.name),
+        ("SluiceResourceWaiting", "failing"),
+        ("SluiceResourceNotReady", "failing"),
+        ("SluiceLateWrites", "done"),
+    ]:
+        prometheus.wait(f'ALERTS{{alertname="{alert}", name="{name}"}}', [1])
+    prometheus.wait('ALERTS{alertname=~"SluiceResource.*", name=~"paused|expiring|moving"}', [])
+
     for panel in json.loads(rendered["ConfigMap"]["data"]["sluice.json"])["panels"]:
         for target in panel.get("targets", []):
             query = target["expr"].replace("$namespace", ns.name).replace("$__rate_interval", "1m")

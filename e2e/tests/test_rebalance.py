@@ -38,9 +38,10 @@ def test_the_plan_is_fixed_and_its_moves_follow_the_stage_until_a_person_takes_t
     buckets = fill(old, reports=48, media=20, logs=12, small=2) | fill(new, other=10)
     ns.pool(old, "old", capacity="100Ki")
     ns.pool(new, "new", capacity="100Ki")
+    old.mc("anonymous", "set", "download", "store/media")
     rebalance = rebalance_of(ns, excludeBuckets=["reports"])
 
-    rebalance.wait_condition("Ready", "True", "Planned")
+    assert rebalance.wait_condition("Ready", "True", "Planned")["message"].endswith("accepted there: even-out-media.")
     status = rebalance.status
     assert status["pools"] == [
         {"name": "old", "usedBytes": 82 * 1024, "usedPercent": 82, "plannedPercent": 50},
@@ -61,7 +62,7 @@ def test_the_plan_is_fixed_and_its_moves_follow_the_stage_until_a_person_takes_t
     assert [move.status["phase"] for move in (media, logs)] == ["InSync", "InSync"]
 
     written = buckets["media"].shapes()
-    media.patch(stage="Cutover", settleTime="1s")
+    media.patch(stage="Cutover", settleTime="1s", bucketConfig=["Tags", "Policy"])
     rebalance.patch(stage="Plan")
     rebalance.wait_condition("Ready")
     assert (media.spec["stage"], logs.spec["stage"]) == ("Cutover", "Plan")

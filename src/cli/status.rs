@@ -159,6 +159,9 @@ fn summary(resource: DynamicObject, columns: &[Column]) -> Value {
             )
             .into()
         }
+        _ if status["findings"].as_array().into_iter().flatten().any(|finding| finding["stops"].is_string()) => {
+            ready["message"].clone()
+        }
         _ => Value::Null,
     };
     data["lateWrites"] = late.iter().map(|(_, count)| count).sum::<i64>().into();

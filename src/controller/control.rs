@@ -26,6 +26,9 @@ use crate::api::pool::StoragePool;
 use crate::audit::Source;
 use crate::tasks::control::{Context, Control, ControlError, Fence, Turn};
 
+/// What all policies together may remember of the keys that fall due next, at a few hundred bytes each.
+const REMEMBERED_KEYS: usize = 250_000;
+
 /// Each blocker's resourceVersion, by name.
 type Versions = BTreeMap<String, Option<String>>;
 
@@ -220,5 +223,9 @@ impl Control for LiveControl {
 
     async fn admit(&self) -> Option<Turn> {
         Some(self.queue.turn().await)
+    }
+
+    fn room_for_keys(&self) -> usize {
+        (REMEMBERED_KEYS / self.operator.caches.policies.borrow().len().max(1)).max(1)
     }
 }

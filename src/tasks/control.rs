@@ -60,6 +60,11 @@ pub trait Control: Send + Sync {
     async fn admit(&self) -> Option<Turn> {
         None
     }
+
+    /// How many keys the task may keep in a list between turns. It is less, the more policies there are.
+    fn room_for_keys(&self) -> usize {
+        usize::MAX
+    }
 }
 
 /// How the work stands. The controller turns it into conditions and Events.

@@ -22,6 +22,8 @@ struct Standing {
     planned: PlannedMove,
     next: Next,
     started: bool,
+    /// A finding that nobody has accepted will stop one of its stages.
+    will_stop: bool,
     state: State,
     reason: String,
 }
@@ -55,6 +57,7 @@ fn standing(rebalance: &PoolRebalance, planned: &PlannedMove, seen: Option<&Seen
         planned: planned.clone(),
         next: Next::Nothing,
         started: stage > Stage::Plan,
+        will_stop: false,
         state: State::Reconciling,
         reason: "Pending".into(),
     };
@@ -72,7 +75,9 @@ fn standing(rebalance: &PoolRebalance, planned: &PlannedMove, seen: Option<&Seen
                 health.map_or((pending.state, pending.reason), |health| (health.state, health.reason));
             let phase = owned.status.as_ref().map(|status| status.phase).unwrap_or_default();
             let started = if next == Next::SetStage { pending.started } else { owned.spec.stage > Stage::Plan };
-            Standing { planned: PlannedMove { phase, ..pending.planned }, next, started, state, reason }
+            let mut findings = owned.status.iter().flat_map(|status| &status.findings);
+            let will_stop = findings.any(|one| one.stops.is_some() && !owned.spec.accepts(one.name, &one.bucket));
+            Standing { planned: PlannedMove { phase, ..pending.planned }, next, started, will_stop, state, reason }
         }
         Some(Ok(_)) => Standing { state: State::Stalled, reason: "NotOwned".into(), ..pending },
         Some(Err(_)) => Standing { state: State::Stalled, reason: INVALID_RESOURCE.into(), ..pending },
@@ -158,7 +163,14 @@ impl Follow {
     fn sum_up(&self, within_tolerance: bool) -> (RebalancePhase, Health) {
         let shortfall =
             if within_tolerance { "" } else { " No choice of whole buckets was found that reaches the tolerance." };
-        let ready = |reason, message: &str| Health::new(State::Ready, reason, format!("{message}{shortfall}"));
+        let stopped: Vec<_> =
+            self.moves.iter().filter(|one| one.will_stop).map(|one| &*one.planned.decommission).collect();
+        let findings = match stopped.join(", ") {
+            names if names.is_empty() => names,
+            names => format!(" Findings will stop these moves until they are fixed or accepted there: {names}."),
+        };
+        let ready =
+            |reason, message: &str| Health::new(State::Ready, reason, format!("{message}{shortfall}{findings}"));
         let complete = self.moves.iter().filter(|one| one.planned.phase == MovePhase::Complete).count();
         let tally = format!("{complete} of {} moves are Complete.", self.moves.len());
         if self.moves.is_empty() {
