@@ -28,7 +28,7 @@ use jiff::Timestamp;
 
 pub use self::changes::{Change, ChangeKind, ChangeLog, LogItem};
 pub use self::error::{ErrorKind, StoreError};
-pub use self::flavor::MAX_BUNDLED_BYTES;
+pub use self::flavor::{MAX_BUNDLED_BYTES, in_reserved_folder};
 pub use self::limiter::{Limiter, Limits};
 pub use self::types::*;
 use crate::halt::Halt;
