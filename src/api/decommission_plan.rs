@@ -35,6 +35,8 @@ pub enum FindingName {
     KeysRewritten,
     KeysNotSupported,
     CustomerKeyEncryption,
+    DoubtfulKeys,
+    ArchivedVersions,
     FolderMetadata,
     EmptyMetadata,
     ReservedMetadata,
@@ -57,15 +59,19 @@ impl FindingName {
             self,
             EncryptionNotSupported
                 | UnlistableOnTarget
-                | KeysNotSupported
-                | CustomerKeyEncryption
                 | FolderMetadata
                 | EmptyMetadata
                 | ReservedMetadata
                 | MetadataTooLarge
                 | TagsNotSupported
                 | RedirectNotSupported
-        )
+        ) || !self.can_be_accepted()
+    }
+
+    /// False where no copy can be made at all: the keys are fixed on the source, or quarantined.
+    pub fn can_be_accepted(self) -> bool {
+        use FindingName::*;
+        !matches!(self, KeysNotSupported | CustomerKeyEncryption | DoubtfulKeys | ArchivedVersions)
     }
 }
 
@@ -80,6 +86,13 @@ pub struct Finding {
     /// The stage that it stops until it is fixed or accepted. Absent, it only informs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stops: Option<Stage>,
+}
+
+impl Finding {
+    /// Whether it keeps this stage from beginning at all.
+    pub fn bars(&self, stage: Stage) -> bool {
+        self.stops == Some(stage) && !self.name.is_of_keys()
+    }
 }
 
 /// Counts are of versions; markers are moved and not counted.
@@ -100,4 +113,41 @@ pub struct PlanCounts {
     pub unversioned_keys: i64,
     /// Unfinished uploads on the source.
     pub uploads: i64,
+    /// How many versions each finding is about.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub affected: Vec<Affected>,
+    /// Versions to copy whose metadata, tags and encryption Plan did not see.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub unread_versions: i64,
+    /// Versions that were asked for their checksums and ACLs.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub sampled_versions: i64,
+}
+
+fn is_zero(count: &i64) -> bool {
+    *count == 0
+}
+
+impl PlanCounts {
+    /// The count for this finding, which begins at zero.
+    pub fn affected_by(&mut self, name: FindingName) -> &mut Affected {
+        let at = self.affected.binary_search_by_key(&name, |affected| affected.name).unwrap_or_else(|at| {
+            self.affected.insert(at, Affected { name, versions: 0, bytes: 0, examples: Vec::new() });
+            at
+        });
+        &mut self.affected[at]
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Affected {
+    /// The finding.
+    pub name: FindingName,
+    /// The versions that Plan saw it on.
+    pub versions: i64,
+    /// Their size.
+    pub bytes: i64,
+    /// The first few of their keys. A long one is cut short.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub examples: Vec<String>,
 }

@@ -10,6 +10,13 @@ const MAX_TAGS: usize = 10;
 /// MinIO unpacks a version with this metadata, and does not store it.
 const UNPACK_METADATA: &str = "snowball-auto-extract";
 const REDIRECT: &str = "x-amz-website-redirect-location";
+/// AWS classes that serve reads at once. Any other class, or a MinIO tier's name, means nothing on the target.
+const PORTABLE_CLASSES: [&str; 4] = ["STANDARD_IA", "ONEZONE_IA", "INTELLIGENT_TIERING", "GLACIER_IR"];
+
+/// Whether a copy is written in the storage class of its version.
+pub fn keeps_class(source: Flavor, target: Flavor, class: &str) -> bool {
+    (source, target) == (Flavor::Aws, Flavor::Aws) && PORTABLE_CLASSES.contains(&class)
+}
 
 /// The attributes that `target` can hold under `key`, and each kind of difference that this takes.
 /// A stamp is passed through and never counted.
@@ -37,7 +44,7 @@ pub fn fit(target: Flavor, key: &str, attributes: &Attributes) -> (Attributes, V
     if matches!(target, Flavor::MinIO | Flavor::Aws) {
         cut(FindingName::MetadataTooLarge, &|version| {
             while !metadata_fits(target, version) {
-                let longest = version.metadata.iter().max_by_key(|(name, value)| name.len() + value.len());
+                let longest = version.metadata.iter().max_by_key(|(name, value)| name.len() + value.chars().count());
                 let Some(name) = longest.map(|(name, _)| name.clone()) else { break };
                 version.metadata.remove(&name);
             }
@@ -69,7 +76,7 @@ pub fn metadata_fits(target: Flavor, attributes: &Attributes) -> bool {
         Flavor::Aws => 0,
         _ => return true,
     };
-    attributes.metadata.iter().map(|(name, value)| prefix + name.len() + value.len()).sum::<usize>()
+    attributes.metadata.iter().map(|(name, value)| prefix + name.len() + value.chars().count()).sum::<usize>()
         <= MAX_METADATA_BYTES
 }
 

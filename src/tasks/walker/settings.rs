@@ -1,9 +1,10 @@
 //! Makes the target bucket fit to take the source's histories, and carries bucket settings over.
 
-use serde_json::Value;
+mod policy;
+mod protection;
 
 use super::{Move, Stop, Task};
-use crate::api::decommission::{BucketSetting, FindingName};
+use crate::api::decommission::{BucketSetting, FindingName, Stage};
 use crate::history::Versioning;
 use crate::store::{self, Bucket, BucketConfig, ErrorKind};
 
@@ -30,9 +31,7 @@ impl Task {
 impl Move<'_> {
     /// Only before cutover: after it, the target's settings are the clients' business.
     pub(super) async fn fit_target(&mut self) -> store::Result<()> {
-        let needs_versioning =
-            self.source.versioning != Versioning::Unversioned || self.target.versioning == Versioning::Suspended;
-        if needs_versioning && self.target.versioning != Versioning::Enabled {
+        if self.source.versioning != Versioning::Unversioned && self.target.versioning != Versioning::Enabled {
             self.to().enable_versioning(&self.target).await?;
             self.target = self.to().bucket(&self.target.name).await?;
         }
@@ -53,6 +52,12 @@ impl Move<'_> {
         match left.is_empty() {
             true => self.task.forget(FindingName::BucketConfigNotCopied),
             false => self.task.note(FindingName::BucketConfigNotCopied, left.join(" ")),
+        }
+        // Defaults are for the clients' writes. Set any sooner, they would lock and encrypt the bulk of the copies.
+        let due =
+            self.task.job.spec.stage >= Stage::Cutover && self.task.tracker.read(|status| status.last_pass.is_some());
+        if self.task.carry_protections(&self.source, &self.target, due).await? {
+            self.target = self.to().bucket(&self.target.name).await?;
         }
         Ok(())
     }
@@ -75,55 +80,22 @@ impl Move<'_> {
     /// Returns false if the target has a document of its own.
     async fn copy_document(&self, setting: BucketSetting, which: BucketConfig) -> store::Result<bool> {
         let Some(mut document) = self.from().bucket_config(&self.source.name, which).await? else { return Ok(true) };
-        if which == BucketConfig::Policy
-            && let Ok(mut policy) = serde_json::from_str::<Value>(&document)
-        {
-            rename_bucket(&mut policy, &self.source.name, &self.target.name);
-            document = policy.to_string();
+        if which == BucketConfig::Policy {
+            document = self.task.policy_for_target(&document).document;
         }
+        let same =
+            |present: &str| present == document || (which == BucketConfig::Policy && policy::same(present, &document));
         let tracker = &self.task.tracker;
         let present = self.to().bucket_config(&self.target.name, which).await?;
         if !tracker.read(|status| status.copied_config.contains(&setting)) {
             if let Some(present) = present {
-                return Ok(present == document);
+                return Ok(same(&present));
             }
             tracker.update(|status| status.copied_config.push(setting));
         }
-        if present.as_ref() != Some(&document) {
+        if !present.as_deref().is_some_and(same) {
             self.to().put_bucket_config(&self.target.name, which, &document).await?;
         }
         Ok(true)
-    }
-}
-
-/// Points every ARN of the bucket `from`, or of its objects, at the bucket `to`.
-fn rename_bucket(policy: &mut Value, from: &str, to: &str) {
-    match policy {
-        Value::Array(items) => items.iter_mut().for_each(|item| rename_bucket(item, from, to)),
-        Value::Object(fields) => fields.values_mut().for_each(|field| rename_bucket(field, from, to)),
-        Value::String(text) => {
-            if let Some((service, resource)) = text.split_once(":s3:::")
-                && let Some(rest) = resource.strip_prefix(from).filter(|rest| rest.is_empty() || rest.starts_with('/'))
-            {
-                *text = format!("{service}:s3:::{to}{rest}");
-            }
-        }
-        _ => {}
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    #[test]
-    fn a_policy_follows_its_bucket_to_the_new_name_and_no_other_bucket_does() {
-        let mut policy =
-            json!({"Statement": [{"Resource": ["arn:aws:s3:::a", "arn:aws:s3:::a/a/*", "arn:aws:s3:::ab/*"]}]});
-        super::rename_bucket(&mut policy, "a", "z");
-        assert_eq!(
-            policy,
-            json!({"Statement": [{"Resource": ["arn:aws:s3:::z", "arn:aws:s3:::z/a/*", "arn:aws:s3:::ab/*"]}]})
-        );
     }
 }

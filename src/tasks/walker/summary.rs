@@ -1,14 +1,18 @@
 //! Sums the buckets of a move into its phase, progress and conditions.
 
+use std::collections::BTreeMap;
+
 use crate::api::PolicyVersion;
 use crate::api::decommission::{
-    BucketState, BucketStatus, DecommissionSpec, DecommissionStatus, FindingName, LastPass, MovePhase, PlanCounts,
-    Progress, Stage,
+    BucketState, BucketStatus, DecommissionSpec, DecommissionStatus, Finding, FindingName, LastPass, MovePhase,
+    PlanCounts, Progress, Stage,
 };
 use crate::migration::claim::{self, Claim, Side};
 use crate::tasks::control::{Health, State};
 
 const MAX_FINDINGS: usize = 100;
+/// How many buckets a message names.
+const NAMED_BUCKETS: usize = 3;
 const MAX_POLICIES: usize = 200;
 /// Handling one version costs about as much as moving this many bytes.
 const VERSION_WEIGHT: f64 = 256.0 * 1024.0;
@@ -44,6 +48,83 @@ impl BucketStatus {
     }
 }
 
+/// The bucket's findings that still stand in the way of a stage.
+pub(super) fn outstanding<'a>(
+    spec: &'a DecommissionSpec,
+    bucket: &'a BucketStatus,
+) -> impl Iterator<Item = &'a Finding> {
+    let cut_over =
+        bucket.claim.as_deref().and_then(Claim::parse).is_some_and(|claim| claim.state > claim::State::Copying);
+    bucket.findings.iter().filter(move |&&Finding { name, stops, .. }| {
+        let accepted = spec.accepts(name, &bucket.name) || bucket.accepted_findings.contains(&name);
+        let behind = match stops {
+            None => true,
+            // A pass that copied every key has met none that stops it.
+            Some(Stage::Cutover) => cut_over || (name.is_of_keys() && bucket.copied && spec.stage > Stage::Plan),
+            Some(_) => bucket.phase == MovePhase::Complete,
+        };
+        !(behind || (accepted && name.can_be_accepted()))
+    })
+}
+
+/// Names each of these findings with the stage that it stops and, if asked, its buckets.
+pub(super) fn advice<'a>(findings: impl Iterator<Item = &'a Finding>, with_buckets: bool) -> Option<String> {
+    let mut stages: BTreeMap<Stage, BTreeMap<FindingName, Vec<&str>>> = BTreeMap::new();
+    for finding in findings {
+        stages.entry(finding.stops?).or_default().entry(finding.name).or_default().push(&finding.bucket);
+    }
+    let mut text = String::new();
+    for (stage, names) in &stages {
+        let names = names.iter().map(|(name, buckets)| match with_buckets {
+            true => format!("{name:?} ({})", some_of(buckets)),
+            false => format!("{name:?}"),
+        });
+        text += &format!("{stage:?} is stopped by {}. ", names.collect::<Vec<_>>().join(", "));
+    }
+    let acceptable = stages.values().flat_map(BTreeMap::keys).all(|name| name.can_be_accepted());
+    let unless = if acceptable { "" } else { " where its message offers that" };
+    (!text.is_empty())
+        .then(|| format!("{text}Read status.findings, then fix each or list it in spec.acceptFindings{unless}."))
+}
+
+fn some_of(buckets: &[&str]) -> String {
+    match buckets.split_at_checked(NAMED_BUCKETS) {
+        Some((named, rest)) if !rest.is_empty() => format!("{} and {} more", named.join(", "), rest.len()),
+        _ => buckets.join(", "),
+    }
+}
+
+fn late_writes<'a>(buckets: impl Iterator<Item = &'a BucketStatus>) -> Option<String> {
+    let late: Vec<_> = buckets.filter(|bucket| bucket.late_writes > 0).collect();
+    let writes: i64 = late.iter().map(|bucket| bucket.late_writes).sum();
+    let names: Vec<_> = late.iter().map(|bucket| bucket.name.as_str()).collect();
+    (writes > 0).then(|| {
+        format!(
+            "The source got {writes} writes after cutover, in {}. They are not on the target; find and stop their writer.",
+            some_of(&names)
+        )
+    })
+}
+
+/// The health is one bucket's. This adds what a person must know of the others, and of the stages to come.
+fn add_warnings(health: &mut Health, phase: MovePhase, spec: &DecommissionSpec, buckets: &[BucketStatus]) {
+    let several = buckets.len() > 1;
+    let findings = buckets.iter().flat_map(|bucket| outstanding(spec, bucket));
+    if health.state == State::Ready
+        && let Some(advice) = advice(findings, several)
+    {
+        health.message = match phase {
+            MovePhase::Planned => advice,
+            _ => format!("{advice} {}", health.message),
+        };
+    }
+    match late_writes(buckets.iter()) {
+        Some(late) if phase == MovePhase::Complete => health.message = late,
+        Some(late) if several => health.message = format!("{late} {}", health.message),
+        _ => {}
+    }
+}
+
 /// Why the source bucket's policies must not run now, beyond what its claim tag says.
 pub fn holds_policies(spec: &DecommissionSpec, bucket: &BucketStatus, live: &[PolicyVersion]) -> Option<String> {
     let walk = bucket.walk.as_ref().filter(|_| spec.stage > Stage::Plan)?;
@@ -54,6 +135,7 @@ pub fn holds_policies(spec: &DecommissionSpec, bucket: &BucketStatus, live: &[Po
     }
     let cutting_over = spec.stage >= Stage::Cutover
         && bucket.last_pass.is_some()
+        && !outstanding(spec, bucket).any(|finding| finding.bars(Stage::Cutover))
         && bucket.claim.as_deref().and_then(Claim::parse).is_some_and(|claim| claim.state == claim::State::Copying);
     cutting_over.then(|| "The bucket is being cut over to another pool.".into())
 }
@@ -95,7 +177,7 @@ pub fn summarize(spec: &DecommissionSpec, generation: i64, status: &mut Decommis
     let worst = buckets.iter().min_by_key(|bucket| (bucket.state, bucket.phase));
     let caught_up = buckets.iter().all(|bucket| seen(bucket) == generation);
     let mut phase = buckets.iter().map(|bucket| bucket.phase).min().unwrap_or_default();
-    let health = match worst {
+    let mut health = match worst {
         None => Health::new(State::Reconciling, "Pending", "There is no bucket to move yet."),
         Some(_) if spec.suspend && caught_up && phase != MovePhase::Complete => {
             phase = MovePhase::Suspended;
@@ -112,6 +194,7 @@ pub fn summarize(spec: &DecommissionSpec, generation: i64, status: &mut Decommis
             Health::new(state, reason, format!("{alike} of {count} buckets; {}: {message}", bucket.name))
         }
     };
+    add_warnings(&mut health, phase, spec, buckets);
     let all = |test: &dyn Fn(&BucketStatus) -> bool, yes: [&str; 2], no: [&str; 2]| match buckets
         .iter()
         .filter(|bucket| !test(bucket))
@@ -125,13 +208,18 @@ pub fn summarize(spec: &DecommissionSpec, generation: i64, status: &mut Decommis
         ["Copied", "All that the source held at the last look is on the target."],
         ["NotCopied", "may hold something that is not on the target."],
     );
-    let drained =
-        all(&complete, ["Drained", "The source holds nothing."], ["NotDrained", "are not known to be empty."]);
+    let drained = match late_writes(buckets.iter().filter(|bucket| complete(bucket))) {
+        Some(late) => Health::new(State::Stalled, "LateWrites", late),
+        None => all(&complete, ["Drained", "The source holds nothing."], ["NotDrained", "are not known to be empty."]),
+    };
 
-    let mut findings: Vec<_> = buckets.iter().flat_map(|bucket| bucket.findings.iter().cloned()).collect();
-    findings.sort_by_key(|finding| finding.stops.is_none());
-    findings.truncate(MAX_FINDINGS);
-    status.findings = findings;
+    let mut findings = Vec::new();
+    for bucket in buckets {
+        let stopping: Vec<_> = outstanding(spec, bucket).map(|finding| finding.name).collect();
+        findings.extend(bucket.findings.iter().map(|finding| (!stopping.contains(&finding.name), finding)));
+    }
+    findings.sort_by_key(|(settled, _)| *settled);
+    status.findings = findings.into_iter().take(MAX_FINDINGS).map(|(_, finding)| finding.clone()).collect();
     status.policies = buckets.iter().flat_map(|bucket| bucket.policies.iter().cloned()).take(MAX_POLICIES).collect();
     status.plan = buckets.iter().filter_map(|bucket| bucket.plan.clone()).reduce(add_plans);
     status.last_pass = buckets.iter().filter_map(|bucket| bucket.last_pass.clone()).reduce(add_passes);
@@ -150,7 +238,7 @@ pub fn summarize(spec: &DecommissionSpec, generation: i64, status: &mut Decommis
 }
 
 fn add_plans(a: PlanCounts, b: PlanCounts) -> PlanCounts {
-    PlanCounts {
+    let mut sum = PlanCounts {
         copy_versions: a.copy_versions + b.copy_versions,
         copy_bytes: a.copy_bytes + b.copy_bytes,
         expire_versions: a.expire_versions + b.expire_versions,
@@ -158,7 +246,16 @@ fn add_plans(a: PlanCounts, b: PlanCounts) -> PlanCounts {
         retain_versions: a.retain_versions + b.retain_versions,
         unversioned_keys: a.unversioned_keys + b.unversioned_keys,
         uploads: a.uploads + b.uploads,
+        affected: Vec::new(),
+        unread_versions: a.unread_versions + b.unread_versions,
+        sampled_versions: a.sampled_versions + b.sampled_versions,
+    };
+    for affected in a.affected.iter().chain(&b.affected) {
+        let total = sum.affected_by(affected.name);
+        total.versions += affected.versions;
+        total.bytes += affected.bytes;
     }
+    sum
 }
 
 fn add_passes(a: LastPass, b: LastPass) -> LastPass {
