@@ -1,7 +1,8 @@
 """A source bucket and its target, each behind a proxy if asked, for tests of moves."""
 
+import base64
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
@@ -10,7 +11,7 @@ from .bucket import Bucket
 from .cluster import Json
 from .namespace import Namespace, Resource
 from .proxy import Proxy, Request
-from .stores import SeaweedFS, Store, unique
+from .stores import MinIO, SeaweedFS, Store, unique
 
 STAMP = "sluice-origin"
 CLAIM_TAG = "sluice.dev/move"
@@ -49,6 +50,17 @@ def findings(status: Json) -> set[str]:
     return {finding["name"] for finding in status.get("findings", [])}
 
 
+def finding(move: Resource, name: str) -> Json:
+    found: dict[str, Json] = {finding["name"]: finding for finding in move.status.get("findings", [])}
+    assert name in found
+    return found[name]
+
+
+def accepting(names: str) -> list[Json]:
+    """`acceptFindings` for these findings, with spaces between them, in every bucket."""
+    return [{"name": name, "bucket": "*"} for name in names.split()]
+
+
 def records(report: Bucket) -> list[Json]:
     bodies = [report.get(key) or b"" for key in report.keys() if key.endswith(".jsonl")]  # noqa: SIM118
     return [json.loads(line) for body in bodies for line in body.splitlines()]
@@ -75,7 +87,7 @@ class Route:
     def move(self, stage: str, accept: str = "", **spec: Any) -> Resource:
         """`accept` names findings, with spaces between them."""
         spec["buckets"] = [{"name": self.source.name, "targetName": self.target.name}]
-        spec["acceptFindings"] = [{"name": name, "bucket": "*"} for name in accept.split() + self.accepted]
+        spec["acceptFindings"] = accepting(" ".join([accept, *self.accepted]))
         defaults = {"sourcePoolRef": self.old.ref, "targetPoolRef": self.new.ref, "settleTime": "1s"}
         return self.ns.create("PoolDecommission", unique("move"), stage=stage, **(defaults | spec))
 
@@ -98,6 +110,17 @@ class Route:
 @pytest.fixture
 def route(ns: Namespace, start_proxy: Callable[[Store], Proxy]) -> Callable[..., Route]:
     return lambda source, to, proxied=False, filer=False: Route(ns, source, to, start_proxy if proxied else None, filer)
+
+
+@pytest.fixture(scope="session")
+def kms_minio() -> Iterator[MinIO]:
+    """A MinIO that can encrypt, with the KMS key `test`."""
+    store = MinIO(MINIO_KMS_SECRET_KEY="test:" + base64.b64encode(bytes(range(32))).decode())
+    try:
+        store.start()
+        yield store
+    finally:
+        store.close()
 
 
 def _stores(request: pytest.FixtureRequest) -> tuple[Store, Store]:

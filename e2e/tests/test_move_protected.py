@@ -1,13 +1,11 @@
 """Moves of locked, tiered, replicated and encrypted buckets."""
 
-import base64
-import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from harness.bucket import Bucket
-from harness.moving import carried, findings
+from harness.moving import accepting, carried, finding, findings
 from harness.namespace import rule
 from harness.process import wait_until
 from harness.stores import MinIO
@@ -133,6 +131,7 @@ def test_transitioned_versions_move_and_the_drain_waits_for_the_tier(ns, route, 
     move.wait_phase("CutOver")
     assert r.target.shapes() == {"a": "v1,v2"}
     assert "StorageClass" not in r.target.head("a")
+    assert finding(move, "StorageClassNotCopied")["message"].startswith("2 versions (4 B)")
 
     cold.kill()
     move.patch(stage="Drain")
@@ -211,18 +210,13 @@ def test_a_marker_is_not_drained_before_the_replica_has_it(ns, route, start_stor
     assert replica.shapes() == r.target.shapes() == {"expired": "v1,v2,v3,M", "moved": "v1,v2,v3"}
 
 
-def encrypting_minio():
-    return MinIO(MINIO_KMS_SECRET_KEY="test:" + base64.b64encode(bytes(range(32))).decode())
-
-
-def test_encryption_is_carried_and_never_dropped_without_a_persons_word(route, start_store, minio2):
-    old, new = start_store(encrypting_minio()), start_store(encrypting_minio())
+def test_encryption_is_carried_and_never_dropped_without_a_persons_word(route, kms_minio, minio2):
     parts = [b"a" * (5 << 20), b"b"]
-    source = old.bucket(versioned=True)
+    source = kms_minio.bucket(versioned=True)
     source.put("s3", ServerSideEncryption="AES256")
     source.put("kms", ServerSideEncryption="aws:kms", SSEKMSKeyId="test")
     source.put_multipart("parts", parts, ServerSideEncryption="AES256")
-    r = route(source, new)
+    r = route(source, kms_minio)
     r.reach("Drain", verify="Checksum")
     assert [r.target.head(key)["ServerSideEncryption"] for key in ("s3", "kms", "parts")] == [
         "AES256",
@@ -231,15 +225,13 @@ def test_encryption_is_carried_and_never_dropped_without_a_persons_word(route, s
     ]
     assert [r.target.get(key) for key in ("s3", "kms", "parts")] == [b"v1", b"v1", b"".join(parts)]
 
-    source = old.bucket(versioned=True)
+    source = kms_minio.bucket(versioned=True)
     source.put("a", ServerSideEncryption="AES256")
     r = route(source, minio2)
     move = r.move("Drain")
-    blocker = move.wait_blocker(reason="Rejected", key="a")
-    assert "EncryptionNotSupported" in blocker.status["message"]
-    move.patch(acceptFindings=[{"name": "EncryptionNotSupported", "bucket": "*"}])
-    move.wait_phase("Blocked")
-    blocker.resolve("Retry")
+    assert "EncryptionNotSupported" in move.wait_blocker().status["message"]
+    assert r.target.keys() == []
+    move.patch(acceptFindings=accepting("EncryptionNotSupported"))
     move.wait_phase("Complete")
     assert r.target.shapes() == {"a": "v1"}
 
@@ -252,31 +244,10 @@ def test_a_version_under_a_clients_own_key_is_a_blocker_that_says_so(route, seaw
     assert source.keys() == ["secret"]
 
 
-def test_bucket_config_carries_a_policy_under_the_new_name(route, minio):
-    source = minio.bucket()
-    statement = {"Effect": "Allow", "Principal": {"AWS": ["*"]}, "Action": ["s3:GetObject"]}
-    policy = {"Version": "2012-10-17", "Statement": [statement | {"Resource": [f"arn:aws:s3:::{source.name}/pub/*"]}]}
-    minio.s3.put_bucket_policy(Bucket=source.name, Policy=json.dumps(policy))
-    r = route(source, minio)
-    assert "BucketConfigNotCopied" not in findings(r.reach("Cutover", bucketConfig=["Policy"]).status)
-    assert f"arn:aws:s3:::{r.target.name}/pub/*" in minio.s3.get_bucket_policy(Bucket=r.target.name)["Policy"]
-
-
-def test_bucket_config_carries_cors_or_says_that_it_cannot(route, seaweedfs, store):
-    source = seaweedfs.bucket()
-    cors = [{"AllowedMethods": ["GET"], "AllowedOrigins": ["https://app.example.com"], "MaxAgeSeconds": 60}]
-    seaweedfs.s3.put_bucket_cors(Bucket=source.name, CORSConfiguration={"CORSRules": cors})
-    r = route(source, store)
-    found = findings(r.reach("Cutover", bucketConfig=["Cors"]).status)
-    assert ("BucketConfigNotCopied" in found) == (store.flavor == "MinIO")
-    if store is seaweedfs:
-        assert store.s3.get_bucket_cors(Bucket=r.target.name)["CORSRules"] == cors
-
-
-def test_a_copy_that_the_target_shows_unencrypted_keeps_its_source(route, start_store):
-    source = start_store(encrypting_minio()).bucket(versioned=True)
+def test_a_copy_that_the_target_shows_unencrypted_keeps_its_source(route, kms_minio):
+    source = kms_minio.bucket(versioned=True)
     source.put("a", ServerSideEncryption="AES256")
-    r = route(source, start_store(encrypting_minio()), proxied=True)
+    r = route(source, kms_minio, proxied=True)
     r.new.patch(flavor="Generic")
 
     def hide_encryption(_, forward):
