@@ -3,6 +3,8 @@
 mod census;
 mod count;
 mod findings;
+#[path = "../../migration/loss.rs"]
+mod loss;
 #[cfg(test)]
 mod tests;
 

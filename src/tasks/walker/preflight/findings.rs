@@ -1,11 +1,11 @@
 //! Words the findings that follow from the two buckets' settings and from Plan's counts.
 
 use super::Survey;
+use super::loss;
 use crate::api::Flavor;
 use crate::api::decommission::FindingName::{self, *};
 use crate::api::decommission::{Affected, BucketStatus, PlanCounts, Stage};
 use crate::history::Versioning;
-use crate::migration::loss;
 use crate::tasks::walker::{Job, Task};
 
 /// Above this many buckets, which all share one resource, findings name no keys and leave out their explanations.
