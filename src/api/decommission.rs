@@ -51,9 +51,6 @@ pub const MAX_BUCKETS: usize = 500;
     validation = Rule::new("self.sourcePoolRef.name != self.targetPoolRef.name || (has(self.buckets) && self.buckets.all(b, has(b.targetName) && b.targetName != b.name))")
         .message("within one pool, every bucket needs a targetName that differs from its name")
         .field_path(".targetPoolRef"),
-    validation = Rule::new("self.onTargetChange != 'Accept' || has(self.report)")
-        .message("onTargetChange: Accept needs report, which records what Cutover copied")
-        .field_path(".onTargetChange"),
     validation = Rule::new("!has(self.report) || self.report.poolRef.name != self.sourcePoolRef.name || (has(self.buckets) && self.buckets.all(b, b.name != self.report.bucket))")
         .message("the report cannot go into a bucket that this move empties")
         .field_path(".report")
@@ -94,8 +91,8 @@ pub struct DecommissionSpec {
     /// What a change to the source's policies does to a walk in progress. Block opens a blocker. Restart walks again under the new rules.
     #[serde(default)]
     pub on_policy_change: OnPolicyChange,
-    /// What Drain does when clients have replaced or deleted a copy. Block keeps the source version and opens a blocker.
-    /// Accept lets it go if Cutover recorded its copy in the report.
+    /// What Drain does when so many copies are gone from the target that it may have lost data. Block asks once. Accept goes on.
+    /// Under either, a source version goes with no copy only if Cutover verified one.
     #[serde(default)]
     pub on_target_change: OnTargetChange,
     /// The findings in status.findings to go ahead with.

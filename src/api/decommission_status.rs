@@ -97,7 +97,7 @@ pub struct Progress {
     pub removed_versions: i64,
     /// Their size.
     pub removed_bytes: i64,
-    /// Of those, the ones with no copy left on the target, which onTargetChange: Accept let go.
+    /// Of those, the ones whose copies clients had deleted or replaced on the target.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub accepted_versions: i64,
     /// Versions that stay on the source because of a lock or a quarantine.
@@ -196,6 +196,9 @@ pub struct BucketStatus {
     /// The latest pass of Copy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_pass: Option<LastPass>,
+    /// What the target is waiting for, if that pass could not give it a key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting_because: Option<String>,
     /// The walk in progress.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub walk: Option<Walk>,
@@ -211,6 +214,15 @@ pub struct BucketStatus {
     /// Nothing is written before this time, because an earlier write may still land.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub quiet_time: Option<Timestamp>,
+    /// For how many seconds a large write that may be on its way can still land.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub write_lifetime_seconds: Option<u32>,
+    /// Versions with no stamp that were found on the target and hold the source's bytes.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub adopted_versions: i64,
+    /// All that the target held at this time, by its clock, was a copy of something on the source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adopted_time: Option<Timestamp>,
     /// The bucket settings that the move wrote on the target.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub copied_config: Vec<BucketSetting>,
@@ -223,6 +235,21 @@ pub struct BucketStatus {
     /// When Cutover was first known to have finished, by the source's clock.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source_cutover_time: Option<Timestamp>,
+    /// What Cutover verified, as in the source bucket's `sluice.dev/verified` tag.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verified: Option<String>,
+    /// Digests of the tags and locks at cutover, for the first versions whose copies' stamps do not have them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub carried_edits: Vec<String>,
+    /// How the source compared with what Cutover verified, when Drain began.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source_check: Option<SourceCheck>,
+    /// A person has said that the copies that are missing on the target were deleted by its clients.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub missing_accepted: bool,
+    /// Drain switched the source's versioning on, and suspends it when the source is empty.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub switched_versioning: bool,
     /// Whether settleTime has passed since the source's versioning was known to be on.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub settled: bool,
@@ -239,6 +266,27 @@ impl BucketStatus {
     pub fn new(name: &str, target_name: &str) -> Self {
         Self { name: name.to_owned(), target_name: target_name.to_owned(), ..Self::default() }
     }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct SourceCheck {
+    /// Holds: Cutover verified every entry that is no newer than its record, but for the exceptions.
+    /// Incomplete: the source has older ones that it did not see. Unknown: there is no record, or too much has changed.
+    pub record: RecordState,
+    /// Digests of the entries that are in the record or on the source and not in both, and of those whose copies were damaged.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub exceptions: Vec<String>,
+    /// The most entries that the source can still hold that are no newer than the record.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub entries: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum RecordState {
+    Holds,
+    Incomplete,
+    #[default]
+    Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -266,6 +314,9 @@ pub struct Pass {
     pub stage: Stage,
     /// When it began.
     pub start_time: Timestamp,
+    /// The same by the target's clock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target_time: Option<Timestamp>,
     /// The ranges of keys that it has yet to finish, in key order. They are walked side by side.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub left: Vec<KeySpan>,
@@ -300,6 +351,33 @@ pub struct Tally {
     pub deferred_keys: i64,
     /// Keys passed over because of a blocker.
     pub skipped_keys: i64,
+    /// Of the deferred keys, those that the target cannot be given until something passes.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub waiting_keys: i64,
+    /// The blockers that name a cause and no key, for the causes that it has met.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub causes: Vec<String>,
+    /// Keys that only the target has, and that the move did not write.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub foreign_keys: i64,
+    /// Versions on the target with no stamp that hold the source's bytes.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub adopted_versions: i64,
+    /// When the newest of them was written.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub newest_adopted_time: Option<Timestamp>,
+    /// Keys that wait for the end of the pass, because clients have deleted or replaced a copy.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub missing_keys: i64,
+    /// Their versions whose copies are gone with nothing written in their place.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub vanished_versions: i64,
+    /// Their entries of which no record says whether Cutover saw them.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub unrecorded_entries: i64,
+    /// Entries that stay on the source and are no newer than Cutover's record.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub old_entries: i64,
     /// Keys that a lock keeps on the source.
     pub locked_keys: i64,
     /// Versions that stay on the source.

@@ -10,6 +10,7 @@ use crate::api::decommission::{BucketStatus, DecommissionSpec, MovePhase, PoolDe
 use crate::migration::claim::{Claim, State};
 use crate::tasks::comparison::{Comparison, Extent, Findings};
 use crate::tasks::walker::report::{Report, copied_name};
+use crate::tasks::walker::terms;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -78,8 +79,8 @@ async fn check(
         from: to.as_ref(),
         source: target.clone(),
         to: to.as_ref(),
+        terms: terms(&claim.id, (to.as_ref(), &target), (to.as_ref(), &target), spec, bucket),
         target,
-        move_id: &claim.id,
         how,
         progress: &progress,
     };
@@ -87,6 +88,8 @@ async fn check(
     let from = if bucket.phase == MovePhase::Complete { None } else { Some(from?) };
     if let Some(from) = &from {
         (comparison.from, comparison.source) = (from.as_ref(), from.bucket(&bucket.name).await?);
+        comparison.terms =
+            terms(&claim.id, (from.as_ref(), &comparison.source), (to.as_ref(), &comparison.target), spec, bucket);
         let extent = match claim.state {
             _ if draining => Extent::Draining,
             State::Copying => Extent::Copying,
@@ -122,7 +125,7 @@ fn describe(Checked { bucket, compared_with, findings }: &Checked) -> String {
     );
     if findings.accepted_versions > 0 {
         text += &format!(
-            "  onTargetChange: Accept let {} go with no copy\n",
+            "  {} went with no copy, which clients had deleted or replaced\n",
             plural(findings.accepted_versions, "version")
         );
     }

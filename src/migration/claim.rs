@@ -9,6 +9,9 @@ pub const CLAIM_TAG: &str = "sluice.dev/move";
 /// Every copy was written by then, and every client's write after it.
 pub const CUTOVER_TAG: &str = "sluice.dev/cutover";
 
+/// On a source that is cut over: what Cutover verified. See `verified`.
+pub const VERIFIED_TAG: &str = "sluice.dev/verified";
+
 pub fn cutover_time(tags: &Tags) -> Option<jiff::Timestamp> {
     tags.get(CUTOVER_TAG)?.parse().ok()
 }

@@ -1,34 +1,30 @@
-//! After cutover: which source entries have a copy, and where one that has none could still go.
+//! Which source entries have a copy among whatever else the target holds, and where one that has none could still go.
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::pairing::Pairing;
-use crate::history::{History, Versioning};
+use crate::history::Versioning;
 
 /// The least gap between two entries that a listing can show.
 pub const TICK: SignedDuration = SignedDuration::from_millis(1);
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("its copies are in another order on the target")]
-pub struct OutOfOrder;
-
-/// For each source entry, the position of its copy. Clients' writes may lie between and above them.
-pub fn find_copies(source: &History, pairing: &Pairing<'_>) -> Result<Vec<Option<usize>>, OutOfOrder> {
-    let mut copies: Vec<_> = source.entries.iter().map(|entry| pairing.copy_of(entry)).collect();
-    if !copies.iter().flatten().is_sorted_by(|a, b| a < b) {
-        return Err(OutOfOrder);
-    }
-    if !pairing.by_id {
-        let ceilings = ceilings(&copies, pairing.target.entries.len());
+/// For each source entry, the position of its copy. They are in order; clients' writes may lie between and above them.
+pub fn find_copies(pairing: &Pairing<'_>) -> Vec<Option<usize>> {
+    let (entries, held) = (&pairing.source.entries, &pairing.target.entries);
+    let mut copies = vec![None; entries.len()];
+    let mut fill = |find: &dyn Fn(usize, std::ops::Range<usize>) -> Option<usize>| {
         let mut floor = 0;
-        for ((entry, copy), ceiling) in source.entries.iter().zip(&mut copies).zip(ceilings) {
-            if entry.is_marker() {
-                *copy = pairing.first_marker_in(floor..ceiling);
-            }
-            floor = copy.map_or(floor, |position| position + 1);
+        for (index, ceiling) in ceilings(&copies, held.len()).into_iter().enumerate() {
+            copies[index] = copies[index].or_else(|| find(index, floor..ceiling));
+            floor = copies[index].map_or(floor, |position| position + 1);
         }
-    }
-    Ok(copies)
+    };
+    let tied: Vec<_> = entries.iter().map(|entry| pairing.true_copy_of(entry)).collect();
+    // A client that restores a version by copying it puts its stamp above later ones.
+    fill(&|index, room| tied[index].filter(|at| room.contains(at) && !pairing.terms.is_after_cutover(&held[*at])));
+    fill(&|index, room| tied[index].filter(|at| room.contains(at)));
+    fill(&|index, room| pairing.twin_of(&entries[index], room));
+    copies
 }
 
 /// For each entry, the position of the nearest copy at or above it, or `top`.
@@ -49,38 +45,39 @@ pub enum Place {
     At(Timestamp),
 }
 
-/// Where each source entry without a copy can be written, oldest first, so that it keeps its place
-/// and covers no client's write. `None` if the target leaves no such room.
-///
-/// A marker that is not known to be older than `cutover` may be a client's delete.
+/// After cutover: the position of the oldest entry that is, or may be, a client's write or delete.
+pub fn first_of_clients(copies: &[Option<usize>], pairing: &Pairing<'_>) -> Option<usize> {
+    let (held, terms) = (&pairing.target.entries, pairing.terms);
+    let matched: Vec<usize> = copies.iter().flatten().copied().collect();
+    let top_copy = matched.iter().rfind(|&&position| pairing.by_id || !held[position].is_marker());
+    (0..held.len()).find(|position| {
+        let (entry, is_matched) = (&held[*position], matched.binary_search(position).is_ok());
+        // A marker with no id of ours may be a client's even where it stands for one of the source's.
+        let is_ours = is_matched && Some(position) <= top_copy;
+        pairing.foreign.contains(position)
+            || (!is_ours && (terms.cutover_time.is_none() || terms.is_after_cutover(entry)))
+    })
+}
+
+/// Where the source entries at the positions `wanted` can be written, oldest first, so that each keeps its place and
+/// stays under the target's entry at `below`. `None` if the target leaves no such room.
 pub fn place_missing(
-    source: &History,
+    wanted: &[usize],
     copies: &[Option<usize>],
     pairing: &Pairing<'_>,
-    cutover: Option<Timestamp>,
+    below: Option<usize>,
 ) -> Option<Vec<(usize, Place)>> {
-    let held = &pairing.target.entries;
+    let (entries, held) = (&pairing.source.entries, &pairing.target.entries);
     if pairing.target.versioning != Versioning::Enabled {
-        let fits = pairing.foreign.is_empty() && matches!(source.entries.as_slice(), [only] if !only.is_marker());
-        return fits.then(|| vec![(0, Place::OnTop)]);
+        let fits =
+            below.is_none() && matches!(wanted, [only] if only + 1 == entries.len() && !entries[*only].is_marker());
+        return fits.then(|| vec![(entries.len() - 1, Place::OnTop)]);
     }
-    let matched: Vec<usize> = copies.iter().flatten().copied().collect();
-    let clients_delete = (0..held.len()).find(|position| {
-        let entry = &held[*position];
-        entry.is_marker()
-            && matched.binary_search(position).is_err()
-            && cutover.is_none_or(|time| entry.written_by() >= time)
-    });
-    let first_foreign = pairing.foreign.first().copied().into_iter().chain(clients_delete).min().unwrap_or(held.len());
-
+    let ceilings = ceilings(copies, held.len());
     let mut places = Vec::new();
     let mut above: Option<(usize, Timestamp)> = None;
-    for (index, ceiling) in ceilings(copies, held.len()).into_iter().enumerate().rev() {
-        let entry = &source.entries[index];
-        if copies[index].is_some() {
-            continue;
-        }
-        let ceiling = ceiling.min(first_foreign);
+    for &index in wanted.iter().rev() {
+        let (entry, ceiling) = (&entries[index], ceilings[index].min(below.unwrap_or(held.len())));
         if pairing.holder_of_id(entry).is_some() || (ceiling < held.len() && !pairing.by_id) {
             return None;
         }

@@ -2,7 +2,9 @@
 
 pub mod claim;
 pub mod drain;
+pub mod editable;
 pub mod etag;
+pub mod loss;
 pub mod pairing;
 pub mod ranges;
 pub mod rebalance;
@@ -11,3 +13,4 @@ pub mod stamp;
 pub mod sync;
 #[cfg(test)]
 mod tests;
+pub mod verified;

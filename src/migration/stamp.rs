@@ -1,11 +1,12 @@
 //! The origin stamp: the metadata that ties a copy to the one source version that it came from.
 
-use std::fmt;
-
+use hex::FromHex;
 use jiff::Timestamp;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use sha2::{Digest, Sha256};
 
+use super::editable::Editable;
+use super::etag::{self, Proof};
 use crate::history::Entry;
 
 /// The metadata name, without `x-amz-meta-`.
@@ -48,32 +49,78 @@ pub struct Stamp {
     pub source_id: String,
 }
 
-impl Stamp {
-    /// The stamp that an entry under `key` carries, if its attributes were read and the stamp was made for that key.
-    pub fn on(key: &str, entry: &Entry) -> Option<Self> {
-        let text = entry.attributes.as_ref()?.metadata.get(STAMP_NAME)?;
-        Self::parse(text).filter(|stamp| stamp.fingerprint.is_for(key))
+/// What a v2 stamp adds: the source version as it was when it was copied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Original {
+    pub size: u64,
+    /// Where its ETag gave it.
+    pub md5: Option<[u8; 16]>,
+    pub editable: Editable,
+}
+
+impl Original {
+    /// It says nothing of whose stamp that is.
+    pub fn on(entry: &Entry) -> Option<Self> {
+        fields(entry.attributes.as_ref()?.metadata.get(STAMP_NAME)?)?.1
     }
 
-    pub fn parse(text: &str) -> Option<Self> {
-        let ["v1", move_id, hash, time, source_id] = text.split(';').collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        let mut fingerprint = [0; 16];
-        hex::decode_to_slice(hash, &mut fingerprint).ok()?;
-        Some(Self {
-            move_id: move_id.to_owned(),
-            fingerprint: Fingerprint(fingerprint),
-            first_written: time.parse().ok()?,
-            source_id: percent_decode_str(source_id).decode_utf8().ok()?.into_owned(),
-        })
+    /// False only if the entry is known to hold other bytes.
+    fn may_be_in(&self, entry: &Entry) -> bool {
+        let plain = entry.attributes.as_ref().is_some_and(|attributes| attributes.encryption.is_none());
+        let other_md5 = matches!((self.md5, etag::shape(&entry.etag)), (Some(ours), Proof::Whole(md5)) if ours != md5);
+        self.size == entry.size && !(plain && other_md5)
     }
 }
 
-impl fmt::Display for Stamp {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let hash = hex::encode(self.fingerprint.0);
-        let source_id = utf8_percent_encode(&self.source_id, ESCAPED);
-        write!(out, "v1;{};{hash};{};{source_id}", self.move_id, self.first_written)
+impl Stamp {
+    /// The stamp that an entry under `key` carries, if its attributes were read and the stamp was made for that key
+    /// and those bytes. Clients take metadata along when they copy an object or write it back.
+    pub fn on(key: &str, entry: &Entry) -> Option<Self> {
+        let (stamp, original) = fields(entry.attributes.as_ref()?.metadata.get(STAMP_NAME)?)?;
+        (stamp.fingerprint.is_for(key) && original.is_none_or(|original| original.may_be_in(entry))).then_some(stamp)
+    }
+
+    #[cfg(test)]
+    pub fn parse(text: &str) -> Option<Self> {
+        Some(fields(text)?.0)
+    }
+
+    /// In format v2.
+    pub fn with(&self, Original { size, md5, editable }: Original) -> String {
+        format!("v2;{};{size};{};{editable}", self.shared_fields(), md5.map(hex::encode).unwrap_or_default())
+    }
+
+    fn shared_fields(&self) -> String {
+        let (hash, source_id) = (hex::encode(self.fingerprint.0), utf8_percent_encode(&self.source_id, ESCAPED));
+        format!("{};{hash};{};{source_id}", self.move_id, self.first_written)
+    }
+}
+
+fn fields(text: &str) -> Option<(Stamp, Option<Original>)> {
+    let fields: Vec<_> = text.split(';').collect();
+    let (&[format, move_id, hash, time, source_id], rest) = fields.split_first_chunk()?;
+    let original = match (format, rest) {
+        ("v1", []) => None,
+        ("v2", [size, md5, editable]) => Some(Original {
+            size: size.parse().ok()?,
+            md5: if md5.is_empty() { None } else { Some(FromHex::from_hex(md5).ok()?) },
+            editable: editable.parse().ok()?,
+        }),
+        _ => return None,
+    };
+    let stamp = Stamp {
+        move_id: move_id.to_owned(),
+        fingerprint: Fingerprint(FromHex::from_hex(hash).ok()?),
+        first_written: time.parse().ok()?,
+        source_id: percent_decode_str(source_id).decode_utf8().ok()?.into_owned(),
+    };
+    Some((stamp, original))
+}
+
+/// In format v1, which is read and no longer written.
+#[cfg(test)]
+impl std::fmt::Display for Stamp {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "v1;{}", self.shared_fields())
     }
 }

@@ -10,7 +10,7 @@ use crate::api::decommission::Verify;
 use crate::history::{Entry, History, Retention};
 use crate::migration::drain::find_copies;
 use crate::migration::etag::{self, Proof};
-use crate::migration::pairing::{Pairing, Terms, difference};
+use crate::migration::pairing::{Pairing, Terms};
 use crate::migration::record::{Outcome, Record};
 use crate::store::{Bucket, KeyRange, Store};
 
@@ -23,7 +23,7 @@ pub struct Findings {
     /// Versions and markers compared.
     pub entries: u64,
     pub different_keys: u64,
-    /// Versions that `onTargetChange: Accept` let go with no copy.
+    /// Versions that went with no copy, since clients had deleted or replaced it.
     pub accepted_versions: u64,
     pub differences: Vec<Difference>,
 }
@@ -39,7 +39,7 @@ pub struct Comparison<'a> {
     pub source: Bucket,
     pub to: &'a dyn Store,
     pub target: Bucket,
-    pub move_id: &'a str,
+    pub terms: Terms,
     pub how: Verify,
     /// Told how many more entries have been compared.
     pub progress: &'a (dyn Fn(usize) + Sync),
@@ -72,12 +72,6 @@ impl Findings {
 }
 
 impl Comparison<'_> {
-    fn terms(&self) -> Terms<'_> {
-        let (from, to) = (self.from.capabilities(), self.to.capabilities());
-        let types_drift = from.types_drift_in(&self.source) || to.types_drift_in(&self.target);
-        Terms { move_id: self.move_id, keeps_identity: to.keeps_identity, types_drift }
-    }
-
     pub async fn with_source(&self, extent: Extent, findings: &mut Findings) -> Result<(), Trouble> {
         let sides =
             [(self.from, &self.source, self.to, &self.target), (self.to, &self.target, self.from, &self.source)];
@@ -120,32 +114,44 @@ impl Comparison<'_> {
         }
         read_attributes(self.from, &self.source, &mut source, 0).await?;
         read_attributes(self.to, &self.target, &mut target, 0).await?;
-        let pairing = Pairing::new(&target, self.terms());
-        let Ok(copies) = find_copies(&source, &pairing) else {
-            return Ok(Some("the copies are in another order".into()));
-        };
-        let mut copied = 0;
-        for (entry, position) in source.entries.iter().zip(copies) {
+        let pairing = Pairing::new(&source, &target, &[], &self.terms);
+        let copies = find_copies(&pairing);
+        for (entry, position) in source.entries.iter().zip(&copies) {
             let Some(copy) = position.map(|position| &target.entries[position]) else {
-                return Ok(Some(format!("{} has no copy", entry.id)));
+                let Some(position) = pairing.copy_of(entry) else {
+                    return Ok(Some(format!("{} has no copy", entry.id)));
+                };
+                let what = self.terms.difference(&source.key, entry, &target.entries[position]);
+                return Ok(Some(format!(
+                    "the copy of {} differs in its {}",
+                    entry.id,
+                    what.as_deref().unwrap_or("order")
+                )));
             };
             if entry.is_marker() {
                 continue;
             }
-            copied += 1;
-            let tags = |entry: &Entry| entry.attributes.as_ref().map(|attributes| attributes.tags.clone());
+            let tags =
+                |entry: &Entry| entry.attributes.as_ref().map(|own| self.terms.carried(&source.key, own).tags.clone());
             let version = Reader { store: self.from, bucket: &self.source, key: &source.key, version: entry };
-            let what = match difference(entry, copy, self.terms()) {
-                Some(what) => what,
-                None if whole && tags(entry) != tags(copy) => "tags".into(),
-                None if whole && self.lacks_lock(entry, copy).await? => "lock".into(),
-                None if !same_bytes(version, self.reader(&source.key, copy), self.how).await? => "bytes".into(),
-                None => continue,
+            let what = if whole && tags(entry) != tags(copy) {
+                "tags"
+            } else if whole && self.lacks_lock(entry, copy).await? {
+                "lock"
+            } else if !same_bytes(version, self.reader(&source.key, copy), self.how).await? {
+                "bytes"
+            } else {
+                continue;
             };
             return Ok(Some(format!("the copy of {} differs in its {what}", entry.id)));
         }
-        let ours = target.entries.iter().filter(|entry| !entry.is_marker()).count() - pairing.foreign.len();
-        if whole && ours > copied {
+        let is_spare = |(position, held): (usize, &Entry)| {
+            !copies.contains(&Some(position))
+                && !pairing.mirrored.contains(&position)
+                && !pairing.foreign.contains(&position)
+                && !held.is_marker()
+        };
+        if whole && target.entries.len() > source.entries.len() && target.entries.iter().enumerate().any(is_spare) {
             return Ok(Some("the target has a copy of a version that the source no longer has".into()));
         }
         let more = extent == Extent::Copying && target.entries.len() > source.entries.len();
@@ -167,7 +173,7 @@ impl Comparison<'_> {
 
     async fn orphan(&self, mut target: History) -> Verdict {
         read_attributes(self.to, &self.target, &mut target, 0).await?;
-        let orphaned = Pairing::new(&target, self.terms()).has_copies()
+        let orphaned = target.entries.iter().any(|held| self.terms.stamp(&target.key, held).is_some())
             && self.from.history(&self.source, &target.key).await?.entries.is_empty();
         Ok(orphaned.then(|| "the target has a copy of a key that the source no longer has".into()))
     }

@@ -6,7 +6,7 @@ use super::{Stop, Task};
 use crate::api::decommission::FindingName;
 use crate::executor::FenceError;
 use crate::history::Tags;
-use crate::migration::claim::{CLAIM_TAG, Claim, Side, State};
+use crate::migration::claim::{CLAIM_TAG, CUTOVER_TAG, Claim, Side, State, VERIFIED_TAG, cutover_time};
 use crate::store::{self, ErrorKind, Store};
 
 /// One bucket's claim tag as found.
@@ -62,6 +62,8 @@ pub enum Standing {
     Lost(String, State),
     /// A tag belongs to another move.
     Taken,
+    /// The move had come to rest, and another has had one of its buckets since.
+    Succeeded,
 }
 
 const SIDES: [Side; 2] = [Side::Source, Side::Target];
@@ -72,6 +74,9 @@ fn standing(tags: &[Tag; 2], recorded: Option<&Claim>, own_id: &str) -> Standing
     let available = |id: &str| (0..2).all(|index| states(id)[index].is_some() || tags[index].is_free());
     let furthest = |id: &str| states(id).into_iter().flatten().max();
     if let Some(Claim { id, state, .. }) = recorded {
+        if *state == State::Done && tags.iter().any(|tag| matches!(tag, Tag::Held(claim) if claim.id != *id)) {
+            return Standing::Succeeded;
+        }
         let intact = tagged(id) && states(id).into_iter().flatten().all(|found| found >= *state);
         let state = furthest(id).unwrap_or(*state).max(*state);
         return match (intact, available(id)) {
@@ -181,9 +186,52 @@ impl Task {
             }
         }
         tags.insert(CLAIM_TAG.to_owned(), Claim { id: id.to_owned(), side, state }.to_string());
-        let written = store.put_bucket_tags(bucket, &tags).await;
+        if state == State::Copying {
+            tags.remove(VERIFIED_TAG);
+        }
+        let mut with_record = tags.clone();
+        with_record.extend(self.cutover_record(side).await?.filter(|_| state > State::Copying));
+        let mut written = store.put_bucket_tags(bucket, &with_record).await;
+        // A bucket can have only so many tags, and status has the record too.
+        if with_record != tags && written.as_ref().is_err_and(|error| error.kind == ErrorKind::Rejected) {
+            written = store.put_bucket_tags(bucket, &tags).await;
+        }
         self.context.unsettled.heed(&written);
         Ok(written?)
+    }
+
+    /// The tag that a side gets with its claim once Cutover has finished.
+    async fn cutover_record(&self, side: Side) -> store::Result<Option<(String, String)>> {
+        let (verified, time) = self.tracker.read(|status| (status.verified.clone(), status.cutover_time));
+        if side == Side::Source || time.is_none() {
+            return Ok(verified.filter(|_| side == Side::Source).map(|text| (VERIFIED_TAG.to_owned(), text)));
+        }
+        let [(from, source), (to, _)] = self.sides();
+        // The copies have their true ages already, unless the source's were in stamps too.
+        if to.capabilities().keeps_identity && cutover_time(&tags_or_none(from, source).await?).is_none() {
+            return Ok(None);
+        }
+        Ok(time.map(|time| (CUTOVER_TAG.to_owned(), time.to_string())))
+    }
+
+    /// Takes what Cutover recorded from the tags into a status that is from before it, or that is new.
+    pub(super) async fn adopt_cutover_record(&self) -> store::Result<()> {
+        let [(from, source), (to, target)] = self.sides();
+        let verified = tags_or_none(from, source).await?.remove(VERIFIED_TAG);
+        let time = cutover_time(&tags_or_none(to, target).await?);
+        self.tracker.update(|status| {
+            if verified.is_some() && verified != status.verified {
+                (status.verified, status.cutover_time, status.carried_edits) = (verified, time, Vec::new());
+            }
+        });
+        Ok(())
+    }
+}
+
+async fn tags_or_none(store: &dyn Store, bucket: &str) -> store::Result<Tags> {
+    match store.bucket_tags(bucket).await {
+        Err(error) if error.kind == ErrorKind::NotImplemented => Ok(Tags::new()),
+        tags => tags,
     }
 }
 
@@ -194,6 +242,7 @@ pub async fn release(store: &dyn Store, bucket: &str, id: Option<&str>) -> store
     let held =
         tags.remove(CLAIM_TAG).filter(|tag| id.is_none_or(|id| Claim::parse(tag).is_some_and(|claim| claim.id == id)));
     if held.is_some() {
+        tags.remove(VERIFIED_TAG);
         store.put_bucket_tags(bucket, &tags).await?;
     }
     Ok(held)
@@ -239,6 +288,8 @@ mod tests {
             ("x:source:copying", "x:target:copying", "x:source:cutover", Standing::Lost("x".into(), State::CutOver)),
             ("x:source:cutover", "", "x:source:copying", Standing::Lost("x".into(), State::CutOver)),
             ("x:source:copying", "y:target:copying", "x:source:copying", Standing::Taken),
+            ("y:target:copying", "y:source:copying", "x:source:done", Standing::Succeeded),
+            ("y:target:done", "y:source:done", "x:source:done", Standing::Succeeded),
             ("unsupported", "unsupported", "x:source:cutover", Standing::Claimed("x".into(), State::CutOver)),
         ] {
             assert_eq!(stand(source, target, recorded), expected, "{source} {target} {recorded}");

@@ -10,7 +10,6 @@ use super::stages::{BREATH, blocked};
 use super::{IDLE, Move, RECHECK, Stop, Task};
 use crate::api::Flavor;
 use crate::api::decommission::{BucketStatus, FindingName, MovePhase, Pass, Tally};
-use crate::audit::Act;
 use crate::history::Versioning;
 use crate::migration::claim::State;
 use crate::store::{self, Bucket, ErrorKind, KeyRange, Page, Store};
@@ -19,14 +18,13 @@ use crate::tasks::ledger::Ledger;
 /// What we know of a store's clock can lag it by this much.
 const CLOCK_LAG: SignedDuration = SignedDuration::from_secs(2);
 /// A retained bucket rests this many times as long as a look at it takes.
-const REST_FACTOR: u32 = 10;
+pub const REST_FACTOR: u32 = 10;
 
 pub fn complete(status: &BucketStatus) -> Stop {
     let message = match status.progress.as_ref().map_or(0, |progress| progress.accepted_versions) {
         0 => "Every version is on the target, and the source is empty.".to_owned(),
         accepted => format!(
-            "The source is empty. Every version is on the target but for {accepted} whose copies were deleted or \
-             replaced there, which onTargetChange: Accept let go. The report lists them."
+            "The source is empty. Every version is on the target but for {accepted} that clients deleted or replaced there."
         ),
     };
     Stop::reached(MovePhase::Complete, message, IDLE)
@@ -55,18 +53,24 @@ impl Move<'_> {
         if tracker.read(|status| status.phase != MovePhase::Retained) {
             tracker.working(MovePhase::Draining, "Verifying each copy and removing the source's.");
         }
-        self.settle().await?;
         let began = Instant::now();
-        let Pass { tally, .. } = self.pass(Mode::Drain, ledger).await?;
+        let tally = if self.settle(ledger.unresolved().next().is_some()).await? {
+            self.drain_keys(ledger).await?
+        } else {
+            Tally::default()
+        };
         self.abort_own_uploads().await?;
         tracker.update(|status| {
-            status.copied = tally.skipped_keys + tally.deferred_keys == 0;
+            status.copied = tally.skipped_keys + tally.deferred_keys + tally.missing_keys == 0;
             status.retained_until = tally.last_release_time;
             status.progress.get_or_insert_default().retained_versions = tally.retained_versions;
         });
         blocked(ledger)?;
         if let Some(why) = &tally.deferred_because {
             return Err(draining("WaitingForSource", why, RECHECK));
+        }
+        if tally.missing_keys > 0 {
+            return Err(draining("Draining", "More copies have been deleted on the target.", BREATH));
         }
         let uploads = self.abort_old_uploads().await?;
         if tally.locked_keys + tally.skipped_keys > 0 {
@@ -94,22 +98,57 @@ impl Move<'_> {
         self.task.advance(&self.id, State::Done).await?;
         self.task.end_walk();
         self.look_at_tiers().await?;
+        if tracker.read(|status| status.switched_versioning) && self.source.versioning == Versioning::Enabled {
+            // So that a move back finds a bucket that keeps one entry for each key, as this one did.
+            self.from().suspend_versioning(&self.source).await?;
+        }
         Err(tracker.read(complete))
     }
 
+    /// A pass and, if it has counted copies that clients have deleted and they are not too many, another for their keys.
+    async fn drain_keys(&self, ledger: &mut Ledger) -> Result<Tally, Stop> {
+        if self.task.tracker.read(|status| status.source_check.is_none()) {
+            // AWS dates a version by when its upload began, so none that began before cutover may end after the check.
+            self.abort_old_uploads().await?;
+            self.check_source(ledger).await?;
+        }
+        self.review(Mode::Inspect, ledger).await?;
+        let is_asked = self.is_asked_about_missing(ledger).await?;
+        let (Pass { mut tally, .. }, _) = self.pass(if is_asked { Mode::Inspect } else { Mode::Drain }, ledger).await?;
+        if !self.suspects_loss(0) && tally.missing_keys > 0 && !self.record_still_holds(&tally) {
+            return Err(Stop::Again);
+        }
+        if self.ask_about_missing(&tally, ledger).await? {
+            return Ok(tally);
+        }
+        if is_asked {
+            return Err(Stop::Again);
+        }
+        if tally.missing_keys > 0 {
+            let changed_before = tally.changed_keys;
+            (Pass { tally, .. }, _) = self.pass(Mode::Release, ledger).await?;
+            tally.changed_keys += changed_before;
+        }
+        Ok(tally)
+    }
+
     /// With versioning on, a straggler's write gets an id of its own, which removing `null` cannot take.
-    /// A write begun before the switch still lands as `null`, hence the wait.
-    async fn settle(&mut self) -> Result<(), Stop> {
+    /// A write begun before the switch still lands as `null`, hence the wait. Returns whether there may be keys to drain.
+    async fn settle(&mut self, has_blockers: bool) -> Result<bool, Stop> {
         let Task { context, job, tracker } = self.task;
         if tracker.read(|status| status.source_cutover_time.is_none()) {
             let now = self.from().now(&self.source.name).await?;
             tracker.update(|status| status.source_cutover_time = Some(now));
         }
         if !self.from().capabilities().can_expose(self.source.versioning) {
-            return Ok(());
+            return Ok(true);
         }
         if self.source.versioning != Versioning::Enabled {
-            tracker.update(|status| status.settled = false);
+            let page = first_page(self.from().bare_if(true).as_ref(), &self.source, "").await?;
+            if page.histories.is_empty() && !has_blockers {
+                return Ok(false);
+            }
+            tracker.update(|status| (status.settled, status.switched_versioning) = (false, true));
             tracker.save().await?;
             match self.from().enable_versioning(&self.source).await {
                 Err(error)
@@ -136,7 +175,7 @@ impl Move<'_> {
             context.halt.sleep(job.spec.settle_time.duration()).await?;
             tracker.update(|status| status.settled = true);
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Aborts the uploads begun before cutover, and returns how many later ones there are.
@@ -156,12 +195,7 @@ impl Move<'_> {
                 self.confirm().await?;
             }
             for upload in old {
-                self.from().abort_upload(&self.source, upload).await?;
-                self.audit(
-                    self.from(),
-                    &self.source,
-                    Act { audit: "AbortUpload", key: Some(&upload.key), upload_id: Some(&upload.id), ..Act::default() },
-                );
+                self.abort((self.from(), &self.source), upload).await?;
             }
             next = page.next;
             if next.is_none() {

@@ -3,17 +3,17 @@
 use std::collections::BTreeSet;
 
 use futures::FutureExt;
+use jiff::Timestamp;
 
 use super::bundler::BUNDLE;
 use super::look::{Look, read_attributes};
-use super::pass::{Handled, Outcome};
+use super::pass::Outcome;
 use super::transfer::Carriage;
 use super::trouble::Trouble;
 use super::{Move, concurrently};
 use crate::api::blocker::Reason;
 use crate::api::decommission::Tally;
 use crate::history::{Entry, History};
-use crate::migration::drain::Place;
 use crate::migration::record::{self, Record};
 use crate::migration::sync::{self, Conflict, SyncPlan};
 use crate::store::{MAX_BATCH, MAX_BUNDLED_BYTES};
@@ -31,8 +31,9 @@ fn is_small(history: &History) -> bool {
 
 impl Move<'_> {
     pub(super) async fn copy_batch(&self, mut looks: Vec<Look>) -> Result<Vec<Outcome>, TaskError> {
-        if looks.iter().all(|look| self.plainly_in_sync(look)) {
-            return Ok(looks.iter().map(|look| Ok(Tally::of(&look.source).into())).collect());
+        let now = self.to().now(&self.target.name).await?;
+        if let Some(all) = looks.iter().map(|look| self.plainly_in_sync(look, now)).collect::<Option<Vec<_>>>() {
+            return Ok(all.into_iter().map(|tally| Ok(tally.into())).collect());
         }
         let context = &self.task.context;
         let _gate = context.halt.race(context.gate.lock()).await?;
@@ -49,7 +50,7 @@ impl Move<'_> {
         let copy = |index: usize, carriage| async move {
             let outcome = match held {
                 Some(trouble) if is_new(&looks[index]) => Err(trouble.clone()),
-                _ => Box::pin(self.copy_key(looks[index].clone(), carriage)).await,
+                _ => Box::pin(self.copy_key(looks[index].clone(), carriage, now)).await,
             };
             (index, outcome)
         };
@@ -72,34 +73,48 @@ impl Move<'_> {
     /// that listings hide once more. A second look at a key is made singly, so that its fault is its own.
     fn should_bundle<'l>(&self, small: impl Iterator<Item = &'l Look>) -> bool {
         let new = small.filter(|look| !look.exact && look.target.entries.is_empty());
-        self.terms().keeps_identity
+        self.terms.keeps_identity
             && self.task.tracker.read(|status| status.last_pass.is_none())
             && new.count() > 2 * self.to().concurrency()
     }
 
-    /// Judged from the listings alone.
-    fn plainly_in_sync(&self, look: &Look) -> bool {
-        let stamps_listed = look.target.entries.iter().all(|entry| entry.is_marker() || entry.attributes.is_some());
-        look.certain().is_ok()
-            && match stamps_listed {
-                true => self.plan(look).is_ok_and(|plan| plan.copies.len() == look.source.entries.len()),
-                false => !look.exact && sync::look_alike(&look.source, &look.target),
-            }
+    /// The key's tally, if the listings alone show that the target needs nothing.
+    fn plainly_in_sync(&self, look: &Look, now: Timestamp) -> Option<Tally> {
+        look.certain().ok()?;
+        let versions = || look.target.entries.iter().filter(|entry| !entry.is_marker());
+        let stamps_listed = versions().all(|version| version.attributes.is_some());
+        let (walked_before, has_adopted) =
+            self.task.tracker.read(|status| (status.last_pass.is_some(), status.adopted_versions > 0));
+        let needs_nothing = if look.source.entries.is_empty() {
+            // Whose such a key is matters only until the target is known to have nothing of its own.
+            stamps_listed || !has_adopted || self.terms.adopted_time.is_some()
+        } else {
+            // What the first pass finds on the target is looked at closely, so that Cutover has no surprises.
+            let is_known = !stamps_listed || versions().all(|version| self.terms.is_adopted(version));
+            (stamps_listed && self.plan(look, now).is_ok_and(|plan| plan.writes.is_empty()))
+                || (walked_before && is_known && !look.exact && sync::look_alike(&look.source, &look.target))
+        };
+        needs_nothing.then(|| self.tally_before_cutover(look))
+    }
+
+    pub(super) fn tally_before_cutover(&self, look: &Look) -> Tally {
+        let mut tally = Tally::of(&look.source);
+        tally.add(self.provenance(look));
+        tally
     }
 
     /// Runs what is due on the keys that the target has nothing of, and lists them again.
     async fn expire_first(&self, looks: &mut [Look]) -> Result<(), TaskError> {
         let expiry = &self.task.job.expiry;
-        if self.task.context.fence.policies.is_empty() {
-            return Ok(());
-        }
         let new = looks.iter().filter(|look| look.target.entries.is_empty() && !look.source.entries.is_empty());
-        let mut new: Vec<History> = new.map(|look| look.source.clone()).collect();
+        // It also reads whether the source's own ages are in stamps, which the copies then take over.
+        self.expiry_prepared.get_or_try_init(|| expiry.prepare(&self.source)).await?;
+        let has_policies = !self.task.context.fence.policies.is_empty();
+        let mut new: Vec<History> = new.filter(|_| has_policies).map(|look| look.source.clone()).collect();
         if new.is_empty() {
             return Ok(());
         }
         new.sort_by(|a, b| a.key.cmp(&b.key));
-        self.expiry_prepared.get_or_try_init(|| expiry.prepare(&self.source)).await?;
         let due = expiry.due(&self.source, &new).await?;
         if due.is_empty() {
             return Ok(());
@@ -167,43 +182,41 @@ impl Move<'_> {
         Ok(report.fulfil(&intended, &expired).await?)
     }
 
-    async fn copy_key(&self, mut look: Look, carriage: Carriage) -> Outcome {
-        if self.plainly_in_sync(&look) {
-            return Ok(Tally::of(&look.source).into());
+    async fn copy_key(&self, mut look: Look, carriage: Carriage, now: Timestamp) -> Outcome {
+        if let Some(tally) = self.plainly_in_sync(&look, now) {
+            return Ok(tally.into());
         }
         look.certain()?;
         read_attributes(self.to(), &self.target, &mut look.target, 0).await?;
-        let plan = self.plan(&look)?;
+        let pairing = self.pairing(&look);
+        if !pairing.foreign.is_empty() || !pairing.mirrored.is_empty() {
+            self.read_all_attributes(&mut look).await?;
+        }
+        let mut tally = self.tally_before_cutover(&look);
+        if look.source.entries.is_empty() {
+            return Ok(tally.into());
+        }
+        let plan = self.plan(&look, now)?;
         if plan.rebuild {
-            return Err(Trouble::Deferred("its copies must be put in order, which waits for Cutover.".into()));
+            return Err(Trouble::Behind("its copies must be put in order, which waits for Cutover.".into()));
         }
         read_attributes(self.from(), &self.source, &mut look.source, plan.copies.len()).await?;
-        let mut handled = Handled::from(Tally::of(&look.source));
-        handled.tally.add(self.append(&look.source, plan.copies.len(), look.target, carriage).await?);
-        Ok(handled)
+        tally.add(self.transfer(&look.source, &plan.writes, look.target, carriage).await?);
+        Ok(tally.into())
     }
 
-    /// Copies the source's entries from position `first` up, oldest first.
-    pub(super) async fn append(
-        &self,
-        source: &History,
-        first: usize,
-        target: History,
-        carriage: Carriage,
-    ) -> Result<Tally, Trouble> {
-        let places: Vec<_> = (first..source.entries.len()).map(|index| (index, Place::OnTop)).collect();
-        self.transfer(source, &places, target, carriage).await
-    }
-
-    pub(super) fn plan(&self, look: &Look) -> Result<SyncPlan, Trouble> {
+    /// `now` is the target's time.
+    pub(super) fn plan(&self, look: &Look, now: Timestamp) -> Result<SyncPlan, Trouble> {
         let pool = self.to().name();
-        sync::plan(&look.source, &look.target, self.terms()).map_err(|conflict| match conflict {
+        sync::plan(&self.pairing(look), now).map_err(|conflict| match conflict {
             Conflict::ForeignWrite(id) => Trouble::blocked(
                 Reason::TargetConflict,
                 &id,
                 format!(
-                    "Pool {pool} holds version {id:?} of this key, which this move did not write. Neither side is touched. \
-                     Save that version if you need it, delete it from the target, then set resolution to Resume."
+                    "Pool {pool} holds version {id:?} of this key, which this move did not write and whose bytes the source \
+                     does not have. Neither side is touched. Save that version if you need it and delete it from the target; \
+                     the blocker then closes by itself. To have the source replace all such versions for good, list \
+                     TargetDiffers in spec.acceptFindings. Resume and Retry only look again."
                 ),
             ),
             Conflict::CannotHold => Trouble::blocked(

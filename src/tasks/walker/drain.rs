@@ -3,21 +3,38 @@
 use jiff::Timestamp;
 
 use super::Move;
-use super::look::{Look, read_attributes, target_history};
-use super::pass::Outcome;
+use super::causes::Cause;
+use super::late::Consent;
+use super::look::Look;
+use super::missing::Absence;
+use super::pass::{Mode, Outcome};
 use super::preflight::is_folder_marker;
-use super::transfer::Carriage;
 use super::trouble::{During, Trouble};
 use super::verify::Cleared;
 use crate::api::blocker::Reason;
 use crate::api::decommission::{FindingName, Tally};
 use crate::history::{Entry, History, Versioning};
 use crate::migration::claim::State;
-use crate::migration::drain::{find_copies, place_missing};
-use crate::migration::pairing::Pairing;
+use crate::migration::drain::{find_copies, first_of_clients};
 use crate::migration::record::{self, Record};
-use crate::store::{ErrorKind, MAX_BATCH, Removal, Replica};
+use crate::store::{ErrorKind, MAX_BATCH, Replica};
 use crate::tasks::TaskError;
+
+/// What the target has for each of a key's source entries.
+struct Account {
+    /// The position of its copy.
+    copies: Vec<Option<usize>>,
+    /// By position on the source, for each entry that has none.
+    absent: Vec<(usize, Absence)>,
+    /// For each entry whose copy was verified just now.
+    verified: Vec<Option<Cleared>>,
+}
+
+impl Account {
+    fn those(&self, kind: Absence) -> Vec<usize> {
+        self.absent.iter().filter(|(_, absence)| *absence == kind).map(|(index, _)| *index).collect()
+    }
+}
 
 /// A key whose every entry is accounted for.
 struct Draining {
@@ -39,13 +56,17 @@ impl Draining {
 }
 
 impl Move<'_> {
-    pub(super) async fn drain_batch(&self, looks: Vec<Look>, remove: bool) -> Result<Vec<Outcome>, TaskError> {
+    pub(super) async fn drain_batch(&self, looks: Vec<Look>, mode: Mode) -> Result<Vec<Outcome>, TaskError> {
         let context = &self.task.context;
         let _gate = context.halt.race(context.gate.lock()).await?;
-        let now = self.from().now(&self.source.name).await?;
-        let mut keys = self.each(looks.len(), |index| self.clear(looks[index].clone(), now)).await;
+        let now = (self.from().now(&self.source.name).await?, self.to().now(&self.target.name).await?);
+        let mut keys = self.each(looks.len(), |index| self.clear(looks[index].clone(), now, mode)).await;
         drop(looks);
-        if let Some(report) = &self.report {
+        let vanished = keys.iter().flatten().map(|key| key.tally.vanished_versions).sum();
+        let remove = !self.suspects_loss(vanished) && mode != Mode::Inspect;
+        if !remove {
+            keys.iter_mut().flatten().for_each(|key| key.going.clear());
+        } else if let Some(report) = &self.report {
             report.amend(keys.iter().flatten().flat_map(|key| key.records.iter().cloned()).collect()).await?;
         }
         #[cfg(test)]
@@ -59,61 +80,118 @@ impl Move<'_> {
             self.remove_from_source(&mut keys, |key| &key.going[key.going.len() - usize::from(key.last_waits())..])
                 .await?;
         }
-        Ok(keys.into_iter().map(|key| Ok(key?.tally.into())).collect())
+        let outcome = |Draining { source, going, tally, .. }| {
+            let old_entries = source.entries[going.len()..].iter().filter(|entry| self.is_old(entry)).count() as i64;
+            Tally { changed_keys: i64::from(!going.is_empty()), old_entries, ..tally }.into()
+        };
+        Ok(keys.into_iter().map(|key| key.map(outcome)).collect())
     }
 
-    async fn clear(&self, mut look: Look, now: Timestamp) -> Result<Draining, Trouble> {
-        look.certain()?;
+    /// The times are the source's and the target's.
+    async fn clear(
+        &self,
+        mut look: Look,
+        (now, there): (Timestamp, Timestamp),
+        mode: Mode,
+    ) -> Result<Draining, Trouble> {
+        look.certain_after_cutover()?;
         self.read_all_attributes(&mut look).await?;
         let attributes = |entry: &Entry| entry.attributes.clone().unwrap_or_default();
         if self.is_owed_to_replica(&look.source).await? {
             return Err(Trouble::Deferred("the source has not yet delivered it to its replica.".into()));
         }
-        let late = if look.resumed { self.copy_missing(&mut look).await? } else { Vec::new() };
-        let (source, key) = (&look.source, look.key());
-        let copies = self.copies(&look)?;
-        let first_locked = source.entries.iter().position(|entry| attributes(entry).locked_at(now));
-        let (free, locked) = source.entries.split_at(first_locked.unwrap_or(source.entries.len()));
-        let record = |outcome, entry, copy| Record::new(outcome, self.task.context.source, key, entry, copy);
-        let (mut going, mut records) = (Vec::new(), Vec::new());
-        for (index, (entry, copy)) in source.entries.iter().zip(copies).enumerate() {
-            let goes = index < free.len();
-            let cleared = match copy.map(|position| &look.target.entries[position]) {
-                // What stays was verified on the way to Retained, and is verified again when it goes.
-                Some(_) if !goes && self.state == State::Done && !late.contains(&index) => continue,
-                Some(copy) => {
-                    // Asking the report, and not our memory, also covers a late copy made before a crash.
-                    if let Some(report) = self.report.as_ref().filter(|_| goes)
-                        && !report.has_copy(key, entry).await.during(report.store(), "read the report", &entry.id)?
-                    {
-                        records.push(record(record::Outcome::Copied, entry, Some(copy)));
-                    }
-                    self.verify(key, entry, copy).await?
-                }
-                None => {
-                    let cleared =
-                        self.excuse(source, entry).await?.ok_or_else(|| self.conflict(entry, look.resumed))?;
-                    if !look.exact {
-                        return Err(Trouble::Stale("the listing shows no copy".into()));
-                    }
-                    records.extend(goes.then(|| record(record::Outcome::Accepted, entry, None)));
-                    cleared
-                }
-            };
-            going.extend(goes.then_some(cleared));
+        let first_locked = look.source.entries.iter().position(|entry| attributes(entry).locked_at(now));
+        let free = first_locked.unwrap_or(look.source.entries.len());
+        let mut account = self.account(&look, free).await?;
+        let late = |look: &Look, account: &Account| {
+            self.late_changes(look, &account.copies, &account.those(Absence::Late), there)
+        };
+        if let Some(changes) = late(&look, &account).filter(|changes| changes.may_be_carried(look.consent)) {
+            self.carry(&mut look, changes).await?;
+            account = self.account(&look, free).await?;
         }
-        self.check_window(source, free)?;
+        if let Some(changes) = late(&look, &account) {
+            return Err(changes.conflict(&look.source, self.to().name()));
+        }
+        if look.is_unlisted && !self.task.accepts(FindingName::UnlistableOnTarget) {
+            return Err(Trouble::Common(Cause::Difference(FindingName::UnlistableOnTarget), String::new()));
+        }
+        let (source, key) = (&look.source, look.key());
+        // Nothing goes on a listing's word that its copy is gone. It is enough for the count, unless it may hide the key.
+        let may_be_hidden = self.terms.keeps_identity && key.contains('/') && look.target.entries.is_empty();
+        let is_acted_on = mode == Mode::Release || account.absent.iter().any(|(_, why)| *why == Absence::Ruled);
+        if !account.absent.is_empty() && !look.exact && (is_acted_on || may_be_hidden) {
+            return Err(Trouble::Stale("the listing shows no copy".into()));
+        }
+        for &(index, absence) in account.absent.iter().filter(|(index, _)| *index < free) {
+            account.verified[index] = self.excuse(&source.entries[index], absence, mode == Mode::Release);
+        }
+        let locked = &source.entries[free..];
         let releases =
             || locked.iter().filter_map(|entry| attributes(entry).retention_at(now)).map(|retention| retention.until);
-        let tally = Tally {
+        let mut tally = Tally {
             locked_keys: i64::from(!locked.is_empty()),
             retained_versions: locked.iter().filter(|entry| !entry.is_marker()).count() as i64,
             first_release_time: releases().min(),
             last_release_time: releases().max(),
-            changed_keys: i64::from(!going.is_empty()),
             ..Tally::default()
         };
+        let Some(going) = account.verified[..free].iter().cloned().collect::<Option<Vec<_>>>() else {
+            tally.add(self.count_missing(&look, &account, free));
+            return Ok(Draining { source: look.source, going: Vec::new(), records: Vec::new(), tally });
+        };
+        self.check_window(source, &source.entries[..free])?;
+        let records = self.drain_records(&look, &account.copies[..free]).await?;
         Ok(Draining { source: look.source, going, records, tally })
+    }
+
+    /// Verifies the copies of the first `free` entries, and of those above them unless the move has done so before.
+    async fn account(&self, look: &Look, free: usize) -> Result<Account, Trouble> {
+        let mut account =
+            Account { copies: find_copies(&self.pairing(look)), absent: Vec::new(), verified: Vec::new() };
+        for (index, entry) in look.source.entries.iter().enumerate() {
+            // What stays was verified on the way to Retained, and is verified again when it goes.
+            let is_owed = index < free || self.state != State::Done || look.consent != Consent::None;
+            let mut verified = None;
+            if let Some(position) = account.copies[index].filter(|_| is_owed) {
+                verified = self.verify(look.key(), entry, &look.target.entries[position]).await?;
+                account.copies[index].take_if(|_| verified.is_none());
+            }
+            if account.copies[index].is_none() {
+                account.absent.push((index, self.absence(&look.source, index).await?));
+            }
+            account.verified.push(verified);
+        }
+        Ok(account)
+    }
+
+    fn count_missing(&self, look: &Look, account: &Account, free: usize) -> Tally {
+        let missing = || account.absent.iter().filter(|(index, _)| *index < free);
+        let has_traces = first_of_clients(&account.copies, &self.pairing(look)).is_some();
+        let is_vanished = |(index, _): &&(usize, Absence)| !has_traces && !look.source.entries[*index].is_marker();
+        Tally {
+            missing_keys: 1,
+            vanished_versions: missing().filter(is_vanished).count() as i64,
+            unrecorded_entries: missing().filter(|(_, absence)| *absence == Absence::Unrecorded).count() as i64,
+            ..Tally::default()
+        }
+    }
+
+    /// For the entries that go and whose fate Cutover's records do not tell.
+    async fn drain_records(&self, look: &Look, copies: &[Option<usize>]) -> Result<Vec<Record>, Trouble> {
+        let Some(report) = &self.report else { return Ok(Vec::new()) };
+        let (key, mut records) = (look.key(), Vec::new());
+        for (entry, copy) in look.source.entries.iter().zip(copies) {
+            let copy = copy.map(|position| &look.target.entries[position]);
+            // Asking the report, and not our memory, also covers a late copy made before a crash.
+            if copy.is_none()
+                || !report.has_copy(key, entry).await.during(report.store(), "read the report", &entry.id)?
+            {
+                let outcome = copy.map_or(record::Outcome::Accepted, |_| record::Outcome::Copied);
+                records.push(Record::new(outcome, self.task.context.source, key, entry, copy));
+            }
+        }
+        Ok(records)
     }
 
     /// A marker counts too: it is how a rule's delete reaches the replica. Versions' attributes must have been read.
@@ -129,53 +207,6 @@ impl Move<'_> {
             }
         }
         Ok(false)
-    }
-
-    fn copies(&self, look: &Look) -> Result<Vec<Option<usize>>, Trouble> {
-        find_copies(&look.source, &Pairing::new(&look.target, self.terms())).map_err(|error| {
-            let message = format!("The source is kept because {error}. Compare the two histories, mend the target, then set resolution to Retry.");
-            Trouble::blocked(Reason::VerificationFailed, "", message)
-        })
-    }
-
-    fn conflict(&self, entry: &Entry, resumed: bool) -> Trouble {
-        let (what, pool) = (if entry.is_marker() { "marker" } else { "version" }, self.to().name());
-        let advice = match resumed {
-            false => {
-                "It was written after cutover, or could not be listed before, or clients have replaced or deleted its copy. Set resolution to Resume to copy it."
-            }
-            true => {
-                "It cannot be copied there without covering a later write. Save it if you need it, delete it from the source, then set resolution to Retry."
-            }
-        };
-        Trouble::blocked(
-            Reason::TargetConflict,
-            &entry.id,
-            format!("This {what} has no copy on pool {pool}, so the key stays on the source. {advice}"),
-        )
-    }
-
-    /// The one write to a target after cutover. Returns the positions of the source entries that it copied.
-    async fn copy_missing(&self, look: &mut Look) -> Result<Vec<usize>, Trouble> {
-        // What clients have deleted from the target, and the spec lets go, must not come back.
-        let (mut wanted, mut positions, mut copies) =
-            (History::empty(look.key(), look.source.versioning), Vec::new(), Vec::new());
-        for (index, (entry, copy)) in look.source.entries.iter().zip(self.copies(look)?).enumerate() {
-            if copy.is_some() || self.excuse(&look.source, entry).await?.is_none() {
-                wanted.entries.push(entry.clone());
-                positions.push(index);
-                copies.push(copy);
-            }
-        }
-        let cutover = self.task.tracker.read(|status| status.cutover_time);
-        let places = place_missing(&wanted, &copies, &Pairing::new(&look.target, self.terms()), cutover);
-        let Some(places) = places.filter(|_| copies.contains(&None)) else { return Ok(Vec::new()) };
-        self.confirm().await?;
-        self.transfer(&wanted, &places, look.target.clone(), Carriage::Single).await?;
-        look.target = target_history(self.to(), &self.target, &look.source).await?;
-        look.certain()?;
-        read_attributes(self.to(), &self.target, &mut look.target, 0).await?;
-        Ok(places.into_iter().map(|(index, _)| positions[index]).collect())
     }
 
     /// With no condition, removing a `null` that can still be rewritten might take a straggler's write.
@@ -236,19 +267,12 @@ impl Move<'_> {
         let from = self.from();
         for batch in queue.chunks(MAX_BATCH) {
             let batch: Vec<_> = batch.iter().filter(|(index, ..)| keys[*index].is_ok()).collect();
-            let removal = |(_, key, cleared): &&(usize, String, Cleared)| Removal {
-                key: key.clone(),
-                id: cleared.entry().id.clone(),
-                etag: cleared.entry().etag.clone(),
-            };
-            let removals: Vec<_> = batch.iter().map(removal).collect();
+            let entries: Vec<_> = batch.iter().map(|(_, key, cleared)| (key.as_str(), cleared.entry())).collect();
             self.confirm().await?;
-            let (mut versions, mut bytes, mut accepted) = (0, 0, 0);
-            for ((index, key, cleared), result) in
-                batch.into_iter().zip(from.remove(&self.source, &removals, Replica::Spared).await)
-            {
+            let results = self.remove("RemoveFromSource", (from, &self.source), &entries, Replica::Spared).await;
+            let (mut versions, mut bytes, mut accepted, mut old) = (0, 0, 0, 0);
+            for ((index, _, cleared), result) in batch.into_iter().zip(results) {
                 let entry = cleared.entry();
-                self.audit_removal("RemoveFromSource", (from, &self.source), key, entry, &result);
                 let result = match result {
                     Err(error) if error.kind == ErrorKind::Locked => {
                         Err(Trouble::Stale(format!("the version is locked: {error}")))
@@ -258,13 +282,16 @@ impl Move<'_> {
                 match result {
                     Ok(()) => {
                         versions += i64::from(!entry.is_marker());
+                        old += i64::from(self.is_old(entry));
                         bytes += entry.size.cast_signed();
                         accepted += i64::from(!entry.is_marker() && !cleared.has_copy());
                     }
                     Err(trouble) => keys[*index] = Err(trouble),
                 }
             }
-            self.task.tracker.count(|progress| {
+            self.task.tracker.update(|status| {
+                status.source_check.iter_mut().flat_map(|check| &mut check.entries).for_each(|entries| *entries -= old);
+                let progress = status.progress.get_or_insert_default();
                 progress.removed_versions += versions;
                 progress.removed_bytes += bytes;
                 progress.accepted_versions += accepted;

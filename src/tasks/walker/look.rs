@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use super::late::Consent;
 use super::trouble::{During, Trouble};
 use super::{Move, concurrently};
 use crate::api::blocker::Reason;
 use crate::api::decommission::KeySpan;
 use crate::history::{Doubt, History, NULL_ID, Versioning};
-use crate::migration::pairing::copy_id;
+use crate::migration::pairing::{Equal, copy_id};
 use crate::store::{self, Bucket, KeyRange, MAX_BATCH, Store};
 
 /// Requests at once for the versions of one key.
@@ -19,13 +20,16 @@ pub struct Look {
     pub target: History,
     /// It comes from asking for this one key, just now.
     pub exact: bool,
-    /// A person has answered this key's conflict with Resume.
-    pub resumed: bool,
+    /// The target serves the key and leaves it out of listings.
+    pub is_unlisted: bool,
+    /// The versions that only a reading showed to be the same.
+    pub equal: Vec<Equal>,
+    pub consent: Consent,
 }
 
 impl Look {
     fn listed(source: History, target: History) -> Self {
-        Self { source, target, exact: false, resumed: false }
+        Self { source, target, exact: false, is_unlisted: false, equal: Vec::new(), consent: Consent::None }
     }
 
     pub fn key(&self) -> &str {
@@ -34,7 +38,21 @@ impl Look {
 
     /// Fails unless both histories are the whole truth.
     pub fn certain(&self) -> Result<(), Trouble> {
-        for (history, side) in [(&self.source, "source"), (&self.target, "target")] {
+        self.certain_of(2)
+    }
+
+    /// SeaweedFS can contradict itself on a key after a client has deleted a version of it by id.
+    pub fn has_muddled_target(&self) -> bool {
+        matches!(self.target.doubt, Some(Doubt::Inconsistent(_)))
+    }
+
+    /// What clients do to the target is their business. The copies that it lists can still be verified.
+    pub fn certain_after_cutover(&self) -> Result<(), Trouble> {
+        self.certain_of(if self.has_muddled_target() { 1 } else { 2 })
+    }
+
+    fn certain_of(&self, sides: usize) -> Result<(), Trouble> {
+        for (history, side) in [(&self.source, "source"), (&self.target, "target")].into_iter().take(sides) {
             match &history.doubt {
                 None => {}
                 // An unversioned key has no entry but its current one.
@@ -88,8 +106,17 @@ pub async fn read_attributes(
 
 /// MinIO does not list `a/b` while `a` exists. There we chose the copies' ids, so we can ask for each.
 pub async fn target_history(to: &dyn Store, bucket: &Bucket, source: &History) -> Result<History, Trouble> {
+    let listed = to.history(bucket, &source.key).await.during(to, "list this key", "")?;
+    with_unlisted_copies(to, bucket, source, listed).await
+}
+
+async fn with_unlisted_copies(
+    to: &dyn Store,
+    bucket: &Bucket,
+    source: &History,
+    mut target: History,
+) -> Result<History, Trouble> {
     let key = &source.key;
-    let mut target = to.history(bucket, key).await.during(to, "list this key", "")?;
     if target.doubt != Some(Doubt::Unlisted)
         || !to.capabilities().keeps_identity
         || target.versioning != Versioning::Enabled
@@ -113,7 +140,7 @@ pub async fn target_history(to: &dyn Store, bucket: &Bucket, source: &History) -
     Ok(target)
 }
 
-fn range_of(span: &KeySpan) -> KeyRange {
+pub fn range_of(span: &KeySpan) -> KeyRange {
     KeyRange { prefix: String::new(), after: span.after.clone(), through: span.through.clone() }
 }
 
@@ -154,17 +181,21 @@ impl Move<'_> {
         looks.extend(target_only.map(|(key, target)| {
             Look::listed(History::empty(&key, self.from().versioning(&self.source, &key)), target)
         }));
+        looks.sort_by(|a, b| a.key().cmp(b.key()));
         Ok((looks, end))
     }
 
     pub(super) async fn look(&self, key: &str) -> Result<Look, Trouble> {
         let source = self.from().history(&self.source, key).await.during(self.from(), "list this key", "")?;
-        let target = target_history(self.to(), &self.target, &source).await?;
-        Ok(Look { source, target, exact: true, resumed: false })
+        let listed = self.to().history(&self.target, key).await.during(self.to(), "list this key", "")?;
+        let is_unlisted = listed.doubt == Some(Doubt::Unlisted);
+        let target = with_unlisted_copies(self.to(), &self.target, &source, listed).await?;
+        Ok(Look { exact: true, is_unlisted, ..Look::listed(source, target) })
     }
 
     pub(super) async fn read_all_attributes(&self, look: &mut Look) -> Result<(), Trouble> {
         read_attributes(self.from(), &self.source, &mut look.source, 0).await?;
-        read_attributes(self.to(), &self.target, &mut look.target, 0).await
+        read_attributes(self.to(), &self.target, &mut look.target, 0).await?;
+        self.compare_unstamped(look).await
     }
 }

@@ -2,23 +2,33 @@
 //!
 //! Each step looks afresh at the buckets and their claim tags, and then does one pass. So any step can be killed and repeated.
 
+mod adoption;
+mod answers;
 mod bundler;
 mod bytes;
+mod causes;
 mod claiming;
 mod completion;
 mod copy;
 mod cutover;
+mod describe;
 mod drain;
+mod edits;
 mod fence;
+mod late;
 mod look;
+mod missing;
 mod pages;
 mod pass;
 mod preflight;
 mod progress;
+mod removal;
 pub mod report;
 mod settings;
+mod source_check;
 mod stages;
 pub mod summary;
+mod tally;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -26,6 +36,7 @@ mod trouble;
 mod verify;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
@@ -34,6 +45,7 @@ use jiff::Timestamp;
 use self::bundler::Bundler;
 pub use self::bytes::{Buffers, Reader};
 pub use self::claiming::release;
+use self::look::Look;
 pub use self::look::{read_attributes, target_history};
 use self::progress::Tracker;
 use self::report::Report;
@@ -45,11 +57,10 @@ use super::expiry_first::ExpiryFirst;
 use super::ledger::Ledger;
 use super::retry::backoff;
 use crate::api::decommission::{BucketStatus, DecommissionSpec, FindingName, MovePhase};
-use crate::audit::Act;
 use crate::executor::FenceError;
-use crate::history::Entry;
 use crate::migration::claim;
-use crate::migration::pairing::Terms;
+use crate::migration::pairing::{Pairing, Terms};
+use crate::migration::verified::Verified;
 use crate::store::{self, Bucket, Store};
 
 /// How soon a fault that is not one key's, or a wait for a person, is looked at again.
@@ -116,12 +127,40 @@ struct Move<'a> {
     target: Bucket,
     id: String,
     state: claim::State,
+    terms: Terms,
+    /// Cutover's record, once it has finished.
+    verified: Option<Verified>,
     /// The buckets' own lifecycle configurations.
     native_rules: [Option<String>; 2],
     report: Option<Report>,
     /// Whether the policies have been made ready for this pass.
     expiry_prepared: tokio::sync::OnceCell<()>,
     bundler: Bundler,
+    /// The versions whose copies this pass of Drain has found gone without trace.
+    vanished: AtomicI64,
+}
+
+/// What is fixed for every key of the move `id` from one bucket to another.
+pub fn terms(
+    id: &str,
+    (from, source): (&dyn Store, &Bucket),
+    (to, target): (&dyn Store, &Bucket),
+    spec: &DecommissionSpec,
+    status: &BucketStatus,
+) -> Terms {
+    let (from, to) = (from.capabilities(), to.capabilities());
+    let listed = spec.accept_findings.iter().map(|accepted| accepted.name);
+    let listed = listed.filter(|name| spec.accepts(*name, &status.name));
+    Terms {
+        move_id: id.to_owned(),
+        source: from.flavor,
+        target: to.flavor,
+        keeps_identity: to.keeps_identity,
+        types_drift: from.types_drift_in(source) || to.types_drift_in(target),
+        accepted: listed.chain(status.accepted_findings.iter().copied()).collect(),
+        adopted_time: status.adopted_time,
+        cutover_time: status.cutover_time,
+    }
 }
 
 impl Move<'_> {
@@ -133,49 +172,12 @@ impl Move<'_> {
         self.task.job.target.as_ref()
     }
 
-    fn terms(&self) -> Terms<'_> {
-        let (from, to) = (self.from().capabilities(), self.to().capabilities());
-        let types_drift = from.types_drift_in(&self.source) || to.types_drift_in(&self.target);
-        Terms { move_id: &self.id, keeps_identity: to.keeps_identity, types_drift }
+    fn is_before_cutover(&self) -> bool {
+        self.state == claim::State::Copying
     }
 
-    fn audit(&self, store: &dyn Store, bucket: &Bucket, act: Act<'_>) {
-        let context = &self.task.context;
-        context.audit.record(&Act {
-            source: context.source,
-            resource: &context.resource(),
-            pool: store.name(),
-            bucket: &bucket.name,
-            ..act
-        });
-    }
-
-    /// A removal whose reply was lost may have happened, so it gets a line too.
-    fn audit_removal(
-        &self,
-        audit: &'static str,
-        (store, bucket): (&dyn Store, &Bucket),
-        key: &str,
-        entry: &Entry,
-        result: &store::Result<()>,
-    ) {
-        let reason = match result {
-            Ok(()) => None,
-            Err(error) if error.outcome_unknown => Some("unconfirmed"),
-            Err(_) => return,
-        };
-        self.audit(
-            store,
-            bucket,
-            Act {
-                audit,
-                key: Some(key),
-                version_id: Some(&entry.id),
-                size: Some(entry.size),
-                reason,
-                ..Act::default()
-            },
-        );
+    fn pairing<'l>(&'l self, look: &'l Look) -> Pairing<'l> {
+        Pairing::new(&look.source, &look.target, &look.equal, &self.terms)
     }
 
     /// Every write to the target passes its result through here.
@@ -211,6 +213,8 @@ pub async fn concurrently<T, F: Future<Output = T>>(count: usize, limit: usize, 
 /// Why a step ended short of a finished pass.
 enum Stop {
     Error(TaskError),
+    /// What the step began with has changed, so the next begins at once.
+    Again,
     /// Show this, and look again after the time given or when a blocker changes.
     Rest(MovePhase, Health, Duration),
 }
@@ -242,6 +246,7 @@ impl Stop {
 
 /// Runs until the context's halt is set.
 pub async fn run(context: Context, job: Job, sink: Arc<dyn StatusSink<BucketStatus>>) {
+    let job = Job { source: job.source.strict(), target: job.target.strict(), ..job };
     let tracker = Tracker::new(&context, &job, sink);
     let mut ledger = Ledger::new(&context, job.source.name(), &job.status.name);
     let task = Task { context, job, tracker };
@@ -251,7 +256,7 @@ pub async fn run(context: Context, job: Job, sink: Arc<dyn StatusSink<BucketStat
         let ended = Box::pin(stages::step(&task, &mut ledger)).await;
         failures = if matches!(ended, Err(Stop::Error(_))) { failures + 1 } else { 0 };
         let wait = match ended {
-            Ok(()) => continue,
+            Ok(()) | Err(Stop::Again) => continue,
             Err(Stop::Rest(phase, health, wait)) => {
                 task.tracker.rest(Some(phase), &health);
                 wait
@@ -279,6 +284,7 @@ fn explain(error: &TaskError) -> Option<Health> {
     let (state, reason) = match error {
         TaskError::Halted(_) | TaskError::Fence(FenceError::Changed) => return None,
         TaskError::Control(super::control::ControlError::Conflict) => return None,
+        TaskError::Control(super::control::ControlError::Forbidden(_)) => (State::Stalled, "ConfigMapUnreadable"),
         TaskError::Store(error) if error.is_transient() => (State::Reconciling, error.reason()),
         TaskError::Store(error) => (State::Stalled, error.reason()),
         TaskError::Control(_) | TaskError::Fence(_) => (State::Reconciling, "FenceUnreadable"),

@@ -30,6 +30,7 @@ impl Move<'_> {
         let asked = Instant::now();
         let page = async |range| match mode {
             Mode::Cutover => self.task.patiently(|| self.joint_page(range)).await,
+            Mode::Copy => self.joint_page(range).await,
             _ => self.source_page(range).await,
         };
         let pages: Vec<_> = ranges.iter().map(|range| page(range).boxed()).collect();

@@ -1,17 +1,21 @@
 //! One pass over a bucket: pages, checkpoints, retries, and the blockers of single keys.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use jiff::Timestamp;
+use futures::FutureExt;
 use kube::ResourceExt;
 
+use super::causes::Cause;
+use super::cutover::Evidence;
+use super::late::Consent;
 use super::look::Look;
 use super::pages::Pages;
 use super::stages::{blocked, blocked_health};
 use super::trouble::{Snag, Trouble};
 use super::{Move, Stop, Task};
-use crate::api::blocker::{Reason, Resolution, Stream};
+use crate::api::blocker::Stream;
 use crate::api::decommission::{Pass, Stage, Tally};
 use crate::migration::ranges;
 use crate::migration::record::Record;
@@ -27,6 +31,8 @@ const RETRY_BATCH: usize = 32;
 const BATCH_BYTES: u64 = 1 << 30;
 /// Fresh looks in a row at a key that keeps changing, before that counts as a failure.
 const MAX_STALE_LOOKS: usize = 3;
+/// Failures of a key in a row, before what it suspects is taken for the cause.
+const FAILURES_TO_BLAME: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -34,7 +40,10 @@ pub enum Mode {
     Cutover,
     /// Drain's checks, with nothing removed.
     Inspect,
+    /// Keys with a missing copy are counted, and stay.
     Drain,
+    /// Drain of those keys too.
+    Release,
 }
 
 /// What became of one key.
@@ -43,61 +52,33 @@ pub struct Handled {
     pub tally: Tally,
     /// Cutover's record of its copies.
     pub records: Vec<Record>,
+    pub evidence: Option<Box<Evidence>>,
 }
 
 pub type Outcome = Result<Handled, Trouble>;
-
-impl Tally {
-    pub(super) fn add(&mut self, other: Self) {
-        self.versions += other.versions;
-        self.bytes += other.bytes;
-        self.copied_versions += other.copied_versions;
-        self.copied_bytes += other.copied_bytes;
-        self.changed_keys += other.changed_keys;
-        self.deferred_keys += other.deferred_keys;
-        self.skipped_keys += other.skipped_keys;
-        self.locked_keys += other.locked_keys;
-        self.retained_versions += other.retained_versions;
-        self.first_release_time = earliest(self.first_release_time, other.first_release_time);
-        self.last_release_time = self.last_release_time.max(other.last_release_time);
-        self.deferred_because = other.deferred_because.or(self.deferred_because.take());
-    }
-
-    pub(super) fn of(history: &crate::history::History) -> Self {
-        let versions = || history.entries.iter().filter(|entry| !entry.is_marker());
-        Self {
-            versions: versions().count() as i64,
-            bytes: versions().map(|version| version.size.cast_signed()).sum(),
-            ..Self::default()
-        }
-    }
-}
-
-fn earliest(a: Option<Timestamp>, b: Option<Timestamp>) -> Option<Timestamp> {
-    a.into_iter().chain(b).min()
-}
 
 impl Handled {
     fn add(&mut self, other: Self) {
         self.tally.add(other.tally);
         self.records.extend(other.records);
+        other.evidence.into_iter().for_each(|more| self.evidence.get_or_insert_default().add(*more));
     }
 }
 
 impl From<Tally> for Handled {
     fn from(tally: Tally) -> Self {
-        Self { tally, records: Vec::new() }
+        Self { tally, ..Self::default() }
     }
 }
 
 impl Move<'_> {
-    /// Walks the bucket from its checkpoint to its end.
-    pub(super) async fn pass(&self, mode: Mode, ledger: &mut Ledger) -> Result<Pass, Stop> {
+    /// Walks the bucket from its checkpoint to its end, or until Drain suspects that the target has lost data.
+    pub(super) async fn pass(&self, mode: Mode, ledger: &mut Ledger) -> Result<(Pass, Evidence), Stop> {
         let Task { context, tracker, .. } = self.task;
         let stage = match mode {
             Mode::Copy => Stage::Copy,
             Mode::Cutover => Stage::Cutover,
-            Mode::Inspect | Mode::Drain => Stage::Drain,
+            Mode::Inspect | Mode::Drain | Mode::Release => Stage::Drain,
         };
         // Cutover's records are numbered in key order, so with a report it walks one range.
         let in_order = mode == Mode::Cutover && self.report.is_some();
@@ -106,16 +87,31 @@ impl Move<'_> {
         let mut pass = match tracker.read(|status| status.pass.clone()).filter(begun) {
             // Only a pass that ran in one piece can show that nothing changes.
             Some(pass) => Pass { tally: Tally { changed_keys: pass.tally.changed_keys.max(1), ..pass.tally }, ..pass },
-            None => Pass { stage, start_time: context.control.now(), left: whole, tally: Tally::default() },
+            None => {
+                let target_time = Some(self.to().now(&self.target.name).await?);
+                Pass { stage, start_time: context.control.now(), target_time, left: whole, tally: Tally::default() }
+            }
         };
+        self.vanished.store(pass.tally.vanished_versions, Ordering::Relaxed);
         tracker.update(|status| status.pass = Some(pass.clone()));
         if stage < Stage::Drain {
             tracker.quiet(&context.halt).await?;
             self.abort_own_uploads().await?;
             self.finish_expiry_records().await?;
         }
-        let (mut parts, mut ahead) = (0, None);
+        let (mut parts, mut ahead, mut evidence) = (0, None, Evidence::default());
         loop {
+            let mut admitted = context.control.admit();
+            let _turn = match (&mut admitted).now_or_never() {
+                Some(turn) => turn,
+                None => {
+                    ahead = None;
+                    context.halt.race(admitted).await?
+                }
+            };
+            if tracker.is_quiet() {
+                tracker.quiet(&context.halt).await?;
+            }
             if self.answer(mode, ledger).await? {
                 pass.tally.changed_keys += 1;
                 // An answered key can lie anywhere in the bucket, and its write may still be on the way.
@@ -128,7 +124,8 @@ impl Move<'_> {
             };
             let rest = ranges::left(&pages.listed, None);
             let work = async {
-                let records = self.turn(mode, pages, &mut pass, ledger).await?;
+                let Handled { records, evidence: seen, .. } = self.turn(mode, pages, &mut pass, ledger).await?;
+                seen.into_iter().for_each(|seen| evidence.add(*seen));
                 if in_order && pass.tally.changed_keys == 0 {
                     parts = self.record_copies(parts, records, rest.is_empty()).await?;
                 }
@@ -137,30 +134,35 @@ impl Move<'_> {
                 Ok(())
             };
             ahead = self.list_during(mode, &rest, work).await?;
+            if stage == Stage::Drain && self.suspects_loss(0) {
+                tracker.update(|status| status.pass = None);
+                return Ok((pass, evidence));
+            }
             if rest.is_empty() {
                 tracker.update(|status| status.retries.clear());
-                return Ok(pass);
+                self.close_causes(&pass.tally, ledger).await?;
+                return Ok((pass, evidence));
             }
             // An answer that cannot be read now is taken up at the next page.
             drop(context.halt.race(ledger.refresh()).await?);
         }
     }
 
-    /// Handles these pages' keys, with a checkpoint after each batch. Gives Cutover's records of them.
-    async fn turn(&self, mode: Mode, pages: Pages, pass: &mut Pass, ledger: &mut Ledger) -> Result<Vec<Record>, Stop> {
-        let mut records = Vec::new();
+    /// Handles these pages' keys, with a checkpoint after each batch. Gives what Cutover has seen of them.
+    async fn turn(&self, mode: Mode, pages: Pages, pass: &mut Pass, ledger: &mut Ledger) -> Result<Handled, Stop> {
+        let mut seen = Handled::default();
         for batch in self.batches(pages.looks) {
-            // A joint page is not in key order, so it has no checkpoint inside it.
+            // A pass of Cutover counts only if it runs in one piece.
             let last = batch.last().filter(|_| mode != Mode::Cutover).map(|look| look.key().to_owned());
-            let handled = self.batch(mode, batch, ledger).await?;
-            pass.tally.add(handled.tally);
-            records.extend(handled.records);
+            let mut handled = self.batch(mode, batch, ledger).await?;
+            pass.tally.add(std::mem::take(&mut handled.tally));
+            seen.add(handled);
             if last.is_some() {
                 pass.left = ranges::left(&pages.listed, last.as_deref());
                 self.task.tracker.update(|status| status.pass = Some(pass.clone()));
             }
         }
-        Ok(records)
+        Ok(seen)
     }
 
     fn batches(&self, looks: Vec<Look>) -> Vec<Vec<Look>> {
@@ -192,6 +194,7 @@ impl Move<'_> {
             handled.tally.add(Tally {
                 skipped_keys: 1,
                 retained_versions: Tally::of(&look.source).versions,
+                old_entries: look.source.entries.iter().filter(|entry| self.is_old(entry)).count() as i64,
                 ..Tally::default()
             });
         }
@@ -201,12 +204,29 @@ impl Move<'_> {
             match outcome {
                 Ok(done) => handled.add(done),
                 Err(Trouble::Abort(error)) => return Err(error.into()),
+                Err(Trouble::Common(cause, error)) => {
+                    handled.add(self.hold_up(cause, &key, &error, ledger).await?.into())
+                }
+                Err(Trouble::Passing(snag))
+                    if let Some(cause) = snag.suspect.filter(|it| it.blocker(ledger).is_some()) =>
+                {
+                    handled.add(self.hold_up(cause, &key, &snag.last_error, ledger).await?.into());
+                }
                 // A listing is never the last word: whatever went wrong, the key gets an exact look.
                 Err(_) => troubled.push(key),
             }
         }
         for keys in troubled.chunks(RETRY_BATCH) {
             handled.add(self.persist(mode, keys.to_vec(), ledger).await?);
+        }
+        if let Some(name) = Cause::Full.blocker(ledger).map(ResourceExt::name_any) {
+            // No use in trying the other keys. The pass goes on from this batch.
+            if handled.tally.causes.contains(&name) {
+                blocked(ledger)?;
+            }
+            if handled.tally.copied_versions > 0 {
+                ledger.resolve(&name).await?;
+            }
         }
         Ok(handled)
     }
@@ -216,16 +236,28 @@ impl Move<'_> {
         let Task { context, job, tracker } = self.task;
         let shown = tracker.read(|status| (status.phase, status.health()));
         let mut handled = Handled::default();
-        let mut failed_once = false;
+        let (mut failed_once, mut rounds) = (false, 0);
         while !keys.is_empty() {
+            rounds += 1;
             let mut wait = Duration::ZERO;
-            for (key, outcome) in self.attempt(mode, std::mem::take(&mut keys), &BTreeSet::new()).await? {
+            for (key, outcome) in self.attempt(mode, std::mem::take(&mut keys), Consent::None).await? {
                 let snag = match outcome {
                     Ok(done) => {
                         handled.add(done);
                         None
                     }
-                    Err(Setback { snag, passing: true }) => {
+                    Err(Setback::Common(cause, error)) => {
+                        handled.add(self.hold_up(cause, &key, &error, ledger).await?.into());
+                        None
+                    }
+                    Err(Setback::Passing(snag))
+                        if let Some(cause) =
+                            snag.suspect.filter(|it| rounds >= FAILURES_TO_BLAME || it.blocker(ledger).is_some()) =>
+                    {
+                        handled.add(self.hold_up(cause, &key, &snag.last_error, ledger).await?.into());
+                        None
+                    }
+                    Err(Setback::Passing(snag)) => {
                         let budget = &job.spec.retry_budget;
                         let now = context.control.now();
                         if let Some(backoff) = tracker
@@ -239,7 +271,7 @@ impl Move<'_> {
                         }
                         Some(snag)
                     }
-                    Err(Setback { snag, passing: false }) => Some(snag),
+                    Err(Setback::Blocked(snag)) => Some(snag),
                 };
                 if let Some(snag) = snag {
                     tracker.update(|status| status.copied = false);
@@ -262,62 +294,34 @@ impl Move<'_> {
         Ok(handled)
     }
 
-    /// Tries the keys whose blockers a person has answered. Returns whether there were any.
-    pub(super) async fn answer(&self, mode: Mode, ledger: &mut Ledger) -> Result<bool, Stop> {
-        let answered = ledger.unresolved().filter(|blocker| blocker.is_answered());
-        let mut answered: Vec<_> =
-            answered.filter_map(|blocker| Some((blocker.spec.key.clone()?, blocker.clone()))).collect();
-        // An attempt for one of a key's blockers can open another of them again, which spends that one's answer.
-        // Only a conflict's answer changes what is attempted, so those go first.
-        answered.sort_by_key(|(_, blocker)| blocker.spec.reason != Reason::TargetConflict);
-        for (key, blocker) in &answered {
-            let (name, resume) = (blocker.name_any(), blocker.resolution() == Resolution::Resume);
-            if !ledger.unresolved().any(|live| live.name_any() == name && live.is_answered()) {
-                continue;
-            }
-            // A key can have a blocker for each reason, and a quarantine in any of them holds.
-            if ledger.is_quarantined(key) {
-                ledger.resolve(&name).await?;
-                continue;
-            }
-            let resumed =
-                (resume && blocker.spec.reason == Reason::TargetConflict).then(|| key.clone()).into_iter().collect();
-            match self.attempt(mode, vec![key.clone()], &resumed).await?.remove(key) {
-                Some(Err(Setback { snag, passing: false })) => {
-                    if ledger.raise(snag.failure(key)).await? != name {
-                        ledger.resolve(&name).await?;
-                    }
-                }
-                // Resume starts a new budget, which the next pass spends; but a conflict's answer must not be forgotten.
-                Some(Err(Setback { snag, passing: true })) if !resume || !resumed.is_empty() => {
-                    ledger.retry_failed(&name, &snag.last_error).await?
-                }
-                _ => ledger.resolve(&name).await?,
-            }
-        }
-        Ok(!answered.is_empty())
-    }
-
     /// One attempt at each key, on exact looks.
-    async fn attempt(
+    pub(super) async fn attempt(
         &self,
         mode: Mode,
         mut keys: Vec<String>,
-        resumed: &BTreeSet<String>,
+        consent: Consent,
     ) -> Result<BTreeMap<String, Result<Handled, Setback>>, TaskError> {
-        let mut results = BTreeMap::new();
+        let (mut results, mut sources, mut busy) = (BTreeMap::new(), BTreeMap::new(), BTreeSet::new());
         for round in 1..=MAX_STALE_LOOKS {
             if keys.is_empty() {
                 break;
             }
-            if matches!(mode, Mode::Copy | Mode::Cutover) || !resumed.is_empty() {
+            if matches!(mode, Mode::Copy | Mode::Cutover) || consent != Consent::None {
                 self.task.tracker.quiet(&self.task.context.halt).await?;
                 self.abort_own_uploads().await?;
             }
             let (mut looks, mut outcomes) = (Vec::new(), Vec::new());
             for (key, look) in keys.iter().zip(self.each(keys.len(), |index| self.look(&keys[index])).await) {
                 match look {
-                    Ok(look) => looks.push(Look { resumed: resumed.contains(key), ..look }),
+                    Ok(look) => {
+                        let entries = &look.source.entries;
+                        let seen =
+                            (entries.len(), entries.last().map(|top| (top.id.clone(), top.etag.clone(), top.time)));
+                        if sources.insert(key.clone(), seen.clone()).is_some_and(|before| before != seen) {
+                            busy.insert(key.clone());
+                        }
+                        looks.push(Look { consent, ..look });
+                    }
                     Err(trouble) => outcomes.push((key.clone(), Err(trouble))),
                 }
             }
@@ -325,8 +329,9 @@ impl Move<'_> {
             outcomes.extend(looked.into_iter().zip(self.work(mode, looks).await?));
             keys.clear();
             for (key, outcome) in outcomes {
-                let deferred = |why: String| {
+                let deferred = |why: String, waits: bool| {
                     Ok(Tally {
+                        waiting_keys: waits.into(),
                         deferred_keys: 1,
                         deferred_because: Some(format!("Key {key:?}: {why}")),
                         ..Tally::default()
@@ -345,11 +350,13 @@ impl Move<'_> {
                         continue;
                     }
                     // Clients are still writing in Copy, and the next pass comes anyway.
-                    Err(Trouble::Stale(why)) if mode == Mode::Copy => deferred(why),
-                    Err(Trouble::Stale(why)) => Err(Setback { snag: Trouble::kept_failing(None, why), passing: true }),
-                    Err(Trouble::Deferred(why)) => deferred(why),
-                    Err(Trouble::Passing(snag)) => Err(Setback { snag, passing: true }),
-                    Err(Trouble::Blocked(snag)) => Err(Setback { snag, passing: false }),
+                    Err(Trouble::Stale(why)) if mode == Mode::Copy && busy.contains(&key) => deferred(why, false),
+                    Err(Trouble::Stale(why)) => Err(Setback::Passing(Trouble::kept_failing(None, why))),
+                    Err(Trouble::Behind(why)) => deferred(why, false),
+                    Err(Trouble::Deferred(why)) => deferred(why, true),
+                    Err(Trouble::Common(cause, error)) => Err(Setback::Common(cause, error)),
+                    Err(Trouble::Passing(snag)) => Err(Setback::Passing(snag)),
+                    Err(Trouble::Blocked(snag)) => Err(Setback::Blocked(snag)),
                 };
                 results.insert(key, result);
             }
@@ -363,14 +370,15 @@ impl Move<'_> {
         match mode {
             Mode::Copy => self.copy_batch(looks).await,
             Mode::Cutover => self.cutover_batch(looks).await,
-            Mode::Inspect | Mode::Drain => self.drain_batch(looks, mode == Mode::Drain).await,
+            Mode::Inspect | Mode::Drain | Mode::Release => self.drain_batch(looks, mode).await,
         }
     }
 }
 
-struct Setback {
-    snag: Box<Snag>,
-    passing: bool,
+pub enum Setback {
+    Passing(Box<Snag>),
+    Blocked(Box<Snag>),
+    Common(Cause, String),
 }
 
 fn stop_if_full(ledger: &Ledger) -> Result<(), Stop> {

@@ -22,6 +22,8 @@ pub struct Tracker {
     stage: Stage,
     write_timeout: Duration,
     unsettled: Unsettled,
+    /// Held while a longer write lifetime is being stored.
+    announcing: tokio::sync::Mutex<()>,
 }
 
 struct Inner {
@@ -40,7 +42,8 @@ impl Tracker {
             status.quiet_time = context.control.now().checked_add(write_timeout).ok();
         }
         let inner = Mutex::new(Inner { status, baseline: None });
-        Self { inner, sink, control: context.control.clone(), stage: job.spec.stage, write_timeout, unsettled }
+        let (control, announcing) = (context.control.clone(), Default::default());
+        Self { inner, sink, control, stage: job.spec.stage, write_timeout, unsettled, announcing }
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&BucketStatus) -> T) -> T {
@@ -87,25 +90,45 @@ impl Tracker {
         });
     }
 
+    /// How long after it was sent a write can still land.
+    fn write_lifetime(&self) -> Duration {
+        let seconds = self.read(|status| status.write_lifetime_seconds).unwrap_or_default();
+        self.write_timeout.max(Duration::from_secs(seconds.into()))
+    }
+
+    /// Before a write that can land later than most. Whoever takes over after a crash must know of it.
+    pub async fn expect_write(&self, lifetime: Duration) -> Result<(), ControlError> {
+        if lifetime <= self.write_timeout {
+            return Ok(());
+        }
+        let _turn = self.announcing.lock().await;
+        if lifetime > self.write_lifetime() {
+            let seconds = u32::try_from(lifetime.as_secs() + 1).ok();
+            let before = self.update(|status| std::mem::replace(&mut status.write_lifetime_seconds, seconds));
+            self.save().await.inspect_err(|_| self.update(|status| status.write_lifetime_seconds = before))?;
+        }
+        Ok(())
+    }
+
     /// Notes that a write may still land.
     pub fn unsure_of_a_write(&self) {
         self.unsettled.mark();
-        let until = self.control.now().checked_add(self.write_timeout).ok();
+        let until = self.control.now().checked_add(self.write_lifetime()).ok();
         self.update(|status| status.quiet_time = until);
     }
 
     pub fn is_quiet(&self) -> bool {
-        !self.unsettled.within(self.write_timeout)
+        !self.unsettled.within(self.write_lifetime())
     }
 
-    /// Waits until every earlier write under the Lease has landed or never will.
+    /// Waits until every earlier write under the Lease has landed or never will. No transfer may be running.
     /// A look taken before then could lead to a duplicate, or miss a delete.
     pub async fn quiet(&self, halt: &Halt) -> Result<(), Halted> {
         if !self.is_quiet() {
-            halt.sleep(self.unsettled.left_of(self.write_timeout)).await?;
+            halt.sleep(self.unsettled.left_of(self.write_lifetime())).await?;
         }
-        if self.read(|status| status.quiet_time.is_some()) {
-            self.update(|status| status.quiet_time = None);
+        if self.read(|status| status.quiet_time.is_some() || status.write_lifetime_seconds.is_some()) {
+            self.update(|status| (status.quiet_time, status.write_lifetime_seconds) = (None, None));
         }
         Ok(())
     }

@@ -2,20 +2,30 @@
 
 use std::time::Duration;
 
+use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
+use tokio::time::Instant;
 
 use super::claiming::{Standing, Tag};
+use super::completion::REST_FACTOR;
+use super::cutover::Evidence;
 use super::pass::Mode;
 use super::preflight::Survey;
 use super::report::Report;
-use super::{IDLE, Move, RECHECK, Stop, Task};
-use crate::api::blocker::{BlockerSpec, Reason, Resolution, Stream};
-use crate::api::decommission::{LastPass, MovePhase, Pass, Stage, Tally};
-use crate::migration::claim::State;
+use super::transfer::CLOCK_SLACK;
+use super::{IDLE, Move, RECHECK, Stop, Task, terms};
+use crate::api::blocker::{BlockerSpec, LifecycleBlocker, Reason, Resolution, Stream};
+use crate::api::decommission::{BucketStatus, LastPass, MovePhase, Pass, Stage, Tally};
+use crate::migration::claim::{Claim, State};
+use crate::migration::drain::TICK;
+use crate::migration::verified::Verified;
 use crate::store::{ErrorKind, StoreError};
+use crate::tasks::TaskError;
 use crate::tasks::control::{self, Health};
 use crate::tasks::ledger::{Failure, Ledger};
 
+/// The longest gap between two listings of a small source that is cut over.
+const SOURCE_WATCH: Duration = Duration::from_secs(60);
 /// The least gap between two passes, so that a bucket that never settles is not listed without pause.
 pub const BREATH: Duration = Duration::from_secs(1);
 
@@ -24,13 +34,17 @@ pub async fn step(task: &Task, ledger: &mut Ledger) -> Result<(), Stop> {
         return Err(task.tracker.read(super::completion::complete));
     }
     task.context.halt.race(ledger.refresh()).await??;
+    // Cutover's tag may still be on its way, and until it has landed or never will, nobody knows whose the target is.
+    if task.tracker.read(|status| status.claim.is_none() || is_about_to_cut_over(status)) {
+        task.tracker.quiet(&task.context.halt).await?;
+    }
+    let began = Instant::now();
     let mut moving = open(task, ledger).await?;
-    match (moving.state, task.job.spec.stage) {
+    let ended = match (moving.state, task.job.spec.stage) {
         (State::Copying, stage) => {
             moving.fit_target().await?;
             let copied_once = task.tracker.read(|status| status.last_pass.is_some());
-            if stage >= Stage::Cutover && copied_once {
-                task.may_begin(Stage::Cutover)?;
+            if stage >= Stage::Cutover && copied_once && task.may_begin(Stage::Cutover).is_ok() {
                 moving.cut_over(ledger).await
             } else {
                 moving.catch_up(ledger).await
@@ -40,25 +54,24 @@ pub async fn step(task: &Task, ledger: &mut Ledger) -> Result<(), Stop> {
             task.may_begin(Stage::Drain)?;
             moving.drain(ledger).await
         }
-        (_, _) => {
-            if task.is_stopped() {
-                moving.enter_walk(ledger).await?;
-            }
-            moving.answer(Mode::Inspect, ledger).await?;
-            task.end_walk();
-            blocked(ledger)?;
-            let message = match moving.state {
-                State::Done => {
-                    "These buckets have been cut over and drained before, and nothing written to the source since is copied. \
- Set spec.stage to Drain to check the source, or run `sluice release` to begin a new move."
-                }
-                _ => {
-                    "Cutover has finished, and clients may use the target. Set spec.stage to Drain to empty the source."
-                }
-            };
-            Err(Stop::reached(MovePhase::CutOver, message, IDLE))
+        (_, _) => moving.watch_source(ledger).await,
+    };
+    match ended {
+        // A blocker's cause may go away with no answer, so it is looked for, at a pace that the store hardly feels.
+        Err(Stop::Rest(MovePhase::Blocked, health, IDLE)) if ledger.open().any(may_close_itself) => {
+            Err(Stop::Rest(MovePhase::Blocked, health, RECHECK.max(began.elapsed() * REST_FACTOR).min(IDLE)))
         }
+        ended => ended,
     }
+}
+
+fn is_about_to_cut_over(status: &BucketStatus) -> bool {
+    let state = status.claim.as_deref().and_then(Claim::parse).map(|claim| claim.state);
+    status.cutover_time.is_some() && state == Some(State::Copying)
+}
+
+fn may_close_itself(blocker: &LifecycleBlocker) -> bool {
+    blocker.spec.reason == Reason::TargetConflict || blocker.spec.key.is_none()
 }
 
 fn about(role: &str, pool: &str, bucket: &str) -> impl Fn(StoreError) -> StoreError {
@@ -93,14 +106,22 @@ async fn open<'a>(task: &'a Task, ledger: &mut Ledger) -> Result<Move<'a>, Stop>
         Standing::Taken if tracker.read(|status| status.claim.is_none()) => return Err(task.taken(&tags)),
         Standing::Taken => return Err(claim_lost(task, ledger, &tags, None).await?),
         Standing::Lost(id, state) => return Err(claim_lost(task, ledger, &tags, Some((&id, state))).await?),
+        Standing::Succeeded => {
+            ledger.resolve(&ledger.name(&claim_failure(String::new()))).await?;
+            let message = "Another move has had these buckets since, so this one does nothing more. It can be deleted.";
+            return Err(Stop::reached(MovePhase::Retained, message, IDLE));
+        }
     };
-    let lost: Vec<_> = ledger
-        .open()
-        .filter(|blocker| blocker.spec.reason == Reason::TargetConflict && blocker.spec.key.is_none())
-        .map(ResourceExt::name_any)
-        .collect();
-    for name in lost {
-        ledger.resolve(&name).await?;
+    ledger.resolve(&ledger.name(&claim_failure(String::new()))).await?;
+    let is_cut_over = state > Some(State::Copying);
+    let was_known = |status: &BucketStatus| {
+        status.claim.as_deref().and_then(Claim::parse).is_some_and(|claim| claim.state > State::Copying)
+    };
+    if is_cut_over && !tracker.read(was_known) {
+        task.adopt_cutover_record().await?;
+    } else if !is_cut_over && tracker.read(|status| status.cutover_time.is_some()) {
+        tracker
+            .update(|status| (status.cutover_time, status.source_cutover_time, status.verified) = (None, None, None));
     }
 
     let native_rules = task.native_rules(&source, target.as_ref()).await?;
@@ -109,7 +130,7 @@ async fn open<'a>(task: &'a Task, ledger: &mut Ledger) -> Result<Move<'a>, Stop>
         target: target.as_ref(),
         native_rules: &native_rules,
         has_tags: !tags.contains(&Tag::Unsupported),
-        before_cutover: state <= Some(State::Copying),
+        before_cutover: !is_cut_over,
     };
     task.preflight(&survey).await?;
     let report = match (&job.spec.report, &job.report) {
@@ -134,8 +155,29 @@ async fn open<'a>(task: &'a Task, ledger: &mut Ledger) -> Result<Move<'a>, Stop>
         }
     }
     let state = state.unwrap_or(State::Copying);
-    let (expiry_prepared, bundler) = Default::default();
-    Ok(Move { task, source, target, id, state, native_rules, report, expiry_prepared, bundler })
+    let (from, to) = ((job.source.as_ref(), &source), (job.target.as_ref(), &target));
+    let terms = tracker.read(|status| terms(&id, from, to, &job.spec, status));
+    let verified = tracker.read(|status| status.verified.as_deref().and_then(Verified::parse));
+    let (expiry_prepared, bundler, vanished) = Default::default();
+    Ok(Move {
+        task,
+        source,
+        target,
+        id,
+        state,
+        terms,
+        verified,
+        native_rules,
+        report,
+        expiry_prepared,
+        bundler,
+        vanished,
+    })
+}
+
+fn claim_failure(message: String) -> Failure {
+    let spec = BlockerSpec { stream: Stream::Migration, reason: Reason::TargetConflict, ..BlockerSpec::default() };
+    Failure { spec, salt: String::new(), message, last_error: String::new() }
 }
 
 /// Blocks the move. Resume writes the tags again, if no other move has them.
@@ -154,12 +196,7 @@ async fn claim_lost(
             "Another move has taken a bucket. Delete this PoolDecommission, or clear the other's tags with `sluice release` and then Resume."
         }
     };
-    let failure = Failure {
-        spec: BlockerSpec { stream: Stream::Migration, reason: Reason::TargetConflict, ..BlockerSpec::default() },
-        salt: String::new(),
-        message: format!("{found} That is not what this move wrote, so it has stopped. {advice}"),
-        last_error: String::new(),
-    };
+    let failure = claim_failure(format!("{found} That is not what this move wrote, so it has stopped. {advice}"));
     if let Some((id, state)) = ours
         && ledger
             .find(&failure)
@@ -198,12 +235,27 @@ impl Move<'_> {
         };
         let mut wait = last.as_ref().map_or(Duration::ZERO, |last| interval.saturating_sub(since(last)));
         let answered = ledger.unresolved().any(|blocker| blocker.is_answered());
+        // What a finding stops Cutover for may have been put right, and only a pass shows that.
+        let is_held = job.spec.stage > Stage::Copy || ledger.open().any(may_close_itself);
+        if is_held {
+            wait = wait.min(RECHECK.saturating_sub(last.as_ref().map_or(Duration::MAX, since)));
+        }
         if under_way || wait.is_zero() || answered || self.task.is_stopped() {
             self.enter_walk(ledger).await?;
             if last.is_none() {
                 tracker.working(MovePhase::Copying, "Copying; clients still use the source.");
             }
-            let Pass { start_time, tally, .. } = self.pass(Mode::Copy, ledger).await?;
+            self.review(Mode::Copy, ledger).await?;
+            let began = Instant::now();
+            let (mut pass, _) = self.pass(Mode::Copy, ledger).await?;
+            if self.adopt(&pass) {
+                context.halt.sleep(2 * BREATH).await?;
+                let first = std::mem::replace(&mut pass, self.pass(Mode::Copy, ledger).await?.0).tally;
+                pass.tally.copied_versions += first.copied_versions;
+                pass.tally.copied_bytes += first.copied_bytes;
+                self.adopt(&pass);
+            }
+            let Pass { start_time, tally, .. } = pass;
             self.recount(&tally);
             tracker.update(|status| {
                 status.copied = tally.deferred_keys + tally.skipped_keys == 0;
@@ -214,33 +266,57 @@ impl Move<'_> {
                     behind_bytes: tally.copied_bytes,
                     deferred_keys: tally.deferred_keys,
                 });
+                status.waiting_because = tally.deferred_because.filter(|_| tally.waiting_keys > 0);
             });
-            if job.spec.stage > Stage::Copy {
+            if job.spec.stage > Stage::Copy && self.task.may_begin(Stage::Cutover).is_ok() {
                 return Ok(());
             }
-            wait = interval;
+            let is_held = job.spec.stage > Stage::Copy || ledger.open().any(may_close_itself);
+            wait = if is_held { interval.min(RECHECK.max(began.elapsed() * REST_FACTOR)) } else { interval };
         }
         self.task.end_walk();
         if let Some(health) = blocked_health(ledger) {
             return Err(Stop::Rest(MovePhase::Blocked, health, wait));
         }
-        let behind = tracker.read(|status| status.last_pass.as_ref().map_or(0, |last| last.behind_versions));
-        let message =
-            format!("The last pass copied {behind} versions. Stop the writers, then set spec.stage to Cutover.");
-        Err(Stop::reached(MovePhase::InSync, message, wait))
+        if let Err(Stop::Rest(phase, health, _)) = self.task.may_begin(Stage::Cutover)
+            && job.spec.stage > Stage::Copy
+        {
+            return Err(Stop::Rest(phase, health, wait));
+        }
+        let (last, waiting) = tracker.read(|status| (status.last_pass.clone(), status.waiting_because.clone()));
+        if let Some(why) = waiting {
+            return Err(Stop::waiting(MovePhase::Copying, "WaitingForSource", why, wait));
+        }
+        let LastPass { behind_versions, deferred_keys, .. } = last.unwrap_or_default();
+        let mut message = format!("The last pass copied {behind_versions} versions");
+        if deferred_keys > 0 {
+            message += &format!(", and left {deferred_keys} keys that are in use or must be put in order to Cutover");
+        }
+        Err(Stop::reached(
+            MovePhase::InSync,
+            format!("{message}. Stop the writers, then set spec.stage to Cutover."),
+            wait,
+        ))
     }
 
     /// Cutover: passes, until one changes nothing.
     async fn cut_over(&self, ledger: &mut Ledger) -> Result<(), Stop> {
         let Task { context, tracker, .. } = self.task;
         self.enter_walk(ledger).await?;
+        let _turn = context.halt.race(context.control.admit()).await?;
         self.answer(Mode::Cutover, ledger).await?;
+        self.review(Mode::Cutover, ledger).await?;
         // Clients must not be sent to a target that lacks a key, unless a person has set that key aside.
-        blocked(ledger)?;
-        tracker.working(MovePhase::CuttingOver, "Making the target equal to the source; writers must have stopped.");
+        if ledger.open().any(|blocker| blocker.spec.key.is_some()) {
+            blocked(ledger)?;
+        }
+        if ledger.open().next().is_none() {
+            tracker
+                .working(MovePhase::CuttingOver, "Making the target equal to the source; writers must have stopped.");
+        }
         // Held to the end, so that no policy changes the source between the last look and the tag.
         let _gate = context.halt.race(context.gate.lock()).await?;
-        let Pass { tally, .. } = self.pass(Mode::Cutover, ledger).await?;
+        let (Pass { tally, .. }, evidence) = self.pass(Mode::Cutover, ledger).await?;
         blocked(ledger)?;
         if let Some(why) = tally.deferred_because {
             return Err(Stop::waiting(MovePhase::CuttingOver, "WaitingForSource", why, RECHECK));
@@ -251,19 +327,69 @@ impl Move<'_> {
             return Err(Stop::waiting(MovePhase::CuttingOver, "CuttingOver", message, BREATH));
         }
         self.recount(&tally);
+        self.abort_lost_uploads().await?;
         let (at_target, at_source) =
-            (self.to().now(&self.target.name).await?, self.from().now(&self.source.name).await?);
-        self.confirm().await?;
+            (self.after_every_copy(&evidence).await?, self.from().now(&self.source.name).await?);
         tracker.update(|status| {
             status.copied = tally.skipped_keys == 0;
             (status.cutover_time, status.source_cutover_time) = (Some(at_target), Some(at_source));
+            (status.verified, status.carried_edits) = (Some(evidence.verified.to_string()), evidence.carried_edits);
         });
+        tracker.save().await?;
+        self.confirm().await?;
         let advanced = self.task.advance(&self.id, State::CutOver).await;
         if advanced.is_err() {
             // The tag may still land, so the policies must still wait at the gate.
             tracker.quiet(&context.halt).await?;
         }
         advanced
+    }
+
+    /// A time on the target's clock by which every copy was written, and which has passed when this returns.
+    async fn after_every_copy(&self, evidence: &Evidence) -> Result<Timestamp, Stop> {
+        let now = self.to().now(&self.target.name).await?;
+        let ahead = evidence.newest_copy.map(|time| time.duration_since(now)).unwrap_or_default();
+        let ahead = ahead.clamp(SignedDuration::ZERO, CLOCK_SLACK + CLOCK_SLACK);
+        self.task.context.halt.sleep((ahead + TICK + TICK).unsigned_abs()).await?;
+        Ok(now.checked_add(ahead).unwrap_or(now))
+    }
+
+    /// CutOver: the target is the clients', and the source is listed now and then for a writer that was forgotten.
+    async fn watch_source(&self, ledger: &mut Ledger) -> Result<(), Stop> {
+        let Task { job, tracker, .. } = self.task;
+        if self.task.is_stopped() {
+            self.enter_walk(ledger).await?;
+        }
+        self.answer(Mode::Inspect, ledger).await?;
+        self.review(Mode::Inspect, ledger).await?;
+        self.task.end_walk();
+        blocked(ledger)?;
+        if self.state == State::Done {
+            let message = "These buckets have been cut over and drained before, and nothing written to the source since is copied. \
+                           Set spec.stage to Drain to check the source, or run `sluice release` to begin a new move.";
+            return Err(Stop::reached(MovePhase::CutOver, message, IDLE));
+        }
+        let message = |late_writes| match late_writes {
+            0 => "Cutover has finished, and clients may use the target. Set spec.stage to Drain to empty the source."
+                .to_owned(),
+            _ => format!(
+                "Clients may use the target, but the source has had {late_writes} writes or deletes since cutover, which the \
+                 target lacks. Find that writer and stop it. Drain then asks about each key that was written."
+            ),
+        };
+        let known = tracker.read(|status| status.late_writes);
+        tracker.rest(Some(MovePhase::CutOver), &Health::new(control::State::Ready, "CutOver", message(known)));
+        let began = Instant::now();
+        let late_writes = match self.count_late_writes(ledger).await {
+            // Clients have no use for the source now, so it may well be out of reach.
+            Err(Stop::Error(TaskError::Store(_))) => {
+                tracker.update(|status| status.late_writes = 0);
+                0
+            }
+            counted => counted?,
+        };
+        let wait = job.spec.catch_up_interval.duration().clamp(BREATH, SOURCE_WATCH).max(began.elapsed() * REST_FACTOR);
+        Err(Stop::reached(MovePhase::CutOver, message(late_writes), wait))
     }
 
     /// A whole pass has seen every version, so it replaces the running counts, which drift with crashes and with clients' deletes.

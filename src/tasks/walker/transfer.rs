@@ -7,19 +7,18 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 
 use super::bytes::{Reader, ranges};
-use super::trouble::{During, Trouble};
+use super::causes::Cause;
+use super::trouble::{During, Snag, Trouble};
 use super::{Move, concurrently};
-use crate::api::Flavor;
 use crate::api::blocker::Reason;
-use crate::api::decommission::{FindingName, OwnUpload, Tally};
-use crate::audit::Act;
-use crate::history::{Attributes, Encryption, Entry, History, NULL_ID, Retention, Upload, Versioning};
+use crate::api::decommission::{OwnUpload, Tally};
+use crate::history::{Entry, History, NULL_ID, Upload, Versioning};
 use crate::migration::claim::State;
 use crate::migration::drain::{Place, TICK};
 use crate::migration::etag::{self, Proof};
 use crate::migration::pairing::copy_id;
-use crate::migration::stamp::{Fingerprint, STAMP_NAME, Stamp};
-use crate::store::{self, Body, Content, ErrorKind, Expect, Identity, Md5, Part, Write, Written};
+use crate::migration::stamp::STAMP_NAME;
+use crate::store::{self, Body, Content, ErrorKind, Expect, Hiding, Identity, Md5, Part, Write, Written};
 use crate::tasks::TaskError;
 
 const MIB: u64 = 1 << 20;
@@ -31,11 +30,7 @@ const MAX_PARTS: u64 = 10_000;
 const OWN_PART: u64 = 64 * MIB;
 const PARTS_AT_ONCE: usize = 4;
 /// What we know of a store's clock lags by up to a second, so a time this far ahead of it is waited for.
-const CLOCK_SLACK: SignedDuration = SignedDuration::from_secs(2);
-/// Retention that ends this soon could be in the past on arrival, and stores refuse that.
-const NEARLY_OVER: SignedDuration = SignedDuration::from_secs(2);
-/// AWS classes that serve reads at once. Any other class, or a MinIO tier's name, means nothing on the target.
-const PORTABLE_CLASSES: [&str; 4] = ["STANDARD_IA", "ONEZONE_IA", "INTELLIGENT_TIERING", "GLACIER_IR"];
+pub const CLOCK_SLACK: SignedDuration = SignedDuration::from_secs(2);
 
 /// How versions travel to the target.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,7 +69,7 @@ impl Move<'_> {
         let null_is_free = target.entry(NULL_ID).is_none();
         for &(index, place) in places {
             let entry = &source.entries[index];
-            let identity = match self.terms().keeps_identity {
+            let identity = match self.terms.keeps_identity {
                 false => None,
                 true => {
                     // On a versioned source, nothing can take the null slot again.
@@ -93,11 +88,7 @@ impl Move<'_> {
             };
             let time = identity.as_ref().map(|identity| identity.time).unwrap_or_default();
             let written = if entry.is_marker() {
-                self.wrote(to.put_marker(&self.target, key, identity.as_ref()).await).during(
-                    to,
-                    "write this marker",
-                    &entry.id,
-                )?
+                self.mark(key, identity.as_ref(), top.as_ref()).await.during(to, "write this marker", &entry.id)?
             } else {
                 let expect = match top.as_ref().filter(|top| !top.is_marker()) {
                     Some(top) => Expect::Etag(top.etag.clone()),
@@ -106,6 +97,9 @@ impl Move<'_> {
                 let now = to.now(&self.target.name).await.during(to, "tell its time", "")?;
                 let write = Write { identity, expect, ..self.describe(key, entry, now)? };
                 let written = self.send(entry, &write, carriage).await?;
+                if !key.ends_with('/') && !write.attributes.metadata.contains_key(STAMP_NAME) {
+                    tally.newest_adopted_time = Some(Timestamp::MAX);
+                }
                 tally.copied_versions += 1;
                 tally.copied_bytes += entry.size.cast_signed();
                 self.task.tracker.count(|progress| {
@@ -121,6 +115,19 @@ impl Move<'_> {
         Ok(tally)
     }
 
+    /// Where the target takes a condition, the marker goes above `top` and nothing else.
+    async fn mark(&self, key: &str, identity: Option<&Identity>, top: Option<&Entry>) -> store::Result<Written> {
+        let to = self.to();
+        let Some(top) =
+            top.filter(|top| !top.is_marker() && identity.is_none() && to.capabilities().conditional_delete)
+        else {
+            return self.wrote(to.put_marker(&self.target, key, identity).await);
+        };
+        let hiding = Hiding { key: key.to_owned(), etag: top.etag.clone(), time: top.time };
+        self.wrote(to.hide(&self.target, &[hiding]).await.into_iter().collect::<store::Result<()>>())?;
+        Ok(Written { id: String::new(), etag: String::new(), encryption: None })
+    }
+
     /// The entry's own time, if that is above `top` and not in the future: a future time would stay current over clients' writes.
     async fn time_above(&self, entry: &Entry, top: Option<&Entry>) -> Result<Timestamp, Trouble> {
         let now = self.to().now(&self.target.name).await.during(self.to(), "tell its time", "")?;
@@ -134,54 +141,6 @@ impl Move<'_> {
             self.task.context.halt.sleep(wait).await.map_err(TaskError::from)?;
         }
         Ok(time)
-    }
-
-    pub(super) fn retention_to_carry(&self, attributes: &Attributes, now: Timestamp) -> Option<Retention> {
-        attributes
-            .retention
-            .filter(|retention| self.target.object_lock && retention.until.duration_since(now) > NEARLY_OVER)
-    }
-
-    fn describe(&self, key: &str, entry: &Entry, now: Timestamp) -> Result<Write, Trouble> {
-        let mut write = Write {
-            key: key.to_owned(),
-            attributes: Attributes::default(),
-            storage_class: None,
-            identity: None,
-            expect: Expect::Anything,
-        };
-        if entry.is_marker() {
-            return Ok(write);
-        }
-        let own = entry
-            .attributes
-            .as_deref()
-            .ok_or_else(|| Trouble::Stale("the version's attributes were not read".into()))?;
-        let flavors = (self.from().capabilities().flavor, self.to().capabilities().flavor);
-        let encryption = match &own.encryption {
-            Some(Encryption::CustomerKey) => {
-                let message = "This version is encrypted with a key that only its client has (SSE-C), so it cannot be read. \
-                               Have the client copy it and delete it from the source, then set resolution to Retry.";
-                return Err(Trouble::blocked(Reason::Rejected, &entry.id, message.into()));
-            }
-            _ if self.task.accepts(FindingName::EncryptionNotSupported) => None,
-            Some(Encryption::Kms { .. }) if flavors.0 != flavors.1 => Some(Encryption::Kms { key_id: None }),
-            other => other.clone(),
-        };
-        let (retention, legal_hold) = (self.retention_to_carry(own, now), own.legal_hold && self.target.object_lock);
-        write.attributes = Attributes { retention, legal_hold, encryption, replication_owed: false, ..own.clone() };
-        let stamp = Stamp {
-            move_id: self.id.clone(),
-            fingerprint: Fingerprint::of(key, entry),
-            first_written: self.task.job.expiry.first_written(key, entry),
-            source_id: entry.id.clone(),
-        };
-        write.attributes.metadata.insert(STAMP_NAME.to_owned(), stamp.to_string());
-        write.storage_class = entry
-            .storage_class
-            .clone()
-            .filter(|class| flavors == (Flavor::Aws, Flavor::Aws) && PORTABLE_CLASSES.contains(&class.as_str()));
-        Ok(write)
     }
 
     async fn send(&self, version: &Entry, write: &Write, carriage: Carriage) -> Result<Written, Trouble> {
@@ -201,6 +160,7 @@ impl Move<'_> {
             Proof::Whole(md5) => Some(md5),
             _ => first_reading(reader, reader.whole()).await?,
         };
+        self.task.tracker.expect_write(to.write_lifetime(version.size)).await.map_err(TaskError::from)?;
         let (body, _piece) = reader.body(reader.whole(), md5, &self.task.job.buffers).await.during(
             from,
             "read this version",
@@ -281,24 +241,19 @@ impl Move<'_> {
 
     /// A target that cannot encrypt is never sent the plain bytes without a person's word.
     fn refusal<T>(&self, result: store::Result<T>, write: &Write, version: &Entry) -> Result<T, Trouble> {
-        match result {
-            Err(error)
-                if write.attributes.encryption.is_some()
-                    && matches!(error.kind, ErrorKind::NotImplemented | ErrorKind::Rejected) =>
-            {
-                let pool = self.to().name();
-                let finding = format!(
-                    "Pool {pool} refused a version with server-side encryption. Once accepted, copies are written without it."
-                );
-                self.task.note(FindingName::EncryptionNotSupported, finding);
-                let message = format!(
-                    "Pool {pool} refused to store this version encrypted ({error}). Set up encryption there, or list \
-                     EncryptionNotSupported in spec.acceptFindings to copy without it; then set resolution to Retry."
-                );
-                Err(Trouble::blocked(Reason::Rejected, &version.id, message))
-            }
-            result => result.during(self.to(), "write this version", &version.id),
+        let error = match result {
+            Err(error) if write.attributes.encryption.is_some() => error,
+            result => return result.during(self.to(), "write this version", &version.id),
+        };
+        if matches!(error.kind, ErrorKind::NotImplemented | ErrorKind::EncryptionUnavailable) {
+            return Err(Trouble::Common(Cause::Encryption, error.detail));
         }
+        // A store with no KMS may only say that it has failed.
+        let suspect = (error.kind == ErrorKind::Unavailable && error.outcome_unknown).then_some(Cause::Encryption);
+        Err(match Trouble::from_store(error, self.to().name(), "write this encrypted version", Some(&version.id)) {
+            Trouble::Passing(snag) => Trouble::Passing(Box::new(Snag { suspect, ..*snag })),
+            other => other,
+        })
     }
 
     /// Aborts the uploads that a failure or a crash left open. No transfer may be running.
@@ -311,18 +266,34 @@ impl Move<'_> {
             // Without its id, an upload is known to be ours only while the target is not the clients'.
             let is_ours = |upload: &Upload| own.id.as_ref().map_or(self.state == State::Copying, |id| *id == upload.id);
             for upload in self.to().uploads(&self.target, Some(key), None).await?.uploads.into_iter().filter(is_ours) {
-                self.to().abort_upload(&self.target, &upload).await?;
-                self.audit(
-                    self.to(),
-                    &self.target,
-                    Act { audit: "AbortUpload", key: Some(key), upload_id: Some(&upload.id), ..Act::default() },
-                );
+                self.abort((self.to(), &self.target), &upload).await?;
             }
             if is_certain {
                 tracker.update(|status| status.uploading.retain(|other| *other != own));
             }
         }
         Ok(())
+    }
+
+    /// Before cutover: aborts the uploads that the move may have lost track of with its status. They are those
+    /// of keys that the source holds in parts, and one that is left open could still be completed by a late request.
+    pub(super) async fn abort_lost_uploads(&self) -> Result<(), TaskError> {
+        let mut next = None;
+        loop {
+            let page = self.to().uploads(&self.target, None, next.as_deref()).await?;
+            for upload in &page.uploads {
+                let history = self.from().history(&self.source, &upload.key).await?;
+                let goes_in_parts =
+                    |entry: &Entry| entry.size > MAX_PUT || matches!(etag::shape(&entry.etag), Proof::Parts(_));
+                if history.entries.iter().any(goes_in_parts) {
+                    self.abort((self.to(), &self.target), upload).await?;
+                }
+            }
+            next = page.next;
+            if next.is_none() {
+                return Ok(());
+            }
+        }
     }
 }
 

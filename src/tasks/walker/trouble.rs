@@ -1,5 +1,6 @@
 //! What can go wrong with one key, classed by what the walk does about it.
 
+use super::causes::Cause;
 use crate::api::blocker::{BlockerSpec, Reason, Stream};
 use crate::store::{ErrorKind, StoreError};
 use crate::tasks::TaskError;
@@ -16,6 +17,12 @@ pub enum Trouble {
     /// It passes by itself, and a later pass takes the key.
     #[error("{0}")]
     Deferred(String),
+    /// The key is in use, or needs what only Cutover may do. A later pass takes it.
+    #[error("{0}")]
+    Behind(String),
+    /// It holds up many keys alike. With the store's error, if there was one.
+    #[error("{0:?} {1}")]
+    Common(Cause, String),
     /// Retried within the budget; then it blocks.
     #[error("{}", .0.last_error)]
     Passing(Box<Snag>),
@@ -30,6 +37,8 @@ pub struct Snag {
     /// What happened, and what to do.
     pub message: String,
     pub last_error: String,
+    /// What is to blame if it goes on failing.
+    pub suspect: Option<Cause>,
 }
 
 impl Snag {
@@ -53,6 +62,7 @@ impl Trouble {
             version_id: Some(version_id.to_owned()),
             message,
             last_error: String::new(),
+            suspect: None,
         }))
     }
 
@@ -66,6 +76,7 @@ impl Trouble {
             version_id: Some(version_id.to_owned()),
             message,
             last_error: what,
+            suspect: None,
         }))
     }
 
@@ -76,6 +87,7 @@ impl Trouble {
             version_id: version_id.map(str::to_owned),
             message: message.into(),
             last_error,
+            suspect: None,
         })
     }
 
@@ -87,6 +99,7 @@ impl Trouble {
                 return Self::Abort(error.into());
             }
             ErrorKind::NotFound | ErrorKind::PreconditionFailed => return Self::Stale(last_error),
+            ErrorKind::QuotaExceeded => return Self::Common(Cause::Full, error.detail),
             ErrorKind::BadDigest => {
                 return Self::garbled(version_id.unwrap_or_default(), "the bytes read do not match their MD5".into());
             }
@@ -102,6 +115,7 @@ impl Trouble {
             version_id: version_id.map(str::to_owned),
             message,
             last_error: error.detail,
+            suspect: None,
         }))
     }
 }

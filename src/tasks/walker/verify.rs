@@ -2,13 +2,12 @@
 
 use super::Move;
 use super::bytes::Reader;
+use super::missing::Absence;
 use super::trouble::{During, Trouble};
 use crate::api::blocker::Reason;
-use crate::api::decommission::{FindingName, OnTargetChange, Verify};
-use crate::history::{Entry, History};
-use crate::migration::claim::State;
+use crate::api::decommission::{FindingName, Verify};
+use crate::history::Entry;
 use crate::migration::etag::{self, Proof};
-use crate::migration::pairing::difference;
 
 /// A source entry whose removal loses nothing.
 #[derive(Clone, Debug)]
@@ -57,20 +56,23 @@ pub async fn same_bytes(version: Reader<'_>, copy: Reader<'_>, how: Verify) -> R
 }
 
 impl Move<'_> {
-    /// Tags and locks are not compared: Cutover did that, and since then they are the clients' to edit.
-    pub(super) async fn verify(&self, key: &str, entry: &Entry, copy: &Entry) -> Result<Cleared, Trouble> {
+    /// `None`: it is no copy, but what a client wrote with the copy's metadata.
+    pub(super) async fn verify(&self, key: &str, entry: &Entry, copy: &Entry) -> Result<Option<Cleared>, Trouble> {
         #[cfg(test)]
         if crate::simulation::Sabotage::SkipVerification.is_on() {
-            return Ok(Cleared::copied(entry));
+            return Ok(Some(Cleared::copied(entry)));
         }
         if entry.is_marker() && copy.is_marker() {
-            return Ok(Cleared::copied(entry));
+            return Ok(Some(Cleared::copied(entry)));
         }
         if entry.attributes.is_none() || copy.attributes.is_none() {
             return Err(Trouble::Stale("the version's attributes were not read".into()));
         }
         let encrypted = |entry: &Entry| entry.attributes.as_ref().is_some_and(|own| own.encryption.is_some());
         if encrypted(entry) && !encrypted(copy) && !self.task.accepts(FindingName::EncryptionNotSupported) {
+            if self.terms.is_after_cutover(copy) && self.is_old(entry) {
+                return Ok(None);
+            }
             let message = format!(
                 "Pool {} holds the copy {:?} without the encryption that was asked for, so the source is kept. To go on, \
                  list EncryptionNotSupported in spec.acceptFindings, then set resolution to Retry.",
@@ -82,32 +84,31 @@ impl Move<'_> {
         let version = Reader { store: self.from(), bucket: &self.source, key, version: entry };
         let reread = Reader { store: self.to(), bucket: &self.target, key, version: copy };
         let agree = || same_bytes(version, reread, self.task.job.spec.verify);
-        let what = match difference(entry, copy, self.terms()) {
-            Some(what) => what,
-            // A bit can flip on the way here, so one bad reading is no reason to call a person.
-            None if agree().await? || agree().await? => return Ok(Cleared::copied(entry)),
-            None => "bytes".to_owned(),
-        };
+        // A bit can flip on the way here, so one bad reading is no reason to call a person.
+        if agree().await? || agree().await? {
+            return Ok(Some(Cleared::copied(entry)));
+        }
+        if copy.etag != entry.etag && self.terms.is_after_cutover(copy) {
+            return Ok(None);
+        }
+        self.distrust(key, entry).await?;
         let message = format!(
-            "The copy {:?} on pool {} differs from this version in its {what}, so the source is kept. Set resolution to Retry \
-             to check again. To replace the copy, delete it from the target, Retry, and Resume the conflict that then opens.",
+            "The copy {:?} on pool {} has other bytes than this version, so the source is kept. Set resolution to Retry to \
+             check again. To replace the copy, delete it from the target, Retry, and Resume the conflict that then opens.",
             copy.id,
             self.to().name()
         );
         Err(Trouble::blocked(Reason::VerificationFailed, &entry.id, message))
     }
 
-    /// Clears an entry with no copy, where the spec or a rule accounts for that.
-    pub(super) async fn excuse(&self, source: &History, entry: &Entry) -> Result<Option<Cleared>, Trouble> {
-        // Once a move is Retained the source's policies run again, and may put a marker above a locked version.
-        let by_rule = entry.is_marker() && self.state == State::Done && !self.task.context.fence.policies.is_empty();
-        let recorded =
-            match self.report.as_ref().filter(|_| self.task.job.spec.on_target_change == OnTargetChange::Accept) {
-                Some(report) if !by_rule => {
-                    report.has_copy(&source.key, entry).await.during(report.store(), "read the report", &entry.id)?
-                }
-                _ => false,
-            };
-        Ok((by_rule || recorded).then(|| Cleared { entry: entry.clone(), has_copy: false }))
+    /// Clears an entry with no copy. `counted`: a whole pass has counted the missing copies, and found no cause to ask.
+    pub(super) fn excuse(&self, entry: &Entry, absence: Absence, counted: bool) -> Option<Cleared> {
+        let goes = match absence {
+            Absence::Ruled => true,
+            Absence::Verified => counted,
+            Absence::Unrecorded => counted && self.task.tracker.read(|status| status.missing_accepted),
+            Absence::Late => false,
+        };
+        goes.then(|| Cleared { entry: entry.clone(), has_copy: false })
     }
 }

@@ -1,0 +1,152 @@
+//! Source entries that have no copy on a target that is the clients'. One that Cutover verified was deleted or replaced
+//! there by a client, and may go. Drain first counts them all, since many at once look like a target that lost data.
+
+use std::sync::atomic::Ordering;
+
+use kube::ResourceExt;
+
+use super::trouble::{During, Trouble};
+use super::{Move, Stop};
+use crate::api::Flavor;
+use crate::api::blocker::{BlockerSpec, Reason, Resolution, Stream};
+use crate::api::decommission::{OnTargetChange, RecordState, Tally};
+use crate::history::{Entry, History};
+use crate::migration::claim::State;
+use crate::migration::verified::Item;
+use crate::tasks::ledger::{Failure, Ledger};
+
+/// Copies are missing in bulk from this many on, if they are also more than one in so many of the bucket's versions.
+const BULK: [(i64, i64); 2] = [(10, 3), (1000, 20)];
+
+/// What is known of an entry with no copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Absence {
+    /// Cutover verified its copy.
+    Verified,
+    /// It is older than cutover, and no record says whether Cutover saw it.
+    Unrecorded,
+    /// It is a marker that a rule of the source's put above a locked version.
+    Ruled,
+    /// Cutover never saw it, or its copy was damaged.
+    Late,
+}
+
+fn question(message: String) -> Failure {
+    let spec = BlockerSpec { stream: Stream::Migration, reason: Reason::TargetConflict, ..BlockerSpec::default() };
+    Failure { spec, salt: "missing".into(), message, last_error: String::new() }
+}
+
+impl Move<'_> {
+    pub(super) fn is_old(&self, entry: &Entry) -> bool {
+        self.horizon().is_some_and(|horizon| entry.time <= horizon)
+    }
+
+    pub(super) async fn absence(&self, source: &History, index: usize) -> Result<Absence, Trouble> {
+        let (key, entry) = (&source.key, &source.entries[index]);
+        let check = self.task.tracker.read(|status| status.source_check.clone()).unwrap_or_default();
+        if check.exceptions.contains(&Item::of(key, entry).to_string()) {
+            return Ok(Absence::Late);
+        }
+        if let Some(report) = &self.report
+            && report.has_copy(key, entry).await.during(report.store(), "read the report", &entry.id)?
+        {
+            return Ok(Absence::Verified);
+        }
+        if !self.is_old(entry) {
+            // Once a move is Retained the source's policies run again.
+            let may_be_ruled = entry.is_marker() && self.state == State::Done;
+            let below = History { entries: source.entries[..index].to_vec(), ..History::empty(key, source.versioning) };
+            let is_ruled =
+                may_be_ruled && self.task.job.expiry.would_hide(&self.source, &below, entry.written_by()).await?;
+            return Ok(if is_ruled { Absence::Ruled } else { Absence::Late });
+        }
+        Ok(match check.record {
+            RecordState::Incomplete => Absence::Late,
+            _ if self.may_have_been_hidden(key).await? => Absence::Late,
+            RecordState::Holds => Absence::Verified,
+            RecordState::Unknown => Absence::Unrecorded,
+        })
+    }
+
+    /// The entry's copy is damaged, so Cutover's word for it no longer counts: whoever deletes that copy wants a new one.
+    pub(super) async fn distrust(&self, key: &str, entry: &Entry) -> Result<(), Trouble> {
+        let item = Item::of(key, entry).to_string();
+        self.task.tracker.update(|status| {
+            let exceptions = &mut status.source_check.get_or_insert_default().exceptions;
+            exceptions.extend((!exceptions.contains(&item)).then_some(item));
+        });
+        Ok(self.task.tracker.save().await?)
+    }
+
+    /// MinIO shows `a/b` only once Drain has removed `a`, whose copy then tells of it.
+    async fn may_have_been_hidden(&self, key: &str) -> Result<bool, Trouble> {
+        let above: Vec<_> = key.trim_end_matches('/').match_indices('/').map(|(at, _)| key[..at].to_owned()).collect();
+        if self.from().capabilities().flavor != Flavor::MinIO || above.is_empty() {
+            return Ok(false);
+        }
+        let held = self.to().histories(&self.target, &above).await.during(self.to(), "list this key's folders", "")?;
+        Ok(held.iter().any(|history| !history.entries.is_empty()))
+    }
+
+    /// Adds to the versions whose copies this pass has found gone without trace. Returns whether they are too many.
+    pub(super) fn suspects_loss(&self, more: i64) -> bool {
+        let vanished = self.vanished.fetch_add(more, Ordering::Relaxed) + more;
+        let (total, accepted) = self.task.tracker.read(|status| {
+            let total = status.progress.as_ref().map_or(0, |sum| sum.total_versions - sum.expired_versions);
+            (total, status.missing_accepted)
+        });
+        !accepted
+            && self.task.job.spec.on_target_change == OnTargetChange::Block
+            && BULK.iter().any(|&(least, share)| vanished >= least && vanished * share > total)
+    }
+
+    /// Takes a person's Resume. Returns whether the question is still open.
+    pub(super) async fn is_asked_about_missing(&self, ledger: &mut Ledger) -> Result<bool, Stop> {
+        let name = ledger.name(&question(String::new()));
+        let Some(blocker) = ledger.open().find(|blocker| blocker.name_any() == name) else { return Ok(false) };
+        if blocker.resolution() != Resolution::Resume {
+            return Ok(true);
+        }
+        self.task.tracker.update(|status| status.missing_accepted = true);
+        self.task.tracker.save().await?;
+        ledger.resolve(&name).await?;
+        Ok(false)
+    }
+
+    /// Opens the one blocker for the missing copies that a pass has counted, or closes it. Returns whether it is open.
+    pub(super) async fn ask_about_missing(&self, tally: &Tally, ledger: &mut Ledger) -> Result<bool, Stop> {
+        let (pool, tracker) = (self.to().name(), &self.task.tracker);
+        let found = if self.suspects_loss(0) {
+            format!(
+                "The copies of at least {} versions are gone from pool {pool}, which is so many that it may have lost data.",
+                self.vanished.load(Ordering::Relaxed)
+            )
+        } else if tally.unrecorded_entries > 0 && tracker.read(|status| !status.missing_accepted) {
+            format!(
+                "{} versions and markers from before cutover have no copy on pool {pool}, and this move has no record to show \
+                 that they once had one.",
+                tally.unrecorded_entries
+            )
+        } else {
+            ledger.resolve(&ledger.name(&question(String::new()))).await?;
+            return Ok(false);
+        };
+        let message = format!(
+            "{found} Drain has stopped and the source keeps them; `sluice verify` names them. If clients deleted or replaced \
+             them, set resolution to Resume: they are then removed from the source too, and are on neither pool. If the \
+             target lost them, restore it; the blocker then closes by itself. No answer writes to the target."
+        );
+        ledger.raise(question(message)).await?;
+        Ok(true)
+    }
+
+    /// Returns whether the source holds no more entries from before cutover than it should. If it does,
+    /// some have come to light since it was checked, and no entry's age says any more that Cutover saw it.
+    pub(super) fn record_still_holds(&self, tally: &Tally) -> bool {
+        self.task.tracker.update(|status| {
+            let check = status.source_check.get_or_insert_default();
+            let has_grown = check.entries.is_some_and(|entries| tally.old_entries > entries);
+            !has_grown || std::mem::replace(&mut check.record, RecordState::Incomplete) == RecordState::Incomplete
+        })
+    }
+}
