@@ -1,9 +1,9 @@
 //! What of a version's attributes a target cannot hold, and the nearest attributes that it can.
 
+use super::stamp::STAMP_NAME;
 use crate::api::Flavor;
 use crate::api::decommission::FindingName;
 use crate::history::Attributes;
-use crate::migration::stamp::STAMP_NAME;
 
 const MAX_METADATA_BYTES: usize = 2048;
 const MAX_TAGS: usize = 10;

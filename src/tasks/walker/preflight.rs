@@ -3,13 +3,12 @@
 mod census;
 mod count;
 mod findings;
-#[path = "../../migration/loss.rs"]
-mod loss;
 #[cfg(test)]
 mod tests;
 
 use super::summary::{advice, outstanding};
 use super::{RECHECK, Stop, Task};
+use crate::api::Flavor;
 use crate::api::decommission::{BucketStatus, Finding, FindingName, MovePhase, Pass, PlanCounts, Stage};
 use crate::history::History;
 use crate::store::Bucket;
@@ -48,7 +47,8 @@ impl Task {
         let (tracker, stage) = (&self.tracker, self.job.spec.stage);
         let planning = stage == Stage::Plan && survey.before_cutover;
         let generation = self.context.fence.subject.as_ref().map_or(0, |subject| subject.1);
-        let sees_all = u8::from(self.job.source.capabilities().lists_every_key);
+        let from = self.job.source.capabilities();
+        let sees_all = u8::from(from.lists_every_key);
         let planned_for = Some(format!("{}-{generation}-{sees_all}", self.fence_hash(survey.native_rules)));
         if tracker.read(|status| status.plan.is_none() || (planning && status.planned_for != planned_for)) {
             let pass = Pass { stage: Stage::Plan, start_time: self.context.control.now(), ..Pass::default() };
@@ -67,13 +67,19 @@ impl Task {
         tracker.update(|status| {
             status.found_late &= stage >= Stage::Cutover;
             let claimed = status.claim.is_some();
+            // Of a MinIO source, only the walk finds out that keys may be hidden.
+            let may_hide = |finding: &Finding| {
+                from.flavor == Flavor::MinIO && finding.name == FindingName::UnlistableKeys && finding.stops.is_some()
+            };
             status.findings.retain(|finding| {
-                (claimed && lasts(finding.name)) || finding.name == FindingName::BucketProtectionNotCopied
+                (claimed && (lasts(finding.name) || may_hide(finding)))
+                    || finding.name == FindingName::BucketProtectionNotCopied
             });
             // After a whole pass, the walk knows the keys better than the count does.
             let walked = !planning && status.last_pass.is_some();
             for (name, stops, message) in self.findings(survey, status) {
-                if !(walked && name.is_of_keys()) {
+                let is_the_walks = status.findings.iter().any(|finding| finding.name == name && may_hide(finding));
+                if !(is_the_walks || (walked && name.is_of_keys())) {
                     put(status, name, stops, message);
                 }
             }

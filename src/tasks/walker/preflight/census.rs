@@ -5,10 +5,10 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Survey;
-use super::loss;
 use crate::api::Flavor;
 use crate::api::decommission::{FindingName, PlanCounts, Stage};
 use crate::history::{Attributes, Doubt, Encryption, Entry, History, Versioning};
+use crate::migration::loss;
 use crate::store::{self, Bucket, Expect, Write, in_reserved_folder};
 use crate::tasks::walker::{Job, concurrently};
 

@@ -1,11 +1,11 @@
 //! Words the findings that follow from the two buckets' settings and from Plan's counts.
 
 use super::Survey;
-use super::loss;
 use crate::api::Flavor;
 use crate::api::decommission::FindingName::{self, *};
 use crate::api::decommission::{Affected, BucketStatus, PlanCounts, Stage};
 use crate::history::Versioning;
+use crate::migration::loss;
 use crate::tasks::walker::{Job, Task};
 
 /// Above this many buckets, which all share one resource, findings name no keys and leave out their explanations.
@@ -159,7 +159,10 @@ impl Task {
                 from.flavor == Flavor::MinIO || to.flavor == Flavor::MinIO,
                 "MinIO does not list a/b while an object a exists.",
             ),
-            (from.flavor == Flavor::MinIO && !is_terse(&self.job), "Plan's counts leave such keys out."),
+            (
+                from.flavor == Flavor::MinIO && !is_terse(&self.job),
+                "Plan's counts leave such keys out. If a is deleted and may hide keys, Cutover stops and names it.",
+            ),
             (
                 to.flavor == Flavor::MinIO && !is_terse(&self.job),
                 "On the target, the copy of a/b stays even if the key is deleted from the source before cutover.",
