@@ -13,7 +13,13 @@ pub struct Unsettled(Arc<parking_lot::Mutex<Option<Instant>>>);
 
 impl Unsettled {
     pub fn mark(&self) {
-        *self.0.lock() = Some(Instant::now());
+        self.mark_after(Duration::ZERO);
+    }
+
+    /// For a write that another process may still send within `delay`.
+    pub fn mark_after(&self, delay: Duration) {
+        let since = &mut *self.0.lock();
+        *since = Some(Instant::now() + delay).max(*since);
     }
 
     /// Marks a write whose outcome is unknown.
@@ -29,6 +35,6 @@ impl Unsettled {
 
     /// How long until `limit` has passed since the last mark.
     pub fn left_of(&self, limit: Duration) -> Duration {
-        self.0.lock().map_or(Duration::ZERO, |since| limit.saturating_sub(since.elapsed()))
+        self.0.lock().map_or(Duration::ZERO, |since| (since + limit).saturating_duration_since(Instant::now()))
     }
 }

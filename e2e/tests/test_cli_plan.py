@@ -131,6 +131,16 @@ def test_plan_compares_with_the_live_policy_and_fails_past_a_threshold(cli, bare
     assert changes() == [3, 0, 1]
 
 
+def test_fail_above_judges_each_later_wave(cli, minio):
+    bucket, date = minio.bucket(versioned=True), f"{datetime.now(UTC) + timedelta(days=200):%F}"
+    bucket.fill(["a", "b", "c"])
+    command, direct = ("plan", "-f", "-", "--fail-above"), cli.direct(minio)
+    for expiration, said in [({"date": date}, f"3 versions due on {date}"), ({"days": 365}, "versions due on")]:
+        text = manifest(bucket, rule(expiration=expiration))
+        assert said in direct.error(*command, "40%", stdin=text, code=3)
+        direct(*command, "3", stdin=text)
+
+
 def test_plan_counts_deleting_what_was_only_hidden_as_newly_due(cli, minio, tmp_path):
     bucket = minio.bucket(versioned=True)
     bucket.write("a", "v1,v2")

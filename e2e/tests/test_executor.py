@@ -108,6 +108,43 @@ def test_the_executor_has_the_last_word(minio, open_desk):
     assert bucket.shapes() == {"a": "v1,v2,v3"}
 
 
+def test_the_executor_obeys_quarantines_the_guard_and_the_endpoint_list(ns, minio, open_desk):
+    bucket = minio.bucket(versioned=True)
+    desk = open_desk(minio, bucket)
+    bucket.write("a", "v1,v2,v3")
+    request, metadata = desk.request("a"), desk.policy.get()["metadata"]
+    named = {"name": metadata["name"], "uid": metadata["uid"]}
+    about = {"subjectRef": named | {"kind": "LifecyclePolicy"}, "bucket": bucket.name, "stream": "Bootstrap"}
+
+    quarantine = ns.create("LifecycleBlocker", "quarantine", reason="Rejected", key="a", **about)
+    quarantine.merge({"status": {"phase": "Quarantined", "resolution": "Quarantine", "resolutionReason": "evidence"}})
+    assert desk.executor.delete(request) == ("NOOP_RESOLVED", "QUARANTINED")
+    quarantine.delete()
+
+    policies = [named | {"generation": metadata["generation"]}]
+    guard = ns.create("LifecycleBlocker", "guard", reason="GuardExceeded", ruleHash=desk.hash, policies=policies, **about)
+    assert desk.executor.delete(request) == ("NOOP_RESOLVED", "STALE_POLICY")
+    guard.delete()
+
+    def set_terms(**terms):
+        patch = {"status": {"clearances": [{"ruleHash": desk.hash} | terms]}}
+        ns.cluster.request("PATCH", f"{desk.policy.path}/status", patch, "application/merge-patch+json")
+
+    set_terms(recountTime="2020-01-01T00:00:00Z")
+    assert desk.executor.delete(request) == ("NOOP_RESOLVED", "STALE_POLICY")
+    set_terms()
+
+    def allowing(glob):
+        desk.executor.command.append(f"--allow-endpoint={glob}")
+        desk.executor.restart()
+        return desk.executor.delete(request)
+
+    outcome, reason = allowing("https://*.example.com")
+    assert outcome == "RETRY_LATER" and "allowedEndpoints" in reason
+    assert bucket.shapes() == {"a": "v1,v2,v3"}
+    assert allowing(minio.endpoint) == ("DONE", "")
+
+
 def test_only_a_client_with_a_certificate_is_served_and_a_renewal_needs_no_restart(bare_ns, start_executor):
     executor = start_executor("pool")
     assert "SeaweedS3LifecycleInternal" in executor.grpcurl("list")

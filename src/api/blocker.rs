@@ -81,6 +81,25 @@ pub struct BlockerSpec {
     pub policies: Vec<PolicyVersion>,
 }
 
+impl LifecycleBlocker {
+    /// Whether it is the guard's, for this generation of its policy.
+    pub fn guards(&self, generation: i64) -> bool {
+        self.spec.reason == self::Reason::GuardExceeded
+            && self.spec.policies.iter().any(|policy| policy.generation == generation)
+    }
+
+    /// The hash of a rule that it keeps from deleting, whatever the policy's status says.
+    pub fn held_rule(&self, generation: i64) -> Option<&str> {
+        let resumed = self.resolution() == Resolution::Resume;
+        self.spec.rule_hash.as_deref().filter(|_| self.guards(generation) && self.phase() == Phase::Open && !resumed)
+    }
+
+    /// The key that no rule may touch until a person answers.
+    pub fn held_key(&self) -> Option<&str> {
+        self.spec.key.as_deref().filter(|_| self.phase() != Phase::Resolved && !self.is_answered())
+    }
+}
+
 /// Names a LifecyclePolicy or a PoolDecommission in the same namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct SubjectRef {
@@ -114,6 +133,7 @@ pub enum Reason {
     TargetConflict,
     VerificationFailed,
     LostLog,
+    UndeleteOvertaken,
     #[default]
     Rejected,
 }

@@ -84,7 +84,7 @@ pub struct PolicySpec {
     /// How long a passing fault is retried before it becomes a LifecycleBlocker.
     #[serde(default)]
     pub retry_budget: RetryBudget,
-    /// A new or edited rule whose first pass would go past either limit deletes nothing, and opens a LifecycleBlocker.
+    /// A rule that would go past either limit in one wave, now or when that comes due, stops and opens a LifecycleBlocker.
     #[serde(default)]
     pub guard: Guard,
     /// Keys that this policy never touches, whatever its rules say. Matching one item is enough.
@@ -92,7 +92,7 @@ pub struct PolicySpec {
     #[schemars(length(max = MAX_EXCLUSIONS))]
     pub exclude: Vec<Exclusion>,
     /// Versions written before this time take their age from the origin stamp that a move gave them, so that ages carry
-    /// over from the old pool. Set it to when the move cut over: any writer can forge a stamp, so later ones are ignored.
+    /// over from the old pool. Left out, it is when the move cut over: any writer can forge a stamp, so later ones are ignored.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 40), regex(pattern = TIME_PATTERN))]
     pub use_origin_time_before: Option<Timestamp>,
@@ -122,7 +122,7 @@ fn tags_schema(_: &mut SchemaGenerator) -> Schema {
     })
 }
 
-/// Limits on the first pass of a new or edited rule.
+/// Limits on what one rule may take at once.
 #[derive(KubeSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Guard {

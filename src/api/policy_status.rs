@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Retry, never_observed};
 
 pub const MAX_ACTIONS: usize = 200;
+pub const MAX_WAVES: usize = 32;
 
 /// How the policy's work stands. The operator writes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -36,9 +37,18 @@ pub struct PolicyStatus {
     /// The hashes of the rules that have passed the guard.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cleared_rules: Vec<String>,
-    /// A hash of the exclude and useOriginTimeBefore that they passed it with. An edit of either has them counted again.
+    /// A hash of the exclusions and origin time that they passed it with. A change of either has them counted again.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub cleared_under: String,
+    /// The terms on which each counted rule may delete or, for one that the guard holds, would after a Resume.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub clearances: Vec<Clearance>,
+    /// The guard's count of rules that passed it before, while that is under way. After a restart it goes on from here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recount: Option<CountProgress>,
+    /// When a move gave this bucket to its clients, by the bucket's tag. It is the default of spec.useOriginTimeBefore.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cutover_time: Option<Timestamp>,
     /// What is known to be due and is still there. It leaves out what dryRun, a lock, replication or a quarantine spares.
     #[serde(default, skip_serializing_if = "Backlog::is_empty")]
     pub backlog: Backlog,
@@ -98,6 +108,9 @@ pub struct ScanProgress {
     /// The hashes of the rules that it is for; absent if it is for them all.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rules: Vec<String>,
+    /// The guard's count of new rules, which comes first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub count: Option<CountProgress>,
     /// Every key up to this one is dealt with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<String>,
@@ -113,6 +126,63 @@ pub struct ScanProgress {
     /// Keys in doubt so far.
     #[serde(default)]
     pub doubtful_keys: i64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Clearance {
+    /// The rule, as in actions.
+    pub rule_hash: String,
+    /// The versions that its count listed, which guard.maxPercent is taken of.
+    #[serde(default)]
+    pub versions: i64,
+    /// How many it may take at once because a person resumed it.
+    #[serde(default)]
+    pub approved: i64,
+    /// From this time it is counted again before it deletes more.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recount_time: Option<Timestamp>,
+    /// The versions that it has expired since expiredSinceTime. At the guard's limit it is counted again.
+    #[serde(default)]
+    pub expired: i64,
+    /// The first delete since the count, or since midnight UTC.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expired_since_time: Option<Timestamp>,
+    /// The LifecycleBlocker that asked about it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub blocker: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CountProgress {
+    /// When it began, by the store's clock.
+    pub start_time: Timestamp,
+    /// Every key up to this one is counted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<String>,
+    /// The versions and markers listed so far; of the whole bucket if the guard has a percentage.
+    #[serde(default)]
+    pub versions: i64,
+    /// What each rule would expire if it were the only one.
+    #[serde(default)]
+    pub rules: Vec<RuleTally>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RuleTally {
+    /// The rule, as in actions.
+    pub rule_hash: String,
+    /// What is due.
+    #[serde(default, skip_serializing_if = "Backlog::is_empty")]
+    pub due: Backlog,
+    /// How many more fall due with it, or on the rule's date.
+    #[serde(default)]
+    pub soon: i64,
+    /// How many fall due in each later wave. The last of 32 has all the rest.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waves: Vec<i64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
+use globset::{Glob, GlobSet};
 use tokio::net::TcpListener;
 
-use super::run::{cluster_config, start_process};
+use super::run::{cluster_config, endpoint_glob, start_process};
 use crate::audit;
 use crate::controller::{Entries, LiveAuthority};
 use crate::executor::grpc::{Tls, serve};
@@ -27,6 +28,9 @@ pub struct Args {
     /// A folder with the files AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, if needed, AWS_SESSION_TOKEN
     #[arg(long, value_name = "DIR")]
     credentials: PathBuf,
+    /// Connect only to endpoints that match, such as 'https://*.example.com'; may be repeated [default: any]
+    #[arg(long, value_name = "GLOB", value_parser = endpoint_glob)]
+    allow_endpoint: Vec<Glob>,
     /// Where to listen
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9443")]
     listen: SocketAddr,
@@ -50,7 +54,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let config = cluster_config().await?;
     let namespace = args.namespace.unwrap_or_else(|| config.default_namespace.clone());
     let client = kube::Client::try_from(config).context("cannot use the kubeconfig")?;
-    let authority = LiveAuthority::new(client, &namespace, &args.pool, args.credentials);
+    let authority =
+        LiveAuthority::new(client, &namespace, &args.pool, args.credentials, GlobSet::new(args.allow_endpoint)?);
     let authority = Arc::new(authority.map_err(|error| anyhow!(error))?);
 
     while stop.check().is_ok() {

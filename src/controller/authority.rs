@@ -5,13 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use globset::GlobSet;
 use kube::{Client, ResourceExt};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::cluster::{Cluster, Kind, is_live};
+use super::cluster::{ApiError, Cluster, Kind, is_live, selecting};
 use super::connection::{Entries, resolve_with};
+use super::control::version_of;
 use super::pools::divide;
+use super::quarantines::Quarantines;
+use super::status::subject_of;
+use crate::api::PolicyVersion;
+use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::{ACCESS_KEY_ID_KEY, SECRET_ACCESS_KEY_KEY, StoragePool};
 use crate::executor::grpc::{Authority, Grant};
@@ -29,18 +35,27 @@ pub struct LiveAuthority {
     namespace: String,
     pool: String,
     credentials: PathBuf,
+    /// Empty allows any.
+    allowed_endpoints: GlobSet,
     limiter: Arc<Limiter>,
     connected: Mutex<Option<Connected>>,
 }
 
 impl LiveAuthority {
     /// `credentials` is a folder with one file for each key, as a mounted Secret has. Fails if they cannot be read.
-    pub fn new(client: Client, namespace: &str, pool: &str, credentials: PathBuf) -> Result<Self, String> {
+    pub fn new(
+        client: Client,
+        namespace: &str,
+        pool: &str,
+        credentials: PathBuf,
+        allowed_endpoints: GlobSet,
+    ) -> Result<Self, String> {
         let authority = Self {
             cluster: Cluster::new(client),
             namespace: namespace.to_owned(),
             pool: pool.to_owned(),
             credentials,
+            allowed_endpoints,
             limiter: Limiter::new(Limits::default()),
             connected: Mutex::default(),
         };
@@ -57,6 +72,42 @@ impl LiveAuthority {
         let found = found.map_err(|error| format!("the executor cannot read {} {name}: {error}", K::kind(&())))?;
         Ok(found.filter(|resource| is_live(resource.meta())))
     }
+
+    /// The pool, unless it would have the executor take its keys somewhere that is not allowed.
+    async fn allowed_pool(&self) -> Result<StoragePool, String> {
+        let pool: StoragePool = self.get(&self.pool).await?.ok_or("the executor's StoragePool does not exist")?;
+        let filers = pool.spec.change_log.iter().flat_map(|log| {
+            let scheme = if log.tls_secret_ref.is_some() { "https" } else { "http" };
+            log.filers.iter().map(move |filer| format!("{scheme}://{filer}"))
+        });
+        let refused = filers
+            .chain([pool.spec.endpoint.trim_end_matches('/').to_owned()])
+            .find(|address| !self.allowed_endpoints.is_empty() && !self.allowed_endpoints.is_match(address));
+        match refused {
+            Some(address) => Err(format!(
+                "the executor may not connect to {address}; add it to --allow-endpoint (the chart's allowedEndpoints)"
+            )),
+            None => Ok(pool),
+        }
+    }
+
+    /// A quarantine whose blocker was deleted counts until the operator brings that back.
+    async fn blockers(&self, subject: &SubjectRef, bucket: &str) -> Result<Vec<LifecycleBlocker>, ApiError> {
+        let api = self.cluster.api::<LifecycleBlocker>(&self.namespace);
+        let selector = selecting(&[("spec.subjectRef.uid", &subject.uid), ("spec.bucket", bucket)]);
+        let mut blockers = self.cluster.call(api.list(&selector)).await?.items;
+        let mut copies = Quarantines::new(&self.cluster, &self.namespace).recall(subject, bucket).await?;
+        copies.retain(|copy| blockers.iter().all(|live| live.metadata.name != copy.metadata.name));
+        blockers.extend(copies);
+        Ok(blockers)
+    }
+
+    async fn policies_of(&self, bucket: &str) -> Result<Vec<PolicyVersion>, ApiError> {
+        let api = self.cluster.raw::<LifecyclePolicy>(Some(&self.namespace));
+        let selector = selecting(&[("spec.poolRef.name", &self.pool), ("spec.bucket", bucket)]);
+        let policies = self.cluster.call(api.list(&selector)).await?.items;
+        Ok(policies.iter().map(|policy| &policy.metadata).filter(|meta| is_live(meta)).map(version_of).collect())
+    }
 }
 
 #[async_trait]
@@ -70,7 +121,7 @@ impl Authority for LiveAuthority {
         if let Some((_, store, _)) = connected.as_ref().filter(|(.., read_at)| read_at.elapsed() < POOL_LIFE) {
             return Ok(store.clone());
         }
-        let pool: StoragePool = self.get(&self.pool).await?.ok_or("the executor's StoragePool does not exist")?;
+        let pool = self.allowed_pool().await?;
         let connection = resolve_with(&self.cluster, &pool, self.keys()?).await.map_err(|error| error.to_string())?;
         self.limiter.set(divide(pool.spec.limits.as_ref(), 1));
         let store = match connected.take().filter(|(known, ..)| *known == connection) {
@@ -84,11 +135,18 @@ impl Authority for LiveAuthority {
     }
 
     async fn policy(&self, name: &str) -> Result<Option<Grant>, String> {
-        Ok(self.get::<LifecyclePolicy>(name).await?.map(|policy| Grant {
-            uid: policy.uid().unwrap_or_default(),
+        let Some(policy) = self.get::<LifecyclePolicy>(name).await? else { return Ok(None) };
+        let (subject, bucket) = (subject_of::<LifecyclePolicy>(&policy.metadata), &policy.spec.bucket);
+        let (blockers, policies, pool) =
+            tokio::join!(self.blockers(&subject, bucket), self.policies_of(bucket), self.allowed_pool());
+        let unreadable = |error| format!("the executor cannot list the bucket's policies and blockers: {error}");
+        Ok(Some(Grant {
+            uid: subject.uid,
             generation: policy.metadata.generation.unwrap_or_default(),
-            cleared_rules: crate::lifecycle::cleared_rules(&policy.spec, &policy.status.unwrap_or_default()),
             spec: policy.spec,
+            status: policy.status.unwrap_or_default(),
+            blockers: blockers.map_err(unreadable)?,
+            fence: (policies.map_err(unreadable)?, pool?.uid().unwrap_or_default()),
         }))
     }
 }

@@ -8,8 +8,8 @@ use tokio::time::Instant;
 
 use super::read_attributes;
 use crate::history::History;
-use crate::lifecycle::{Newest, Policy};
-use crate::store::{self, Bucket, ErrorKind, KeyRange, Store, StoreError};
+use crate::lifecycle::{Newest, NewestCollector, Policy};
+use crate::store::{self, Bucket, ErrorKind, KeyRange, MAX_BATCH, Store, StoreError};
 
 /// A ranking is trusted for this long, or for `RANKING_FACTOR` times what it took to make.
 const RANKING_LIFE: Duration = Duration::from_secs(5);
@@ -32,6 +32,11 @@ impl Walk {
     pub fn new(prefixes: Vec<String>, after: Option<String>) -> Self {
         let passed = |prefix: &String| after.as_ref().is_some_and(|key| key > prefix && !key.starts_with(prefix));
         Self { prefixes: prefixes.into_iter().filter(|prefix| !passed(prefix)).collect(), after }
+    }
+
+    /// The same walk, from a stored place.
+    pub fn resume(self, after: Option<String>) -> Self {
+        Self::new(self.prefixes.into(), after)
     }
 
     pub fn is_done(&self) -> bool {
@@ -93,15 +98,40 @@ impl Ranking {
         let Some(mut collector) = policy.newest_collector() else { return Ok(None) };
         let mut walk = Walk::new(collector.prefixes(), None);
         while !walk.is_done() {
-            let (mut histories, rest) = walk.page(store, bucket).await?;
-            let unread = histories.iter().map(|history| collector.unread(history)).collect();
-            // An object whose tags stay unread takes no place among the newest, which only spares more of the others.
-            read_attributes(store, bucket, &mut histories, unread).await?;
-            histories.iter().for_each(|history| collector.add(history));
+            let (histories, rest) = walk.page(store, bucket).await?;
+            rank(&mut collector, store, bucket, histories).await?;
             walk = rest;
         }
         let newest = Arc::new(collector.finish());
         self.0 = Some((newest.clone(), Instant::now() + RANKING_LIFE.max(began.elapsed() * RANKING_FACTOR)));
         Ok(Some(newest))
     }
+}
+
+/// Ranks again from a fresh look at the kept objects alone. A rule that has lost one of them then spares everything.
+pub async fn confirm(
+    newest: &Newest,
+    policy: &Policy,
+    store: &dyn Store,
+    bucket: &Bucket,
+) -> store::Result<Option<Newest>> {
+    let Some(mut collector) = policy.newest_collector() else { return Ok(None) };
+    let lister = store.bare_if(!policy.reads_attributes());
+    for keys in newest.kept_by(policy).chunks(MAX_BATCH) {
+        rank(&mut collector, store, bucket, lister.histories(bucket, keys).await?).await?;
+    }
+    Ok(Some(collector.finish()))
+}
+
+async fn rank(
+    collector: &mut NewestCollector,
+    store: &dyn Store,
+    bucket: &Bucket,
+    mut histories: Vec<History>,
+) -> store::Result<()> {
+    let unread = histories.iter().map(|history| collector.unread(history)).collect();
+    // An object whose tags stay unread takes no place among the newest, which only spares more of the others.
+    read_attributes(store, bucket, &mut histories, unread).await?;
+    histories.iter().for_each(|history| collector.add(history));
+    Ok(())
 }

@@ -5,15 +5,18 @@ mod judge;
 mod listing;
 mod local;
 mod order;
+mod undeletes;
 
 use async_trait::async_trait;
+use jiff::Timestamp;
 
 pub use self::judge::{Judge, read_attributes};
 pub use self::listing::{Ranking, Walk, needs_attributes};
 pub use self::local::{Local, Principal, TICK};
 pub use self::order::{Noop, Order, Outcome, Target, Witness, is_unconditional};
+pub use self::undeletes::{STAND_BACK, Undeletes};
 use crate::lifecycle::{Newest, Policy};
-use crate::migration::claim::Claim;
+use crate::migration::claim::{Claim, cutover_time};
 use crate::store::{self, Bucket, ErrorKind, Store, StoreError};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -30,16 +33,26 @@ pub trait FenceCheck: Send + Sync {
     async fn check(&self) -> Result<(), FenceError>;
 }
 
-/// The move whose claim holds the bucket's policies, in words. A claim that cannot be understood holds them too.
-pub async fn holder(store: &dyn Store, bucket: &str) -> store::Result<Option<String>> {
-    let tags = match store.bucket_tags(bucket).await {
-        Err(error) if error.kind == ErrorKind::NotImplemented => return Ok(None),
-        tags => tags?,
-    };
-    Ok(match Claim::read(&tags) {
-        Ok(claim) => claim.filter(Claim::holds_policies).map(|claim| claim.id),
-        Err(unknown) => Some(format!("unknown ({unknown})")),
-    })
+/// What moves have left in a bucket's tags.
+#[derive(Debug, Default)]
+pub struct Marks {
+    /// The move whose claim holds the bucket's policies, in words. A claim that cannot be understood holds them too.
+    pub holder: Option<String>,
+    pub cutover: Option<Timestamp>,
+}
+
+impl Marks {
+    pub async fn read(store: &dyn Store, bucket: &str) -> store::Result<Self> {
+        let tags = match store.bucket_tags(bucket).await {
+            Err(error) if error.kind == ErrorKind::NotImplemented => return Ok(Self::default()),
+            tags => tags?,
+        };
+        let holder = match Claim::read(&tags) {
+            Ok(claim) => claim.filter(Claim::holds_policies).map(|claim| claim.id),
+            Err(unknown) => Some(format!("unknown ({unknown})")),
+        };
+        Ok(Self { holder, cutover: cutover_time(&tags) })
+    }
 }
 
 /// At most `MAX_BATCH` orders of one policy, with a key's orders oldest first.

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use sha2::{Digest, Sha256};
 
 use crate::history::{Entry, History, Tags, Upload, Versioning};
-use crate::lifecycle::{Action, ActionId, Op, RuleAction};
+use crate::lifecycle::{Action, ActionId, ActionKind, Op, RuleAction};
 use crate::store::{Capabilities, ErrorKind, StoreError};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,6 +53,10 @@ impl Order {
         }
     }
 
+    pub fn is_for_noncurrent(&self) -> bool {
+        matches!(self.action.1, ActionKind::NoncurrentDays | ActionKind::NewerNoncurrent)
+    }
+
     pub fn abort(upload: &Upload, rule: &RuleAction) -> Self {
         Self { key: upload.key.clone(), action: rule.id(), target: Target::Upload { id: upload.id.clone() } }
     }
@@ -89,6 +93,8 @@ pub enum Outcome {
         denied: bool,
         detail: String,
     },
+    /// The version was deleted just as a client made it current again. This says why it could not be put back.
+    Overtaken(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,6 +104,10 @@ pub enum Noop {
     PolicyChanged,
     NotDue,
     ReplicationOwed,
+    /// Clients are undeleting in the bucket, and could bring this version back.
+    Undeletes,
+    /// The key is quarantined, or has a blocker that waits for an answer.
+    SetAside,
 }
 
 impl Outcome {

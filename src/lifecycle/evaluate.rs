@@ -9,7 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::timing::{Written, later};
-use super::{Action, ActionKind, Circumstances, Op, Policy, RuleAction, Stay, Timing, Verdict, Why};
+use super::{Action, ActionKind, Circumstances, Op, Policy, RuleAction, Stay, Timing, Verdict, Why, is_shield};
 use crate::history::{Entry, History, Versioning};
 
 /// Retention includes its last instant, and some stores keep that time in whole seconds.
@@ -27,6 +27,15 @@ impl Policy {
         let rules: Vec<_> = self.for_key(&history.key).collect();
         if rules.is_empty() || history.entries.is_empty() {
             return all_stay(Why::NoRule);
+        }
+        // A shield that was left behind goes first. The rest is judged as it is without it.
+        let on_entries = rules.iter().find(|rule| rule.kind != ActionKind::AbortMultipartUpload);
+        if let Some((shield, rule)) = history.entries.iter().position(is_shield).zip(on_entries) {
+            let mut verdict = all_stay(Why::Doubtful);
+            verdict.stays.remove(shield);
+            let (rule, entries) = (Arc::clone(rule), shield..shield + 1);
+            verdict.actions.push(Action { rule, op: Op::DeleteVersion, entries, due: at.now });
+            return verdict;
         }
         let excluded = self.exclusions.spare(history);
         if excluded == Some(true) {
@@ -115,6 +124,15 @@ impl Judge<'_> {
         // A marker added now would keep the rule for whole objects from ever matching.
         if whole[top].may_be_due() && matches!(op, Op::AddMarker { .. }) {
             each[top] = Finding::UNREAD;
+        }
+
+        // If a client removes the current entry, only this marker keeps the version below it deleted.
+        if let [below @ .., Finding::Due(rule, _), _] = &each[..]
+            && self.history.entries[top - 1].is_marker()
+            && let Some(kept) = below.iter().rposition(|finding| !matches!(finding, Finding::Due(..)))
+            && !self.history.entries[kept].is_marker()
+        {
+            each[top - 1] = Finding::Stays(Why::CoversOlder { rule: rule.clone() });
         }
 
         let destroyed = match (op, &each[top]) {

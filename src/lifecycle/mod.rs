@@ -10,19 +10,21 @@ mod hash;
 mod newest;
 mod policy;
 mod rule;
+mod shield;
 #[cfg(test)]
 pub mod tests;
 mod timing;
 mod validate;
 mod verdict;
 
-pub use self::clearance::{cleared_rules, guard_scope};
+pub use self::clearance::{Pace, Permits, guard_scope};
 pub use self::forecast::{Event, Forecast};
 pub use self::hash::RuleHash;
-pub use self::newest::Newest;
-pub use self::policy::{Policy, outermost};
+pub use self::newest::{Newest, NewestCollector};
+pub use self::policy::{Policy, first_written, outermost};
 pub use self::rule::{ActionId, RuleAction};
-pub use self::timing::{Timing, later};
+pub use self::shield::{is_shield, shield_id};
+pub use self::timing::{DAY, Timing, later};
 pub use self::validate::Invalid;
 pub use self::verdict::{Action, Circumstances, Op, Stay, UploadVerdict, Verdict, Why};
 pub use crate::api::policy_status::ActionKind;

@@ -1,7 +1,7 @@
 //! `keepNewestObjects`: takes every history of a complete listing, and gives the time from which each rule spares.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
 use jiff::Timestamp;
 
@@ -9,24 +9,30 @@ use super::evaluate::unread_versions;
 use super::{Policy, RuleAction, RuleHash};
 use crate::history::{Entry, History};
 
-/// For each rule, the write time of the last object that it keeps. Objects that tie with it cannot be put in order,
-/// so they are all kept. It is out of date once one of the newest objects is deleted.
+/// For each rule, the write time of the last object that it keeps, and the keys of them all. Objects that tie with it
+/// cannot be put in order, so they are kept too. It is out of date once one of the newest objects is deleted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Newest(BTreeMap<RuleHash, Timestamp>);
+pub struct Newest(BTreeMap<RuleHash, (Timestamp, Vec<String>)>);
 
 impl Newest {
     /// `None`: the listing was not made for this rule.
     pub(super) fn spares(&self, rule: &RuleAction, written: Timestamp) -> Option<bool> {
-        self.0.get(&rule.hash).map(|oldest_kept| written >= *oldest_kept)
+        self.0.get(&rule.hash).map(|(oldest_kept, _)| written >= *oldest_kept)
+    }
+
+    /// The keys that this policy's rules keep, in byte order.
+    pub fn kept_by(&self, policy: &Policy) -> Vec<String> {
+        let kept = policy.enabled().filter_map(|rule| self.0.get(&rule.hash)).flat_map(|(_, keys)| keys);
+        kept.collect::<BTreeSet<_>>().into_iter().cloned().collect()
     }
 }
 
-/// Holds at most `keepNewestObjects` times for each rule. An object that it cannot be sure of takes no place,
+/// Holds at most `keepNewestObjects` keys for each rule. An object that it cannot be sure of takes no place,
 /// which only makes the rule keep more.
 #[derive(Clone, Debug)]
 pub struct NewestCollector {
     policy: Policy,
-    times: BTreeMap<RuleHash, BinaryHeap<Reverse<Timestamp>>>,
+    times: BTreeMap<RuleHash, BinaryHeap<Reverse<(Timestamp, String)>>>,
 }
 
 impl Policy {
@@ -71,7 +77,7 @@ impl NewestCollector {
         let written = self.policy.written(&history.key, current).listed;
         for rule in self.policy.for_key(&history.key).filter(|rule| rule.filter.admits(current) == Some(true)) {
             let times = self.times.entry(rule.hash).or_default();
-            times.push(Reverse(written));
+            times.push(Reverse((written, history.key.clone())));
             if times.len() > rule.keep {
                 times.pop();
             }
@@ -79,11 +85,12 @@ impl NewestCollector {
     }
 
     pub fn finish(self) -> Newest {
-        let oldest_kept = |rule: &RuleAction| {
-            let times = self.times.get(&rule.hash).filter(|times| times.len() == rule.keep);
-            times.and_then(BinaryHeap::peek).map_or(Timestamp::MIN, |time| time.0)
+        let kept = |rule: &RuleAction| {
+            let full = self.times.get(&rule.hash).filter(|times| times.len() == rule.keep);
+            let oldest = full.and_then(BinaryHeap::peek).map_or(Timestamp::MIN, |Reverse((time, _))| *time);
+            (oldest, full.into_iter().flatten().map(|Reverse((_, key))| key.clone()).collect())
         };
-        Newest(self.policy.enabled().map(|rule| (rule.hash, oldest_kept(rule))).collect())
+        Newest(self.policy.enabled().map(|rule| (rule.hash, kept(rule))).collect())
     }
 }
 

@@ -11,7 +11,7 @@ use super::timing::Written;
 use super::validate::validate;
 use super::{ActionKind, Invalid, RuleAction, UploadVerdict};
 use crate::api::policy::PolicySpec;
-use crate::history::{Entry, Upload};
+use crate::history::{Entry, History, Upload};
 use crate::migration::stamp::Stamp;
 
 /// What the rules mean. Whether to act on it (`dryRun`, `suspend`, `guard`) is the caller's business.
@@ -46,6 +46,11 @@ impl Policy {
         Self { actions, by_prefix, exclusions, origin_before }
     }
 
+    /// Trusts the stamps on versions from before the bucket's cutover, unless the spec names a time of its own.
+    pub fn with_cutover(self, cutover: Option<Timestamp>) -> Self {
+        Self { origin_before: self.origin_before.or(cutover), ..self }
+    }
+
     /// One for each `ActionId`, in the order of the rules, disabled ones included.
     pub fn actions(&self) -> &[Arc<RuleAction>] {
         &self.actions
@@ -68,6 +73,10 @@ impl Policy {
 
     pub fn concerns(&self, key: &str) -> bool {
         self.for_key(key).next().is_some()
+    }
+
+    pub fn excludes_by_tags(&self) -> bool {
+        self.exclusions.read_tags()
     }
 
     pub fn reads_tags(&self) -> bool {
@@ -111,22 +120,36 @@ impl Policy {
         self.by_prefix.range(..=key.len()).filter_map(|(&length, actions)| actions.get(key.get(..length)?)).flatten()
     }
 
-    /// A stamp can only make a version older, so one that was not read errs towards keeping it.
+    /// Whether a stamp makes one of its versions older than its write.
+    pub fn backdates(&self, history: &History) -> bool {
+        history.entries.iter().any(|entry| self.first_written(&history.key, entry) < entry.written_by())
+    }
+
     pub(super) fn written(&self, key: &str, entry: &Entry) -> Written {
-        let own = Written::of(entry);
-        match self.trusts_stamp(entry).then(|| Stamp::on(key, entry)).flatten() {
-            Some(stamp) if stamp.first_written < own.latest => Written::exactly(stamp.first_written),
-            _ => own,
-        }
+        written(key, entry, self.origin_before)
     }
 
     pub(super) fn stamp_is_unread(&self, entry: &Entry) -> bool {
-        entry.attributes.is_none() && self.trusts_stamp(entry)
+        entry.attributes.is_none() && trusts_stamp(entry, self.origin_before)
     }
+}
 
-    fn trusts_stamp(&self, entry: &Entry) -> bool {
-        !entry.is_marker() && self.origin_before.is_some_and(|limit| entry.time < limit && entry.written_by() <= limit)
+/// By the version's origin stamp if it was written before `origin_before`, else by its own time, rounded up.
+pub fn first_written(key: &str, version: &Entry, origin_before: Option<Timestamp>) -> Timestamp {
+    written(key, version, origin_before).latest
+}
+
+/// A stamp can only make a version older, so one that was not read errs towards keeping it.
+fn written(key: &str, entry: &Entry, origin_before: Option<Timestamp>) -> Written {
+    let own = Written::of(entry);
+    match trusts_stamp(entry, origin_before).then(|| Stamp::on(key, entry)).flatten() {
+        Some(stamp) if stamp.first_written < own.latest => Written::exactly(stamp.first_written),
+        _ => own,
     }
+}
+
+fn trusts_stamp(entry: &Entry, origin_before: Option<Timestamp>) -> bool {
+    !entry.is_marker() && origin_before.is_some_and(|limit| entry.time < limit && entry.written_by() <= limit)
 }
 
 fn prefixes_of<'a>(actions: impl Iterator<Item = &'a Arc<RuleAction>>) -> Vec<String> {

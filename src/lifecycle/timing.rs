@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use crate::history::Entry;
 
 const DAY_SECONDS: i64 = 86_400;
+pub const DAY: Duration = Duration::from_secs(DAY_SECONDS.unsigned_abs());
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Timing {
@@ -71,4 +72,8 @@ pub fn later(time: Timestamp, by: Duration) -> Timestamp {
 pub(super) fn last_instant_of_day(time: Timestamp) -> Timestamp {
     let last_second = (time.as_second().div_euclid(DAY_SECONDS) + 1) * DAY_SECONDS - 1;
     Timestamp::new(last_second, 999_999_999).unwrap_or(Timestamp::MAX)
+}
+
+pub(super) fn next_midnight(time: Timestamp) -> Timestamp {
+    later(last_instant_of_day(time), Duration::from_nanos(1))
 }

@@ -128,7 +128,7 @@ pub enum Why {
     TiedToHeld {
         rule: Arc<RuleAction>,
     },
-    /// The key is unversioned but has older entries, which deleting this one would bring back.
+    /// Deleting it would bring back an older version: at once if the key is unversioned, or else after a rollback.
     CoversOlder {
         rule: Arc<RuleAction>,
     },

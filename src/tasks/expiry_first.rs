@@ -33,6 +33,6 @@ pub trait ExpiryFirst: Send + Sync {
     /// give the entries below the marker, and the latest time at which it can have been written. It only reads.
     async fn would_hide(&self, bucket: &Bucket, below: &History, at: Timestamp) -> Result<bool, TaskError>;
 
-    /// When the version was first written: by its stamp where a policy trusts that, else by its own time, rounded up.
+    /// When the version was first written: by its stamp if it is from before the source's own cutover, else by its own time, rounded up.
     fn first_written(&self, key: &str, version: &Entry) -> Timestamp;
 }

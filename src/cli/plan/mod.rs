@@ -21,6 +21,8 @@ use super::pool::{PoolArgs, patiently};
 use super::{CheckFailed, input};
 use crate::api::Span;
 use crate::api::policy::LifecyclePolicy;
+use crate::executor::Marks;
+use crate::store::ErrorKind;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,7 +39,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     against: Option<PathBuf>,
     /// Exit with 3 if a policy makes more versions due than this: a count, or a share of those listed, such as 5%.
-    /// In a comparison, only those that are newly due count
+    /// Each later day is judged in the same way. In a comparison, only those that are newly due, or due sooner, count
     #[arg(long, value_name = "LIMIT", value_parser = Threshold::parse)]
     fail_above: Option<Threshold>,
     /// How many keys to show for each action
@@ -98,14 +100,20 @@ impl Threshold {
         };
         // What could not be judged may turn out to be due.
         let unjudged = report.kept.unread;
-        let (is_exceeded, limit) = match self {
-            Self::Versions(most) => (due + unjudged > most, most.to_string()),
-            Self::Percent(most) => {
-                ((due + unjudged) as f64 * 100.0 > report.listed.versions as f64 * most, format!("{most}%"))
-            }
+        let exceeds = |versions: u64| match self {
+            Self::Versions(most) => versions > most,
+            Self::Percent(most) => versions as f64 * 100.0 > report.listed.versions as f64 * most,
         };
-        if !is_exceeded {
-            return Ok(());
+        let limit = match self {
+            Self::Versions(most) => most.to_string(),
+            Self::Percent(most) => format!("{most}%"),
+        };
+        if !exceeds(due + unjudged) {
+            let Some((date, wave)) = report.waves.iter().find(|(_, wave)| exceeds(**wave)) else { return Ok(()) };
+            let (policy, wave) = (&report.policy, plural(*wave, "version"));
+            return Err(CheckFailed(format!(
+                "policy {policy} makes {wave} {newly}due on {date}, which is above {limit}"
+            )));
         }
         let perhaps = if unjudged > 0 { format!(" and {unjudged} could not be judged") } else { String::new() };
         let due = plural(due, "version");
@@ -135,14 +143,29 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
 
 async fn plan(args: &Args, manifest: &Manifest, earlier: &[Manifest]) -> anyhow::Result<Report> {
     let spec = &manifest.spec;
-    let baseline = baseline(args, manifest, earlier).await?;
+    let mut baseline = baseline(args, manifest, earlier).await?;
     let store = args.access.store(manifest.namespace.as_deref(), &spec.pool_ref.name).await?;
     let bucket = patiently(async || store.bucket(&spec.bucket).await).await;
     let bucket = bucket.with_context(|| format!("cannot read bucket {}", spec.bucket))?;
     let now = patiently(async || store.now(&bucket.name).await).await?;
 
+    let marks = patiently(async || Marks::read(&*store, &bucket.name).await).await;
+    let (cutover, unread) = match marks {
+        Ok(marks) => (marks.cutover, None),
+        Err(error) if error.kind == ErrorKind::AccessDenied => (None, Some(error)),
+        Err(error) => return Err(error).with_context(|| format!("cannot read the tags of bucket {}", spec.bucket)),
+    };
+    let manifest = &Manifest { policy: manifest.policy.clone().with_cutover(cutover), ..manifest.clone() };
+    if let Some(old) = baseline.as_mut().and_then(|baseline| baseline.manifest.as_mut()) {
+        old.policy = old.policy.clone().with_cutover(cutover);
+    }
+
     let mut report = Report::new(manifest, When::resolve(args.at, now)?, args.samples.into());
-    let survey = Survey { store: &*store, bucket: &bucket, now, manifest, baseline: baseline.as_ref() };
+    report.notes.extend(unread.map(|error| {
+        format!("The bucket's tags cannot be read ({error}). If a move filled it, its objects are older than shown.")
+    }));
+    let (baseline, finds_waves) = (baseline.as_ref(), args.fail_above.is_some());
+    let survey = Survey { store: &*store, bucket: &bucket, now, cutover, manifest, baseline, finds_waves };
     survey.run(&mut report).await.with_context(|| format!("cannot list bucket {}", spec.bucket))?;
     report.notes.extend(spec.idle_because().map(|field| format!("Nothing is deleted while spec.{field} is set.")));
     Ok(report)

@@ -34,6 +34,9 @@ pub struct Report {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub comparison: Option<Comparison>,
     pub notes: Vec<String>,
+    /// By UTC date, after `at`: the versions that are hidden or deleted then, and in a comparison sooner than before.
+    #[serde(skip)]
+    pub waves: BTreeMap<Date, u64>,
     #[serde(skip)]
     pub end: Timestamp,
     #[serde(skip)]
@@ -142,6 +145,7 @@ impl Report {
             kept: Kept::default(),
             comparison: None,
             notes: Vec::new(),
+            waves: BTreeMap::new(),
             end: at.checked_add(Duration::from_secs(HORIZON_DAYS * 86_400)).unwrap_or(Timestamp::MAX),
             rows: actions.iter().map(|action| action.id()).zip(0..).collect(),
             samples,
@@ -187,6 +191,22 @@ impl Report {
         } else {
             add(self.upcoming.entry(date(time)).or_default());
             add(&mut row.upcoming);
+        }
+    }
+
+    pub fn add_waves(&mut self, history: &History, before: &Forecast, after: &Forecast) {
+        let (before, after) = (fates(history, &before.events), fates(history, &after.events));
+        let versions = history.entries.iter().zip(before).zip(after).filter(|((entry, _), _)| !entry.is_marker());
+        for ((_, before), after) in versions {
+            let new_date = |(before, after): (Option<Timestamp>, Option<Timestamp>)| {
+                let day = date(after.filter(|time| *time > self.at)?);
+                before.is_none_or(|before| day < date(before)).then_some(day)
+            };
+            if let Some(day) =
+                [(before.gone, after.gone), (before.deleted, after.deleted)].into_iter().find_map(new_date)
+            {
+                *self.waves.entry(day).or_default() += 1;
+            }
         }
     }
 

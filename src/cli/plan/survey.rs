@@ -6,14 +6,14 @@ use anyhow::ensure;
 use jiff::Timestamp;
 
 use super::manifest::Manifest;
-use super::report::{Comparison, Report};
+use super::report::{Comparison, Report, date};
 use crate::cli::output::{Progress, plural};
 use crate::cli::pool::patiently;
 use crate::executor::{Judge, Ranking, Walk, is_unconditional, read_attributes};
 use crate::history::History;
-use crate::lifecycle::{Circumstances, Forecast, Newest, Policy, outermost};
+use crate::lifecycle::{Circumstances, DAY, Forecast, Newest, Permits, Policy, Timing, later, outermost};
 use crate::store::{self, Bucket, Store};
-use crate::tasks::expiry::census::Count;
+use crate::tasks::expiry::census::{Count, Ruling};
 
 /// What is read for one step of a forecast can change what the next step needs.
 const MAX_READ_ROUNDS: usize = 8;
@@ -32,6 +32,9 @@ pub struct Survey<'a> {
     pub now: Timestamp,
     pub manifest: &'a Manifest,
     pub baseline: Option<&'a Baseline>,
+    pub cutover: Option<Timestamp>,
+    /// Follows each key until every rule has come due, which can be long after the report's end.
+    pub finds_waves: bool,
 }
 
 impl Survey<'_> {
@@ -53,8 +56,16 @@ impl Survey<'_> {
         let mut walk = Walk::new(outermost([policy.prefixes(), old_policy.prefixes()].concat()), None);
         while !walk.is_done() {
             let (mut histories, rest) = patiently(async || walk.page(store, bucket).await).await?;
-            let after = self.forecasts(policy, &mut histories, &start, report).await?;
-            let before = self.forecasts(old_policy, &mut histories, &old_start, report).await?;
+            let after = self.forecasts(policy, &mut histories, &start, (report.at, report.end)).await?;
+            let before = self.forecasts(old_policy, &mut histories, &old_start, (report.at, report.end)).await?;
+            if self.finds_waves {
+                let times = (report.at, last_wave(policy, report.at));
+                let after = self.forecasts(policy, &mut histories, &start, times).await?;
+                let before = self.forecasts(old_policy, &mut histories, &old_start, times).await?;
+                for ((history, before), after) in histories.iter().zip(before).zip(after) {
+                    report.add_waves(history, &before, &after);
+                }
+            }
             for ((history, before), after) in histories.iter().zip(before).zip(after) {
                 report.add(history, &after);
                 report.compare(history, &before, &after);
@@ -87,9 +98,9 @@ impl Survey<'_> {
         policy: &Policy,
         histories: &mut [History],
         start: &Circumstances<'_>,
-        report: &Report,
+        (interest, end): (Timestamp, Timestamp),
     ) -> store::Result<Vec<Forecast>> {
-        let forecast = |history: &History| policy.forecast(history, start, report.at, report.end);
+        let forecast = |history: &History| policy.forecast(history, start, interest, end);
         let mut forecasts: Vec<_> = histories.iter().map(forecast).collect();
         let mut asked = vec![BTreeSet::new(); histories.len()];
         for _ in 0..MAX_READ_ROUNDS {
@@ -134,21 +145,30 @@ impl Survey<'_> {
     /// Makes the operator's own count, which takes another listing, if the guard could stop anything.
     async fn guard(&self, old: Option<&Manifest>, start: &Circumstances<'_>, report: &mut Report) -> store::Result<()> {
         let guard = &self.manifest.spec.guard;
-        let due = report.due.total() + report.kept.locked + report.kept.unreplicated + report.kept.unread;
-        if due == 0 || (guard.max_percent.is_none() && due <= guard.max_versions.unsigned_abs()) {
+        let Manifest { spec, policy, .. } = self.manifest;
+        let soon: u64 = report.upcoming.range(..=date(later(report.at, DAY))).map(|(_, tally)| tally.total()).sum();
+        let due = report.due.total() + soon + report.kept.locked + report.kept.unreplicated + report.kept.unread;
+        let is_dated = policy.actions().iter().any(|it| matches!(it.timing, Timing::Date(date) if date > report.at));
+        if !is_dated && (due == 0 || (guard.max_percent.is_none() && due <= guard.max_versions.unsigned_abs())) {
             return Ok(());
         }
-        let cleared =
-            old.map(|old| crate::lifecycle::cleared_rules(&self.manifest.spec, &old.status)).unwrap_or_default();
-        let Some(mut count) = Count::new(&self.manifest.policy, &cleared, guard) else { return Ok(()) };
+        let permits = old.map(|old| Permits::of(spec, &old.status, self.cutover)).unwrap_or_default();
+        let is_new = |rule| !permits.cleared.contains(&rule);
+        let Some(mut count) = Count::new(policy, guard, self.now, is_new) else { return Ok(()) };
         while !patiently(async || count.step(self.store, self.bucket, start.newest).await).await? {}
-        for rule in count.rules.values() {
-            if let Some(excess) = count.excess(rule) {
-                report
-                    .notes
-                    .push(format!("If rule {} is new, the guard will stop it: it expires {excess}.", rule.rule_id));
-            }
+        for Ruling { rule_id, excess, .. } in count.rulings(&permits, self.now) {
+            let note = |excess| format!("If rule {rule_id} is new, the guard will stop it: it expires {excess}.");
+            report.notes.extend(excess.map(note));
         }
         Ok(())
     }
+}
+
+/// By when every rule has come due for what exists at `at`.
+fn last_wave(policy: &Policy, at: Timestamp) -> Timestamp {
+    let due = policy.actions().iter().filter(|action| action.enabled).filter_map(|action| match action.timing {
+        Timing::Date(date) => Some(date),
+        timing => timing.runs_out(at),
+    });
+    later(due.fold(at, Timestamp::max), DAY)
 }

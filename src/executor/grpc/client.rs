@@ -10,11 +10,13 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
 use super::pb::seaweed_s3_lifecycle_internal_client::SeaweedS3LifecycleInternalClient as Client;
+use super::server::HANG_UP_LIMIT;
 use super::wire::{self, PolicyRef};
 use super::{MAX_MESSAGE_BYTES, Tls, TransportError, root_cause};
 use crate::executor::{Batch, Executed, Executor, Interruption, Order, Outcome};
 use crate::halt::Halt;
 use crate::store::{MAX_BATCH, StoreError};
+use crate::unsettled::Unsettled;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The server answers a whole batch at once, after a re-read and up to three rounds of deletes.
@@ -42,8 +44,8 @@ impl Remote {
         Ok(Self { address: address.to_owned(), channel: endpoint.connect_lazy() })
     }
 
-    pub fn executor(&self, policy: PolicyRef, halt: &Halt) -> Box<dyn Executor> {
-        Box::new(Caller { remote: self.clone(), policy, lease: halt.lease_alone() })
+    pub fn executor(&self, policy: PolicyRef, halt: &Halt, unsettled: &Unsettled) -> Box<dyn Executor> {
+        Box::new(Caller { remote: self.clone(), policy, lease: halt.lease_alone(), unsettled: unsettled.clone() })
     }
 }
 
@@ -51,6 +53,7 @@ struct Caller {
     remote: Remote,
     policy: PolicyRef,
     lease: Halt,
+    unsettled: Unsettled,
 }
 
 impl Caller {
@@ -89,7 +92,17 @@ impl Executor for Caller {
             return cut_off(error.into());
         }
         // Hanging up tells the server to send no more.
-        let answers = match self.lease.race(join_all(batch.orders.iter().map(|order| self.call(order)))).await {
+        let answers = self.lease.race(join_all(batch.orders.iter().map(|order| self.call(order)))).await;
+        match &answers {
+            Ok(answers) if answers.iter().all(Result::is_ok) => {
+                // The server's own request may have gone unanswered.
+                if answers.iter().any(|answer| matches!(answer, Ok(Outcome::RetryLater(_)))) {
+                    self.unsettled.mark();
+                }
+            }
+            _ => self.unsettled.mark_after(HANG_UP_LIMIT),
+        }
+        let answers = match answers {
             Ok(answers) => answers,
             Err(halted) => return cut_off(StoreError::from(halted).into()),
         };

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, oneshot};
@@ -17,15 +18,18 @@ use tonic::{Request, Response, Status};
 use super::pb::seaweed_s3_lifecycle_internal_server::{SeaweedS3LifecycleInternal, SeaweedS3LifecycleInternalServer};
 use super::wire::{self, PolicyRef};
 use super::{MAX_MESSAGE_BYTES, Tls, TransportError, pb};
+use crate::api::PolicyVersion;
+use crate::api::blocker::LifecycleBlocker;
 use crate::api::policy::PolicySpec;
+use crate::api::policy_status::PolicyStatus;
 use crate::audit::{Audit, Source};
 use crate::executor::{
-    Batch, Executor, FenceCheck, FenceError, Interruption, Local, Noop, Order, Outcome, Principal, Ranking, Target,
-    holder,
+    Batch, Executor, FenceCheck, FenceError, Interruption, Local, Marks, Noop, Order, Outcome, Principal, Ranking,
+    Target, Undeletes,
 };
 use crate::halt::Halt;
-use crate::lifecycle::{Policy, RuleHash};
-use crate::store::{MAX_BATCH, Store};
+use crate::lifecycle::{ActionKind, Permits, Policy};
+use crate::store::{MAX_BATCH, Store, StoreError};
 
 /// How long a batch waits for more calls to join it.
 const LINGER: Duration = Duration::from_millis(20);
@@ -35,6 +39,8 @@ const MAX_CALLS: usize = 16 * MAX_BATCH;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Between pings, and for the answer to one: a caller that vanished is noticed within twice this.
 const KEEPALIVE: Duration = Duration::from_secs(4);
+/// For how long the server may go on sending after its caller has lost it.
+pub(super) const HANG_UP_LIMIT: Duration = KEEPALIVE.saturating_mul(2).saturating_add(HANG_UP_POLL);
 
 /// A policy as the API server has it now.
 #[derive(Clone)]
@@ -42,8 +48,28 @@ pub struct Grant {
     pub uid: String,
     pub generation: i64,
     pub spec: PolicySpec,
-    /// The rules that have passed the guard.
-    pub cleared_rules: BTreeSet<RuleHash>,
+    pub status: PolicyStatus,
+    /// With the quarantines whose blocker was deleted.
+    pub blockers: Vec<LifecycleBlocker>,
+    /// Every policy that names the bucket, and the pool's uid.
+    pub fence: (Vec<PolicyVersion>, String),
+}
+
+impl Grant {
+    /// The actions that the guard lets delete now. It does not count uploads, so their clearance never lapses.
+    fn allowed(&self, whole: &Policy, cutover: Option<Timestamp>, now: Timestamp) -> Policy {
+        let permits = Permits::of(&self.spec, &self.status, cutover);
+        let held: BTreeSet<_> = self.blockers.iter().filter_map(|it| it.held_rule(self.generation)).collect();
+        whole.only(|action| {
+            permits.cleared.contains(&action.hash)
+                && !held.contains(action.hash.to_string().as_str())
+                && (action.kind == ActionKind::AbortMultipartUpload || !permits.has_lapsed(action.hash, now))
+        })
+    }
+
+    fn sets_aside(&self, key: &str) -> bool {
+        self.blockers.iter().any(|blocker| blocker.held_key() == Some(key))
+    }
 }
 
 /// All that the server knows of the cluster. An error is a passing fault, in words.
@@ -87,6 +113,7 @@ pub async fn serve(
         audit,
         queues: Mutex::default(),
         rankings: Mutex::default(),
+        buckets: Mutex::default(),
         calls: Semaphore::new(MAX_CALLS),
     };
     let service = SeaweedS3LifecycleInternalServer::new(Service(Arc::new(desk)));
@@ -125,6 +152,8 @@ struct Desk {
     /// A policy is listed for as long as a worker runs for it.
     queues: Mutex<BTreeMap<PolicyRef, Vec<Call>>>,
     rankings: Mutex<BTreeMap<PolicyRef, Ranking>>,
+    /// Each is locked for a batch, so that two policies never work on one key at once.
+    buckets: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<Arc<Undeletes>>>>>,
     calls: Semaphore,
 }
 
@@ -196,25 +225,33 @@ impl Desk {
             return Err(STALE);
         }
         let whole = Policy::compile(&grant.spec).map_err(|invalid| Outcome::refused(invalid.to_string()))?;
-        let policy = whole.only(|action| grant.cleared_rules.contains(&action.hash));
 
         let store = self.authority.store().await.map_err(Outcome::RetryLater)?;
-        let bucket = store.bucket(&asked.bucket).await.map_err(|error| Outcome::RetryLater(error.to_string()))?;
-        let orders: Vec<_> = calls.iter().map(|call| call.order.clone()).collect();
+        let later = |error: StoreError| Outcome::RetryLater(error.to_string());
+        let bucket = store.bucket(&asked.bucket).await.map_err(later)?;
+        let gate = self.buckets.lock().entry(asked.bucket.clone()).or_default().clone();
+        let undeletes = gate.lock().await;
+        let cutover = Marks::read(store.as_ref(), &asked.bucket).await.map_err(later)?.cutover;
+        let (whole, now) = (whole.with_cutover(cutover), store.now(&asked.bucket).await.map_err(later)?);
+        let policy = grant.allowed(&whole, cutover, now);
+        let orders = calls.iter().map(|call| &call.order).filter(|order| !grant.sets_aside(&order.key));
+        let orders: Vec<_> = orders.cloned().collect();
         let ranked = policy.only(|action| orders.iter().any(|order| order.action == action.id()));
         let newest = match ranked.newest_collector() {
             Some(_) => ranking.fresh(&whole, store.as_ref(), &bucket).await,
             None => Ok(None),
         };
-        let newest = newest.map_err(|error| Outcome::RetryLater(error.to_string()))?;
+        let newest = newest.map_err(later)?;
         let principal = Principal {
             unsettled: Default::default(),
+            undeletes: undeletes.clone(),
+            lease: Halt::default(),
             audit: self.audit.clone(),
             source: Source::Lifecycle,
             resource: format!("LifecyclePolicy/{namespace}/{}", asked.name),
             allow_unconditional: grant.spec.allow_unconditional_delete,
         };
-        let fence = Fence { desk: self, asked, store: store.as_ref(), calls };
+        let fence = Fence { desk: self, asked, store: store.as_ref(), calls, grant: &grant, policy: &policy, now };
         let batch =
             Batch { bucket: &bucket, policy: &policy, newest: newest.as_deref(), orders: &orders, fence: &fence };
         // Under a rate limit one round of deletes can outlast its caller's Lease.
@@ -230,7 +267,9 @@ impl Desk {
         };
         let stale = executed.interruption == Some(Interruption::Fence(FenceError::Changed));
         let settle = |outcome| if stale && matches!(outcome, Outcome::RetryLater(_)) { STALE } else { outcome };
-        Ok(executed.outcomes.into_iter().map(settle).collect())
+        let mut outcomes = executed.outcomes.into_iter().map(settle);
+        let outcome = |call: &Call| if grant.sets_aside(&call.order.key) { None } else { outcomes.next() };
+        Ok(calls.iter().map(outcome).map(|outcome| outcome.unwrap_or(Outcome::NoopResolved(Noop::SetAside))).collect())
     }
 
     /// The policy, if it is still the generation that was asked for.
@@ -245,15 +284,25 @@ struct Fence<'a> {
     asked: &'a PolicyRef,
     store: &'a dyn Store,
     calls: &'a [Call],
+    /// What the batch was decided by, and when.
+    grant: &'a Grant,
+    policy: &'a Policy,
+    now: Timestamp,
 }
 
 #[async_trait]
 impl FenceCheck for Fence<'_> {
     async fn check(&self) -> Result<(), FenceError> {
-        let holder = holder(self.store, &self.asked.bucket).await;
-        let holder = holder.map_err(|error| FenceError::Unreadable(error.to_string()))?;
-        let grant = self.desk.current(self.asked).await.map_err(FenceError::Unreadable)?;
-        if holder.is_some() || grant.is_none() {
+        let marks = Marks::read(self.store, &self.asked.bucket).await;
+        let marks = marks.map_err(|error| FenceError::Unreadable(error.to_string()))?;
+        let live = self.desk.current(self.asked).await.map_err(FenceError::Unreadable)?.ok_or(FenceError::Changed)?;
+        let allowed = live.allowed(self.policy, marks.cutover, self.now);
+        let is_newly_aside = |call: &Call| live.sets_aside(&call.order.key) && !self.grant.sets_aside(&call.order.key);
+        if marks.holder.is_some()
+            || live.fence != self.grant.fence
+            || allowed.actions().len() < self.policy.actions().len()
+            || self.calls.iter().any(is_newly_aside)
+        {
             return Err(FenceError::Changed);
         }
         // A caller that has gone may have lost its Lease.

@@ -23,14 +23,17 @@ const KINDS: [(ActionKind, pb::ActionKind); 8] = [
     (ActionKind::DeleteMarkerAllVersions, pb::ActionKind::DeleteMarkerAllVersions),
 ];
 
-const NOOPS: [(Noop, &str); 5] = [
+const NOOPS: [(Noop, &str); 7] = [
     (Noop::Gone, "NOT_FOUND"),
     (Noop::Changed, "STALE_IDENTITY"),
     (Noop::PolicyChanged, "STALE_POLICY"),
     (Noop::NotDue, "NOT_DUE"),
     (Noop::ReplicationOwed, "REPLICATION_OWED"),
+    (Noop::Undeletes, "UNDELETES_SEEN"),
+    (Noop::SetAside, "QUARANTINED"),
 ];
 const RETAINED: &str = "RETAINED_UNTIL";
+const OVERTAKEN: &str = "OVERTAKEN";
 const DENIED: &str = "ACCESS_DENIED";
 const REJECTED: &str = "REJECTED";
 const UNAVAILABLE: &str = "UNAVAILABLE";
@@ -123,6 +126,7 @@ pub fn response(outcome: &Outcome) -> pb::LifecycleDeleteResponse {
         }
         Outcome::SkippedObjectLock { until: Some(until) } => (Code::SkippedObjectLock, format!("{RETAINED}: {until}")),
         Outcome::SkippedObjectLock { until: None } => (Code::SkippedObjectLock, "LOCKED".to_owned()),
+        Outcome::Overtaken(detail) => (Code::Blocked, format!("{OVERTAKEN}: {detail}")),
         Outcome::RetryLater(detail) => (Code::RetryLater, format!("{UNAVAILABLE}: {detail}")),
         Outcome::Blocked { denied: true, detail } => (Code::Blocked, format!("{DENIED}: {detail}")),
         Outcome::Blocked { denied: false, detail } => (Code::Blocked, format!("{REJECTED}: {detail}")),
@@ -141,6 +145,7 @@ pub fn outcome(response: &pb::LifecycleDeleteResponse) -> Outcome {
             Outcome::NoopResolved(NOOPS.iter().find(|(_, theirs)| *theirs == word).map_or(Noop::Changed, |noop| noop.0))
         }
         Code::SkippedObjectLock => Outcome::SkippedObjectLock { until: rest.parse().ok().filter(|_| word == RETAINED) },
+        Code::Blocked if word == OVERTAKEN => Outcome::Overtaken(rest.to_owned()),
         Code::Blocked => Outcome::Blocked { denied: word == DENIED, detail },
         Code::RetryLater => Outcome::RetryLater(detail),
         Code::Unspecified => Outcome::RetryLater("the executor gave no outcome that Sluice knows".to_owned()),
@@ -189,6 +194,7 @@ mod tests {
     fn every_outcome_survives_the_wire() {
         let others = [
             Outcome::Done,
+            Outcome::Overtaken("too large".into()),
             Outcome::SkippedObjectLock { until: None },
             Outcome::SkippedObjectLock { until: Some(Timestamp::UNIX_EPOCH) },
             Outcome::RetryLater("503: SlowDown".into()),

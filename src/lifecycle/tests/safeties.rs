@@ -90,7 +90,7 @@ fn locks_are_read_only_for_what_is_due_in_a_bucket_that_has_them() {
     let (policy, history) = (policy(EVERYTHING), history("v1 M v2").unread());
     assert!(judge(&policy, &history, WRITTEN).unread.is_empty());
     for (object_lock, replicates, unread, actions) in
-        [(false, false, vec![], 3), (true, false, vec![0], 2), (false, true, vec![0, 2], 1)]
+        [(false, false, vec![], 3), (true, false, vec![0], 1), (false, true, vec![0, 2], 0)]
     {
         let verdict = policy.evaluate(&history, &Circumstances { object_lock, replicates, ..plain_bucket(LATER) });
         assert_eq!((verdict.unread, verdict.actions.len()), (unread, actions));

@@ -1,6 +1,6 @@
 //! What a policy knows of its own work: takes the last status, says when to scan, and gives the next status.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,9 +10,8 @@ use super::log::Standing;
 use crate::api::Span;
 use crate::api::policy::PolicySpec;
 use crate::api::policy_status::{ActionStatus, DegradedReason, MAX_ACTIONS, Mode, PolicyStatus};
-use crate::lifecycle::{ActionId, ActionKind, Policy, RuleAction, RuleHash, Timing, cleared_rules, guard_scope, later};
+use crate::lifecycle::{ActionId, ActionKind, DAY, Permits, Policy, RuleAction, Timing, guard_scope, later};
 
-pub const DAY: Duration = Duration::from_secs(86_400);
 /// Bounds on the gap between the scans that catch what a change log lost.
 const MIN_SAFETY_GAP: Duration = DAY.saturating_mul(7);
 const MAX_SAFETY_GAP: Duration = DAY.saturating_mul(30);
@@ -34,9 +33,9 @@ impl ActionState {
 }
 
 pub struct Book {
-    /// All but `actions` and `cleared_rules`, which `render` fills in.
+    /// All but `actions`, `cleared_rules` and `clearances`, which `render` fills in.
     pub status: PolicyStatus,
-    pub cleared: BTreeSet<RuleHash>,
+    pub permits: Permits,
     pub generation: i64,
     /// In the order of the rules.
     pub actions: Vec<ActionState>,
@@ -47,16 +46,18 @@ pub struct Book {
 
 impl Book {
     pub fn new(spec: &PolicySpec, policy: &Policy, mut status: PolicyStatus, generation: i64) -> Self {
-        let was_cleared = cleared_rules(spec, &status);
-        (status.cleared_rules, status.cleared_under) = (Vec::new(), guard_scope(spec));
-        let hashes = policy.actions().iter().map(|action| action.hash);
-        let cleared: BTreeSet<_> = hashes.filter(|hash| was_cleared.contains(hash)).collect();
+        let mut permits = Permits::of(spec, &status, status.cutover_time);
+        status.cleared_under = guard_scope(spec, status.cutover_time);
+        (status.cleared_rules, status.clearances) = (Vec::new(), Vec::new());
+        let exists = |hash: &_| policy.actions().iter().any(|action| action.hash == *hash);
+        permits.cleared.retain(exists);
+        permits.terms.retain(|hash, _| exists(hash));
         let mut known: BTreeMap<_, _> =
             status.actions.drain(..).map(|action| ((action.rule_hash.clone(), action.action_kind), action)).collect();
         let scanned = status.last_scan.as_ref().filter(|_| status.scanned_generation == Some(generation));
         let actions: Vec<_> = (policy.actions().iter())
             .map(|rule| {
-                let active = rule.enabled && (spec.dry_run || cleared.contains(&rule.hash));
+                let active = rule.enabled && (spec.dry_run || permits.cleared.contains(&rule.hash));
                 // An action that did not fit in status was still part of the last complete scan.
                 let unlisted = || {
                     let last_scan_time = scanned.filter(|_| active).map(|scan| scan.start_time);
@@ -82,12 +83,12 @@ impl Book {
             .collect();
         let index = actions.iter().enumerate().map(|(at, action)| (action.rule.id(), at)).collect();
         let scan_interval = spec.scan_interval.map(Span::duration);
-        Self { status, cleared, generation, actions, index, dry_run: spec.dry_run, scan_interval }
+        Self { status, permits, generation, actions, index, dry_run: spec.dry_run, scan_interval }
     }
 
     /// Whether the action is judged: it is enabled, and has passed the guard or deletes nothing.
     pub fn is_active(&self, rule: &RuleAction) -> bool {
-        rule.enabled && (self.dry_run || self.cleared.contains(&rule.hash))
+        rule.enabled && (self.dry_run || self.permits.cleared.contains(&rule.hash))
     }
 
     pub fn update(&mut self, id: ActionId, edit: impl FnOnce(&mut ActionState)) {
@@ -170,7 +171,8 @@ impl Book {
         });
         PolicyStatus {
             actions: actions.collect(),
-            cleared_rules: self.cleared.iter().map(ToString::to_string).collect(),
+            cleared_rules: self.permits.cleared.iter().map(ToString::to_string).collect(),
+            clearances: self.permits.terms.values().cloned().collect(),
             ..self.status.clone()
         }
     }

@@ -1,13 +1,15 @@
-//! The guard's count of what new rules would expire. It only reads, a page at a time.
+//! The guard's count of what rules would expire, now and later. It only reads, a page at a time.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
+use jiff::Timestamp;
+
 use crate::api::policy::Guard;
-use crate::api::policy_status::Backlog;
+use crate::api::policy_status::{Backlog, Clearance, CountProgress, RuleTally};
 use crate::executor::{Judge, Walk};
 use crate::history::History;
-use crate::lifecycle::{Action, Newest, Policy, RuleHash};
+use crate::lifecycle::{Action, ActionKind, Newest, Pace, Permits, Policy, RuleHash, Verdict, Why, later};
 use crate::store::{self, Bucket, Store};
 
 /// Which of these sorted histories start with `prefix`.
@@ -27,80 +29,124 @@ pub fn count(number: impl TryInto<i64>) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }
 
-/// What one rule would expire if it were the only one.
-pub struct RuleCount {
-    pub rule_id: String,
-    pub due: Backlog,
-    prefix: String,
-    alone: Policy,
+/// How many versions an action takes out of its rule's allowance. Markers hold no data, and follow their versions.
+pub fn toll(history: &History, action: &Action) -> i64 {
+    count(history.entries[action.entries.clone()].iter().filter(|entry| !entry.is_marker()).count())
 }
 
-/// The guard's count of what new rules would expire.
+/// One rule, as if it were the only one.
+struct Counted {
+    hash: RuleHash,
+    rule_id: String,
+    prefix: String,
+    pace: Pace,
+    dated: Policy,
+    others: Policy,
+}
+
+/// The guard's answer for one rule.
+pub struct Ruling {
+    pub hash: RuleHash,
+    pub rule_id: String,
+    pub due: Backlog,
+    pub terms: Clearance,
+    /// The limit that it goes past, in words.
+    pub excess: Option<String>,
+}
+
 pub struct Count {
-    pub rules: BTreeMap<RuleHash, RuleCount>,
-    /// All that was listed; the whole bucket if the guard has a percentage.
-    pub versions: i64,
+    pub progress: CountProgress,
+    /// In the order of `progress.rules`.
+    rules: Vec<Counted>,
     guard: Guard,
     walk: Walk,
 }
 
 impl Count {
-    /// Counts the enabled rules that are not in `cleared`. `None` if there are none.
-    pub fn new(policy: &Policy, cleared: &BTreeSet<RuleHash>, guard: &Guard) -> Option<Self> {
-        let new = policy.only(|action| action.enabled && !cleared.contains(&action.hash));
-        let mut rules = BTreeMap::new();
-        for action in new.actions() {
-            rules.entry(action.hash).or_insert_with(|| RuleCount {
-                rule_id: action.rule_id.clone(),
-                due: Backlog::default(),
-                prefix: action.filter.prefix.clone(),
-                alone: new.only(|other| other.hash == action.hash),
-            });
-        }
-        let mut prefixes = new.prefixes();
+    /// Counts the enabled rules that `wanted` picks. `None` if there are none.
+    pub fn new(policy: &Policy, guard: &Guard, now: Timestamp, wanted: impl Fn(RuleHash) -> bool) -> Option<Self> {
+        let chosen = policy.only(|action| action.enabled && wanted(action.hash));
+        let by_hash: BTreeMap<_, _> = chosen.actions().iter().map(|action| (action.hash, action)).collect();
+        let rules: Vec<_> = (by_hash.into_iter())
+            .map(|(hash, action)| {
+                let alone = chosen.only(|other| other.hash == hash);
+                Counted {
+                    hash,
+                    rule_id: action.rule_id.clone(),
+                    prefix: action.filter.prefix.clone(),
+                    pace: Pace::of(&alone),
+                    dated: alone.only(|action| action.kind == ActionKind::ExpirationDate),
+                    others: alone.only(|action| action.kind != ActionKind::ExpirationDate),
+                }
+            })
+            .collect();
+        let mut prefixes = chosen.prefixes();
         if guard.max_percent.is_some() && !prefixes.is_empty() {
             prefixes = vec![String::new()];
         }
-        let walk = Walk::new(prefixes, None);
-        (!rules.is_empty()).then(|| Self { rules, versions: 0, guard: guard.clone(), walk })
+        let tallies = rules.iter().map(|rule| RuleTally { rule_hash: rule.hash.to_string(), ..RuleTally::default() });
+        let progress = CountProgress { start_time: now, rules: tallies.collect(), ..CountProgress::default() };
+        (!rules.is_empty()).then(|| Self { progress, rules, guard: guard.clone(), walk: Walk::new(prefixes, None) })
+    }
+
+    /// Goes on from a stored count, if that was of the same rules.
+    pub fn resume(mut self, stored: Option<&CountProgress>) -> Self {
+        let hashes = |count: &CountProgress| count.rules.iter().map(|rule| rule.rule_hash.clone()).collect::<Vec<_>>();
+        if let Some(stored) = stored.filter(|stored| hashes(stored) == hashes(&self.progress)) {
+            self.walk = self.walk.resume(stored.checkpoint.clone());
+            self.progress = stored.clone();
+        }
+        self
     }
 
     /// Returns whether the listing is complete.
     pub async fn step(&mut self, store: &dyn Store, bucket: &Bucket, newest: Option<&Newest>) -> store::Result<bool> {
-        let bare = !self.rules.values().any(|rule| rule.alone.reads_attributes());
+        let bare = !self.rules.iter().any(|rule| rule.dated.reads_attributes() || rule.others.reads_attributes());
         let (mut histories, rest) = self.walk.page(store.bare_if(bare).as_ref(), bucket).await?;
-        let judge = Judge::new(store, bucket, store.now(&bucket.name).await?, newest).provisional();
-        let mut found = Vec::new();
-        for rule in self.rules.values() {
+        let (now, mut tallies) = (store.now(&bucket.name).await?, self.progress.rules.clone());
+        for (rule, tally) in self.rules.iter().zip(&mut tallies) {
             let range = under(&histories, &rule.prefix);
             let matching = &mut histories[range];
-            let verdicts = judge.verdicts(&rule.alone, matching).await?;
-            let mut due = Backlog::default();
-            for (history, (verdict, _)) in matching.iter().zip(verdicts) {
-                verdict.actions.iter().for_each(|action| due += weigh(history, action));
-                // What cannot be read now may be deleted a moment later, so it counts.
-                due.versions += count(verdict.unread.len());
+            let times = [rule.pace.date.map_or(now, |date| date.max(now)), later(now, rule.pace.ahead)];
+            for (policy, at) in [&rule.dated, &rule.others].into_iter().zip(times) {
+                if policy.actions().is_empty() {
+                    continue;
+                }
+                let verdicts = Judge::new(store, bucket, at, newest).provisional().verdicts(policy, matching).await?;
+                for (history, (verdict, _)) in matching.iter().zip(verdicts) {
+                    self.tally(tally, rule.pace, (history, &verdict), now);
+                }
             }
-            found.push(due);
         }
-        self.rules.values_mut().zip(found).for_each(|(rule, due)| rule.due += due);
-        self.versions += count(histories.iter().map(|history| history.entries.len()).sum::<usize>());
+        self.progress.rules = tallies;
+        self.progress.versions += count(histories.iter().map(|history| history.entries.len()).sum::<usize>());
+        self.progress.checkpoint.clone_from(&rest.after);
         self.walk = rest;
         Ok(self.walk.is_done())
     }
 
-    /// The limit that the rule goes past, in words.
-    pub fn excess(&self, rule: &RuleCount) -> Option<String> {
-        let (due, all) = (rule.due.versions, self.versions);
-        if due > self.guard.max_versions {
-            return Some(format!("{due} versions, and guard.maxVersions is {}", self.guard.max_versions));
+    fn tally(&self, tally: &mut RuleTally, pace: Pace, (history, verdict): (&History, &Verdict), now: Timestamp) {
+        for action in &verdict.actions {
+            let weight = weigh(history, action);
+            if action.due <= now { tally.due += weight } else { tally.soon += weight.versions }
         }
-        let percent = self.guard.max_percent?;
-        (i128::from(due) * 100 > i128::from(all) * i128::from(percent))
-            .then(|| format!("{due} of the bucket's {all} versions, and guard.maxPercent is {percent}"))
+        // What cannot be read now may be deleted a moment later, so it counts.
+        tally.due.versions += count(verdict.unread.len());
+        for stay in &verdict.stays {
+            if let Why::NotDue { due, .. } = stay.why {
+                let wave = pace.wave_of(due, self.progress.start_time);
+                tally.waves.resize(tally.waves.len().max(wave + 1), 0);
+                tally.waves[wave] += 1;
+            }
+        }
     }
 
-    pub fn passed(&self) -> impl Iterator<Item = RuleHash> {
-        self.rules.iter().filter(|(_, rule)| self.excess(rule).is_none()).map(|(hash, _)| *hash)
+    /// For a count that is complete.
+    pub fn rulings(&self, permits: &Permits, now: Timestamp) -> Vec<Ruling> {
+        let ruling = |(rule, tally): (&Counted, &RuleTally)| {
+            let (terms, excess) = permits.judge((rule.hash, rule.pace), (tally, &self.progress), &self.guard, now);
+            Ruling { hash: rule.hash, rule_id: rule.rule_id.clone(), due: tally.due, terms, excess }
+        };
+        self.rules.iter().zip(&self.progress.rules).map(ruling).collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::executor::{FenceCheck, FenceError, holder};
+use crate::executor::{FenceCheck, FenceError, Marks};
 use crate::store::Store;
 use crate::tasks::control::Context;
 
@@ -19,7 +19,7 @@ impl FenceCheck for PolicyFence<'_> {
         if crate::simulation::Sabotage::SkipTheFence.is_on() {
             return Ok(());
         }
-        let holder = holder(self.store, self.bucket).await.map_err(unreadable)?;
+        let holder = Marks::read(self.store, self.bucket).await.map_err(unreadable)?.holder;
         let fence = self.context.halt.race(self.context.control.fence()).await.map_err(unreadable)?;
         let unchanged = fence.map_err(unreadable)? == self.context.fence && holder.is_none();
         if unchanged { self.context.halt.check().map_err(unreadable) } else { Err(FenceError::Changed) }

@@ -5,23 +5,26 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use kube::ResourceExt;
+use parking_lot::RwLock;
 use tokio::sync::Mutex;
 
 use super::Options;
-use super::blockers::guards;
-use super::census::Count;
+use super::blockers::{MAX_OVERTAKEN, overtaken};
+use super::census::{Count, toll};
 use crate::api::blocker::{LifecycleBlocker, Phase, Resolution, SubjectRef};
 use crate::api::policy::PolicySpec;
 use crate::api::policy_status::PolicyStatus;
 use crate::executor::{
-    Batch, Executor, FenceCheck, Interruption, Judge, Order, Outcome, Ranking, TICK, is_unconditional,
+    Batch, Executor, FenceCheck, Interruption, Judge, Marks, Order, Outcome, Ranking, TICK, is_unconditional,
 };
 use crate::history::{Entry, History};
-use crate::lifecycle::{Action, Op, Policy, RuleHash, cleared_rules};
+use crate::lifecycle::{Action, Op, Permits, Policy, RuleAction, RuleHash, first_written};
 use crate::store::{Bucket, ErrorKind, MAX_BATCH, Store, StoreError};
 use crate::tasks::TaskError;
 use crate::tasks::control::Context;
 use crate::tasks::expiry_first::{Due, ExpiryFirst};
+use crate::tasks::ledger::Ledger;
 
 pub struct SourcePolicy {
     pub subject: SubjectRef,
@@ -34,24 +37,60 @@ pub struct SourcePolicies {
     context: Context,
     store: Arc<dyn Store>,
     members: Vec<Member>,
+    /// When an earlier move gave the source bucket to its clients; `None` until `prepare` has read that.
+    cutover: RwLock<Option<Option<Timestamp>>>,
 }
 
 struct Member {
     source: SourcePolicy,
-    policy: Policy,
+    /// As compiled, with no cutover time.
+    plain: Policy,
     executor: Box<dyn Executor>,
     standing: Mutex<Standing>,
 }
 
 /// What `prepare` settles.
-#[derive(Default)]
 struct Standing {
-    cleared: BTreeSet<RuleHash>,
-    /// The rules that may delete; `None` for none.
-    active: Option<Policy>,
+    policy: Policy,
+    permits: Permits,
+    /// The cleared rules whose terms have run out, until they are counted again.
+    spent: BTreeSet<RuleHash>,
+    /// The guard's blockers whose Resume has been acted on.
+    resumed: BTreeSet<String>,
+    /// The rules that may delete.
+    active: Policy,
     /// The keys that have a blocker, open or quarantined.
     set_aside: BTreeSet<String>,
     ranking: Ranking,
+}
+
+impl Standing {
+    fn new(policy: Policy, permits: Permits) -> Self {
+        let (active, ranking) = (policy.only(|_| false), Ranking::default());
+        Self {
+            policy,
+            permits,
+            spent: BTreeSet::new(),
+            resumed: BTreeSet::new(),
+            active,
+            set_aside: BTreeSet::new(),
+            ranking,
+        }
+    }
+
+    fn heed(&mut self, blockers: &[LifecycleBlocker], generation: i64) {
+        for rule in blockers.iter().filter_map(|blocker| blocker.held_rule(generation)?.parse().ok()) {
+            self.permits.cleared.remove(&rule);
+        }
+        let unresolved = blockers.iter().filter(|blocker| blocker.phase() != Phase::Resolved);
+        self.set_aside = unresolved.filter_map(|blocker| blocker.spec.key.clone()).collect();
+        self.activate();
+    }
+
+    fn activate(&mut self) {
+        let may_act = |rule| self.permits.cleared.contains(&rule) && !self.spent.contains(&rule);
+        self.active = self.policy.only(|action| may_act(action.hash));
+    }
 }
 
 impl SourcePolicies {
@@ -59,31 +98,65 @@ impl SourcePolicies {
     pub fn new(context: &Context, store: Arc<dyn Store>, policies: Vec<SourcePolicy>, options: &Options) -> Self {
         let store = store.until(context.halt.clone());
         let members = policies.into_iter().filter_map(|source| {
-            let policy = Policy::compile(&source.spec).ok()?;
+            let plain = Policy::compile(&source.spec).ok()?;
             let executor = options.executor(context, &store, &source.spec, &source.subject, source.generation);
-            let cleared = cleared_rules(&source.spec, &source.status);
-            Some(Member { source, policy, executor, standing: Mutex::new(Standing { cleared, ..Standing::default() }) })
+            let standing = Mutex::new(Standing::new(plain.clone(), Permits::default()));
+            Some(Member { source, plain, executor, standing })
         });
-        Self { context: context.clone(), members: members.collect(), store }
+        Self { context: context.clone(), members: members.collect(), store, cutover: RwLock::default() }
+    }
+
+    async fn read_cutover(&self, bucket: &Bucket) -> Result<(), TaskError> {
+        let cutover = Marks::read(self.store.as_ref(), &bucket.name).await?.cutover;
+        if *self.cutover.read() == Some(cutover) {
+            return Ok(());
+        }
+        for Member { source, plain, standing, .. } in &self.members {
+            let permits = Permits::of(&source.spec, &source.status, cutover);
+            *standing.lock().await = Standing::new(plain.clone().with_cutover(cutover), permits);
+        }
+        *self.cutover.write() = Some(cutover);
+        Ok(())
     }
 
     async fn settle(&self, member: &Member, bucket: &Bucket) -> Result<(), TaskError> {
         let (source, store) = (&member.source, self.store.as_ref());
         let blockers = self.context.control.blockers(&source.subject).await?;
-        let standing = &mut *member.standing.lock().await;
-        let guard = blockers.iter().find(|blocker| guards(blocker, source.generation));
-        if guard.is_some_and(|blocker| blocker.resolution() == Resolution::Resume) {
-            standing.cleared.extend(member.policy.actions().iter().map(|action| action.hash));
+        let Standing { policy, permits, spent, resumed, ranking, .. } = &mut *member.standing.lock().await;
+        // A bucket that the move has half emptied could pass a count that the whole one failed.
+        let held = blockers.iter().any(|blocker| blocker.held_rule(source.generation).is_some());
+        let answered =
+            blockers.iter().filter(|it| it.guards(source.generation) && it.resolution() == Resolution::Resume);
+        if !held && answered.filter(|blocker| resumed.insert(blocker.name_any())).count() > 0 {
+            // With no terms, the count lets a rule take what is due now.
+            for action in policy.actions().iter().filter(|action| permits.cleared.insert(action.hash)) {
+                permits.terms.remove(&action.hash);
+            }
         }
-        if let Some(mut count) = Count::new(&member.policy, &standing.cleared, &source.spec.guard) {
-            let newest = standing.ranking.fresh(&member.policy, store, bucket).await?;
+        let now = store.now(&bucket.name).await?;
+        spent.extend(
+            permits.cleared.iter().filter(|rule| permits.lacks_terms(**rule) || permits.has_lapsed(**rule, now)),
+        );
+        let wanted = |rule| spent.contains(&rule) || !(held || permits.cleared.contains(&rule));
+        if let Some(mut count) = Count::new(policy, &source.spec.guard, now, wanted) {
+            let newest = ranking.fresh(policy, store, bucket).await?;
             while !count.step(store, bucket, newest.as_deref()).await? {}
-            // A bucket that the move has half emptied could pass a count that the whole one failed.
-            let held = guard.filter(|blocker| blocker.phase() == Phase::Open).is_some();
-            standing.cleared.extend(count.passed().filter(|_| !held));
+            for ruling in count.rulings(permits, store.now(&bucket.name).await?) {
+                spent.remove(&ruling.hash);
+                permits.terms.insert(ruling.hash, ruling.terms);
+                match ruling.excess {
+                    None => permits.cleared.insert(ruling.hash),
+                    Some(_) => permits.cleared.remove(&ruling.hash),
+                };
+            }
         }
-        standing.active = Some(member.policy.only(|action| standing.cleared.contains(&action.hash)));
-        standing.set_aside = blocked_keys(&blockers);
+        Ok(())
+    }
+
+    /// Blockers are no part of the fence, and a pass can be long.
+    async fn heed_blockers(&self, member: &Member) -> Result<(), TaskError> {
+        let blockers = self.context.control.blockers(&member.source.subject).await?;
+        member.standing.lock().await.heed(&blockers, member.source.generation);
         Ok(())
     }
 
@@ -95,10 +168,9 @@ impl SourcePolicies {
         histories: &mut [History],
     ) -> Result<Vec<Vec<Action>>, TaskError> {
         let (standing, store) = (&mut *member.standing.lock().await, self.store.as_ref());
-        let Some(active) = &standing.active else { return Ok(Vec::new()) };
-        let newest = standing.ranking.for_histories(&member.policy, store, bucket, histories).await?;
+        let newest = standing.ranking.for_histories(&standing.policy, store, bucket, histories).await?;
         let judge = Judge::new(store, bucket, store.now(&bucket.name).await?, newest.as_deref());
-        let verdicts = judge.verdicts(active, histories).await?;
+        let verdicts = judge.verdicts(&standing.active, histories).await?;
         let allowed = member.source.spec.allow_unconditional_delete;
         let actions = histories.iter().zip(verdicts).map(|(history, (mut verdict, error))| {
             if let Some(error) = error.filter(StoreError::is_transient) {
@@ -121,12 +193,10 @@ impl SourcePolicies {
         due: &[&Due],
         fence: &dyn FenceCheck,
     ) -> Result<Vec<Due>, TaskError> {
-        let keys = due.iter().map(|due| &due.key).filter(|key| member.policy.concerns(key));
+        let keys = due.iter().map(|due| &due.key).filter(|key| member.plain.concerns(key));
         let keys: Vec<_> = keys.collect::<BTreeSet<_>>().into_iter().cloned().collect();
         if !keys.is_empty() {
-            // A pass can be long, and blockers are no part of the fence.
-            let blockers = self.context.control.blockers(&member.source.subject).await?;
-            member.standing.lock().await.set_aside = blocked_keys(&blockers);
+            self.heed_blockers(member).await?;
         }
         let asked: BTreeSet<_> = due.iter().map(|due| identity(due)).collect();
         let mut done = Vec::new();
@@ -135,26 +205,36 @@ impl SourcePolicies {
             let actions = self.actions(member, bucket, &mut histories).await?;
             let mut work = Vec::new();
             for (history, actions) in histories.iter().zip(&actions) {
-                let each = actions.iter().map(|action| (Order::of(history, action), dues(history, action)));
-                work.extend(each.filter(|(_, dues)| dues.iter().all(|due| asked.contains(&identity(due)))));
+                let each = actions.iter().map(|action| Work::of(history, action));
+                work.extend(each.filter(|work| work.dues.iter().all(|due| asked.contains(&identity(due)))));
             }
+            let now = self.store.now(&bucket.name).await?;
+            let standing = &mut *member.standing.lock().await;
+            let tolls = work.iter().map(|work| (work.rule.hash, work.toll));
+            // What such a rule has due is moved, unless the next pass counts it and lets it go on.
+            standing.spent.extend(standing.permits.short_of(tolls, &member.source.spec.guard, now));
+            standing.activate();
+            work.retain(|work| !standing.spent.contains(&work.rule.hash));
             for work in work.chunks(MAX_BATCH) {
-                let orders: Vec<_> = work.iter().map(|(order, _)| order.clone()).collect();
-                let standing = &mut *member.standing.lock().await;
+                let orders: Vec<_> = work.iter().map(|work| work.order.clone()).collect();
                 let newest =
-                    standing.ranking.for_histories(&member.policy, self.store.as_ref(), bucket, &histories).await?;
-                let Some(policy) = &standing.active else { break };
-                let batch = Batch { bucket, policy, newest: newest.as_deref(), orders: &orders, fence };
+                    standing.ranking.for_histories(&standing.policy, self.store.as_ref(), bucket, &histories).await?;
+                let batch =
+                    Batch { bucket, policy: &standing.active, newest: newest.as_deref(), orders: &orders, fence };
                 let executed = member.executor.execute(batch).await;
+                self.report_losses(member, work, &executed.outcomes).await?;
                 match executed.interruption {
                     Some(Interruption::Store(error)) => return Err(error.into()),
                     Some(Interruption::Fence(error)) => return Err(error.into()),
                     Some(other) => return Err(passing(other.to_string())),
                     None => {}
                 }
-                for ((_, dues), outcome) in work.iter().zip(executed.outcomes) {
+                for (work, outcome) in work.iter().zip(executed.outcomes) {
                     match outcome {
-                        Outcome::Done => done.extend(dues.iter().cloned()),
+                        Outcome::Done => {
+                            standing.permits.spend(work.rule.hash, work.toll, now);
+                            done.extend(work.dues.iter().cloned());
+                        }
                         Outcome::RetryLater(error) => return Err(passing(error)),
                         _ => {}
                     }
@@ -162,6 +242,21 @@ impl SourcePolicies {
             }
         }
         Ok(done)
+    }
+
+    /// Opens the policy's blockers for the undeletes that its deletes overtook.
+    async fn report_losses(&self, member: &Member, work: &[Work], outcomes: &[Outcome]) -> Result<(), TaskError> {
+        let losses = work.iter().zip(outcomes).filter_map(|(work, outcome)| match outcome {
+            Outcome::Overtaken(why) => Some(overtaken(&work.order, &work.rule, why)),
+            _ => None,
+        });
+        for loss in losses.take(MAX_OVERTAKEN).collect::<Vec<_>>() {
+            let context = Context { subject: member.source.subject.clone(), ..self.context.clone() };
+            let mut ledger = Ledger::new(&context, self.store.name(), &member.source.spec.bucket);
+            ledger.refresh().await?;
+            ledger.raise(loss).await?;
+        }
+        Ok(())
     }
 
     fn acting(&self) -> impl Iterator<Item = &Member> {
@@ -172,8 +267,10 @@ impl SourcePolicies {
 #[async_trait]
 impl ExpiryFirst for SourcePolicies {
     async fn prepare(&self, bucket: &Bucket) -> Result<(), TaskError> {
+        self.read_cutover(bucket).await?;
         for member in self.acting() {
             self.settle(member, bucket).await?;
+            self.heed_blockers(member).await?;
         }
         Ok(())
     }
@@ -215,10 +312,10 @@ impl ExpiryFirst for SourcePolicies {
         // The executor dates a marker one tick before its look.
         let at = at.checked_add(TICK).unwrap_or(at);
         for member in self.members.iter().filter(|member| !member.source.spec.dry_run) {
-            let ranking = &mut member.standing.lock().await.ranking;
-            let newest = ranking.for_histories(&member.policy, store, bucket, &histories).await?;
+            let Standing { policy, ranking, .. } = &mut *member.standing.lock().await;
+            let newest = ranking.for_histories(policy, store, bucket, &histories).await?;
             let judge = Judge::new(store, bucket, at, newest.as_deref());
-            for (verdict, error) in judge.verdicts(&member.policy, &mut histories).await? {
+            for (verdict, error) in judge.verdicts(policy, &mut histories).await? {
                 if verdict.actions.iter().any(|action| matches!(action.op, Op::AddMarker { .. })) {
                     return Ok(true);
                 }
@@ -229,14 +326,25 @@ impl ExpiryFirst for SourcePolicies {
     }
 
     fn first_written(&self, key: &str, version: &Entry) -> Timestamp {
-        let times = self.members.iter().map(|member| member.policy.first_written(key, version));
-        times.min().unwrap_or_else(|| version.written_by())
+        let cutover = self.cutover.read().flatten();
+        let limits = self.members.iter().map(|member| member.source.spec.use_origin_time_before.or(cutover));
+        first_written(key, version, limits.max().unwrap_or(cutover))
     }
 }
 
-fn blocked_keys(blockers: &[LifecycleBlocker]) -> BTreeSet<String> {
-    let unresolved = blockers.iter().filter(|blocker| blocker.phase() != Phase::Resolved);
-    unresolved.filter_map(|blocker| blocker.spec.key.clone()).collect()
+/// An order, with what is needed to account for it.
+struct Work {
+    order: Order,
+    rule: Arc<RuleAction>,
+    toll: i64,
+    dues: Vec<Due>,
+}
+
+impl Work {
+    fn of(history: &History, action: &Action) -> Self {
+        let (order, rule) = (Order::of(history, action), action.rule.clone());
+        Self { order, rule, toll: toll(history, action), dues: dues(history, action) }
+    }
 }
 
 /// The entries that an action removes or hides. A marker that takes the null version's place touches two.

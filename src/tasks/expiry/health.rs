@@ -10,14 +10,18 @@ use super::scan::Scan;
 use crate::api::policy_status::{Backlog, DegradedReason, PolicyStatus};
 use crate::executor::FenceError;
 use crate::history::Versioning;
-use crate::lifecycle::ActionKind;
+use crate::lifecycle::{ActionKind, RuleAction};
+use crate::store::ErrorKind;
 use crate::tasks::TaskError;
-use crate::tasks::control::{Health, State};
+use crate::tasks::control::{ControlError, Health, State};
 
 /// A fault that can pass by itself shows in conditions only after this many turns in a row.
 const PATIENCE: i32 = 3;
+/// After this many, about five minutes, a bucket that is missing or does not answer as S3 is not about to.
+const LONG_PATIENCE: i32 = 24;
 /// What has been due for less than this is being dealt with, and is no backlog.
 const GRACE: SignedDuration = SignedDuration::from_secs(10);
+const FREE_SPACE: &str = "add `noncurrentVersionExpiration: {noncurrentDays: 1}` beside its expiration";
 
 pub fn held_by_move(name: &str) -> Health {
     let message = format!(
@@ -86,13 +90,7 @@ impl Runner {
             return Health::new(State::Stalled, format!("{:?}", blocker.spec.reason), message);
         }
         if !self.spec.dry_run && self.needs_unconditional() {
-            let message = format!(
-                "Pool {} cannot make some of these deletes conditional, so one could take a write that lands in the \
-                 same instant. They stay off until you set spec.allowUnconditionalDelete, or on MinIO until the keys \
-                 are versioned.",
-                self.store.name()
-            );
-            return Health::new(State::Stalled, "UnconditionalDelete", message);
+            return Health::new(State::Stalled, "UnconditionalDelete", self.unconditional_advice());
         }
         if let Some(hold) = self.holds.values().find(|hold| hold.attempts >= PATIENCE) {
             return Health::new(State::Reconciling, "Retrying", format!("Trying again after: {}", hold.error));
@@ -106,18 +104,71 @@ impl Runner {
                 let message = format!("{versions} versions ({bytes} bytes) are due; dryRun deletes nothing");
                 Health::new(State::Ready, "DryRun", message)
             }
-            _ => Health::new(State::Ready, "Active", "Objects expire as they fall due"),
+            _ => Health::new(State::Ready, "Active", self.active_message()),
         }
+    }
+
+    fn active_message(&self) -> String {
+        const ACTIVE: &str = "Objects expire as they fall due";
+        match self.only_hides().filter(|_| self.bucket.versioning == Versioning::Enabled) {
+            Some(rule) => format!(
+                "{ACTIVE}. The bucket is versioned, so rule {:?} only adds delete markers. To free the space, {FREE_SPACE}",
+                rule.rule_id
+            ),
+            None => ACTIVE.to_owned(),
+        }
+    }
+
+    /// An expiration under whose prefix no rule of this policy deletes noncurrent versions.
+    fn only_hides(&self) -> Option<&RuleAction> {
+        use ActionKind::{DeleteMarkerAllVersions, ExpirationDate, ExpirationDays, NoncurrentDays};
+        let enabled = || self.policy.actions().iter().filter(|action| action.enabled);
+        let freeing: Vec<_> =
+            enabled().filter(|it| matches!(it.kind, NoncurrentDays | DeleteMarkerAllVersions)).collect();
+        let is_freed = |prefix: &str| freeing.iter().any(|other| prefix.starts_with(&other.filter.prefix));
+        let mut hiding = enabled().filter(|action| matches!(action.kind, ExpirationDays | ExpirationDate));
+        hiding.find(|action| !is_freed(&action.filter.prefix)).map(AsRef::as_ref)
+    }
+
+    fn unconditional_advice(&self) -> String {
+        let versioning_helps =
+            self.store.capabilities().backdated_marker && self.bucket.versioning != Versioning::Enabled;
+        let safe_way = match self.only_hides() {
+            _ if !versioning_helps => String::new(),
+            Some(rule) => format!(
+                " The safe way takes two steps: switch versioning on for the bucket, and for rule {:?} {FREE_SPACE}. \
+                 With versioning alone it adds markers and frees nothing.",
+                rule.rule_id
+            ),
+            None => " The safe way is to switch versioning on for the bucket; these rules then free the space.".into(),
+        };
+        format!(
+            "Pool {} cannot make some of these deletes conditional, so one could take a write that lands in the same \
+             instant, and they are not sent.{safe_way} To accept that risk, set spec.allowUnconditionalDelete.",
+            self.store.name()
+        )
     }
 
     pub fn trouble_health(&self) -> Option<Health> {
         let (trouble, failures) = self.trouble.as_ref()?;
         let (reason, message, passes) = match trouble {
             Trouble::HeldByMove(name) => return Some(held_by_move(name)),
+            Trouble::Recount => return None,
+            Trouble::Task(TaskError::Control(ControlError::Forbidden(message))) => {
+                return Some(Health::new(State::Stalled, "ConfigMapUnreadable", message));
+            }
             Trouble::BucketChanged => ("BucketChanged", "The bucket's settings keep changing".to_owned(), true),
             Trouble::Executor(detail) => ("ExecutorUnreachable", format!("The {detail}"), true),
             Trouble::Task(TaskError::Store(error)) => {
                 let message = format!("Bucket {} on pool {}: {error}", self.spec.bucket, self.store.name());
+                let needs_person = match error.kind {
+                    // The bucket may be part of the same apply, and a proxy may be starting.
+                    ErrorKind::NoSuchBucket | ErrorKind::BadResponse => *failures >= LONG_PATIENCE,
+                    _ => !error.is_transient(),
+                };
+                if needs_person {
+                    return Some(Health::new(State::Stalled, error.reason(), message));
+                }
                 (error.reason(), message, error.is_transient())
             }
             Trouble::Task(error @ TaskError::Fence(FenceError::Changed)) => ("PolicyChanged", error.to_string(), true),

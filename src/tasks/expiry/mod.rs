@@ -8,6 +8,7 @@ pub mod census;
 mod feed;
 mod fence;
 mod first;
+mod guard;
 mod health;
 mod holds;
 mod log;
@@ -66,7 +67,7 @@ impl Options {
         let (namespace, SubjectRef { name, uid, .. }) = (context.namespace.clone(), policy.clone());
         if let Some(remote) = &self.executor {
             let policy = PolicyRef { namespace, name, uid, generation, bucket: spec.bucket.clone() };
-            return remote.executor(policy, &context.halt);
+            return remote.executor(policy, &context.halt, &context.unsettled);
         }
         let principal = Principal {
             audit: context.audit.clone(),
@@ -74,6 +75,8 @@ impl Options {
             resource: format!("LifecyclePolicy/{namespace}/{name}"),
             allow_unconditional: spec.allow_unconditional_delete,
             unsettled: context.unsettled.clone(),
+            undeletes: Arc::default(),
+            lease: context.halt.lease_alone(),
         };
         Box::new(Local::new(store.clone(), principal))
     }
@@ -82,7 +85,10 @@ impl Options {
 /// Runs until `context.halt` is set. Trouble is reported through `sink`, and tried again.
 pub async fn run(context: Context, job: Job, sink: Arc<dyn StatusSink<PolicyStatus>>) {
     match Policy::compile(&job.spec) {
-        Ok(policy) => Runner::new(context, job, policy, sink).run().await,
+        Ok(policy) => {
+            let policy = policy.with_cutover(job.status.cutover_time);
+            Runner::new(context, job, policy, sink).run().await;
+        }
         Err(invalid) => {
             sink.publish(job.status, invalid_rule(&invalid));
             context.halt.wait().await;

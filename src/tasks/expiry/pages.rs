@@ -31,6 +31,10 @@ impl Pages {
         self.walk.is_done()
     }
 
+    pub fn drop_ahead(&mut self) {
+        self.ahead = None;
+    }
+
     pub fn after(&self) -> &Option<String> {
         &self.walk.after
     }

@@ -36,6 +36,8 @@ impl Spot {
 
 #[derive(Default)]
 pub struct Pending {
+    /// The policy's share of the keys that the process may hold.
+    pub room: Option<usize>,
     by_time: BTreeSet<(Timestamp, Spot)>,
     by_spot: BTreeMap<Spot, (Timestamp, ActionId)>,
     bytes: usize,
@@ -52,7 +54,8 @@ impl Pending {
         self.by_time.insert((due, spot.clone()));
         self.by_spot.insert(spot, (due, action));
         let mut dropped = Vec::new();
-        while self.by_spot.len() > MAX_PENDING || self.bytes > MAX_BYTES {
+        while self.by_spot.len() > self.room.map_or(MAX_PENDING, |room| room.min(MAX_PENDING)) || self.bytes > MAX_BYTES
+        {
             let Some((_, latest)) = self.by_time.last().cloned() else { break };
             dropped.extend(self.remove(&latest));
         }

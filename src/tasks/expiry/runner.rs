@@ -12,21 +12,22 @@ use tokio::time::Instant;
 
 use super::Job;
 use super::book::{Book, earliest};
+use super::census::Count;
 use super::feed::Feed;
 use super::holds::{Hold, Lane};
 use super::log::Streams;
 use super::pending::Pending;
 use super::scan::Scan;
-use crate::api::blocker::Stream;
+use crate::api::blocker::{Reason, Stream};
 use crate::api::policy::PolicySpec;
 use crate::api::policy_status::{Backlog, PolicyStatus};
-use crate::executor::{Executor, Interruption, Ranking, holder};
+use crate::executor::{Executor, Interruption, Marks, Ranking};
 use crate::halt::Halted;
-use crate::lifecycle::Policy;
+use crate::lifecycle::{Permits, Policy, RuleHash, guard_scope};
 use crate::store::{Bucket, MAX_BATCH, Store, StoreError};
 use crate::tasks::TaskError;
-use crate::tasks::control::{Context, ControlError, StatusSink};
-use crate::tasks::ledger::Ledger;
+use crate::tasks::control::{Context, ControlError, StatusSink, Turn};
+use crate::tasks::ledger::{Failure, Ledger};
 use crate::tasks::retry::backoff;
 
 /// The longest wait after trouble with the store or the API server.
@@ -39,6 +40,8 @@ const BUCKET_LIFE: Duration = Duration::from_secs(30);
 const MIN_SLEEP: Duration = Duration::from_millis(200);
 /// Sleeps are by our clock and due times by the store's, so the two are compared this often.
 const MAX_SLEEP: Duration = Duration::from_secs(3600);
+/// A page that was listed ahead is dropped once the task has waited this long for a turn.
+const SHORT_WAIT: Duration = Duration::from_secs(1);
 
 /// Why a turn ended early.
 #[derive(Debug)]
@@ -47,6 +50,8 @@ pub enum Trouble {
     HeldByMove(String),
     BucketChanged,
     Executor(String),
+    /// No fault: the guard counts before anything more is deleted.
+    Recount,
 }
 
 impl<E: Into<TaskError>> From<E> for Trouble {
@@ -84,6 +89,10 @@ pub struct Runner {
     pub now: Timestamp,
     pub ranking: Ranking,
     pub scan: Option<Scan>,
+    pub recount: Option<Count>,
+    /// The rules that were counted in the last turn, so that each count is followed by some work.
+    pub just_counted: BTreeSet<RuleHash>,
+    pub unreported: Vec<Failure>,
     /// No routine scan begins before this.
     pub rest_until: Timestamp,
     pub pending: Pending,
@@ -113,6 +122,7 @@ impl Runner {
         book.forget_pending();
         book.status.scan.take_if(|scan| scan.generation != generation);
         if !book.is_scanned() && book.status.scan.is_none() {
+            book.status.recount = None;
             book.status.held_by_guard = Backlog::default();
             book.status.held_as_unconditional = Backlog::default();
         }
@@ -129,6 +139,9 @@ impl Runner {
             now: context.control.now(),
             ranking: Ranking::default(),
             scan: None,
+            recount: None,
+            just_counted: BTreeSet::new(),
+            unreported: Vec::new(),
             rest_until: Timestamp::MIN,
             pending: Pending::default(),
             hints: Pending::default(),
@@ -168,6 +181,7 @@ impl Runner {
             }
             Err(trouble) => trouble,
         };
+        self.drop_read_ahead();
         let failures = self.trouble.as_ref().map_or(1, |(_, failures)| failures.saturating_add(1));
         let wait = match &trouble {
             Trouble::HeldByMove(_) => HELD_POLL,
@@ -191,6 +205,8 @@ impl Runner {
             self.ledger.refresh().await?;
             self.ledger_is_stale = false;
         }
+        let room = Some(self.context.control.room_for_keys());
+        (self.pending.room, self.hints.room) = (room, room);
         let starting = self.bucket_read_at.is_none();
         if starting {
             self.read_bucket().await?;
@@ -200,12 +216,11 @@ impl Runner {
         if starting && self.trouble.is_none() {
             self.report();
         }
-        self.take_answers().await?;
-        self.retry_holds().await?;
-        self.feed_turn();
-        self.visit_pending().await?;
-        self.log_turn().await?;
-        self.scan_turn().await?;
+        self.report_losses().await?;
+        match self.work().await {
+            Ok(()) | Err(Trouble::Recount) => {}
+            Err(trouble) => return Err(trouble),
+        }
         self.read_clock().await?;
         // Status must not show a scan as further on than the stored Pending is.
         let stored = self.save_bookmark(false).await?;
@@ -216,6 +231,36 @@ impl Runner {
         Ok(())
     }
 
+    async fn work(&mut self) -> Result<(), Trouble> {
+        let _turn = self.admission().await?;
+        self.read_clock().await?;
+        if self.recount_turn().await? {
+            return Ok(());
+        }
+        self.take_answers().await?;
+        // A Resume can clear a rule whose terms are not known.
+        if self.recount_turn().await? {
+            return Ok(());
+        }
+        self.retry_holds().await?;
+        self.feed_turn();
+        self.visit_pending().await?;
+        self.log_turn().await?;
+        self.scan_turn().await?;
+        self.just_counted.clear();
+        Ok(())
+    }
+
+    async fn admission(&mut self) -> Result<Option<Turn>, Halted> {
+        let Context { control, halt, .. } = self.context.clone();
+        let mut asked = std::pin::pin!(halt.race(control.admit()));
+        if let Ok(turn) = tokio::time::timeout(SHORT_WAIT, &mut asked).await {
+            return turn;
+        }
+        self.drop_read_ahead();
+        asked.await
+    }
+
     pub async fn read_clock(&mut self) -> Result<(), StoreError> {
         self.now = self.store.now(&self.spec.bucket).await?;
         Ok(())
@@ -223,12 +268,32 @@ impl Runner {
 
     async fn read_bucket(&mut self) -> Result<(), Trouble> {
         self.bucket = self.store.bucket(&self.spec.bucket).await?;
-        if let Some(holder) = holder(self.store.as_ref(), &self.spec.bucket).await? {
+        let marks = Marks::read(self.store.as_ref(), &self.spec.bucket).await?;
+        if let Some(holder) = marks.holder {
             // The move writes and removes keys, so nothing that was known of the bucket outlasts it.
             self.restart_scan();
+            (self.recount, self.book.status.recount) = (None, None);
             return Err(Trouble::HeldByMove(holder));
         }
+        if marks.cutover != self.book.status.cutover_time {
+            self.adopt_cutover(marks.cutover).await?;
+        }
         self.bucket_read_at = Some(Instant::now());
+        Ok(())
+    }
+
+    /// It changes what is due, so the guard counts every rule again.
+    async fn adopt_cutover(&mut self, cutover: Option<Timestamp>) -> Result<(), Trouble> {
+        if let Some(policy) = Policy::compile(&self.spec).ok().filter(|_| self.spec.use_origin_time_before.is_none()) {
+            self.ledger.supersede(Reason::GuardExceeded, None).await?;
+            self.restart_scan();
+            (self.recount, self.book.status.recount) = (None, None);
+            (self.book.permits, self.book.status.cleared_under) =
+                (Permits::default(), guard_scope(&self.spec, cutover));
+            self.policy = policy.with_cutover(cutover);
+            self.active = self.policy.only(|action| self.book.is_active(action));
+        }
+        self.book.status.cutover_time = cutover;
         Ok(())
     }
 
@@ -253,7 +318,9 @@ impl Runner {
     fn next_work(&self) -> Option<Timestamp> {
         let pending = earliest([self.pending.earliest(), self.hints.earliest()]);
         let pending = pending.filter(|_| !self.spec.dry_run && !self.is_held(&Lane::of(Stream::Pending)));
-        earliest([pending, self.next_retry(), self.next_log_work(), self.next_scan_work()])
+        // The work that a count interrupted is taken up at once.
+        let counting = (self.recount.is_some() || !self.just_counted.is_empty()).then_some(Timestamp::MIN);
+        earliest([counting, pending, self.next_retry(), self.next_log_work(), self.next_scan_work()])
     }
 
     async fn rest(&mut self) -> Result<(), Halted> {
@@ -265,6 +332,7 @@ impl Runner {
             Some(time) => time.duration_since(self.now).unsigned_abs().clamp(MIN_SLEEP, MAX_SLEEP),
             None => MAX_SLEEP,
         };
+        self.drop_read_ahead();
         let tick = self.streams.as_ref().and_then(Streams::next_tick);
         let wake = tick.into_iter().fold(Instant::now() + wait, Instant::min);
         let events = OptionFuture::from(self.streams.as_mut().map(Streams::listen));

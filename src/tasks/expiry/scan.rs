@@ -75,7 +75,14 @@ impl Runner {
     }
 
     pub fn is_counting(&self) -> bool {
-        self.scan.as_ref().is_some_and(|scan| matches!(scan.phase, Phase::Count(_)))
+        self.book.status.scan.as_ref().is_some_and(|scan| scan.count.is_some())
+    }
+
+    /// Frees the page that was listed ahead.
+    pub fn drop_read_ahead(&mut self) {
+        if let Some(Scan { phase: Phase::Keys(pages), .. }) = &mut self.scan {
+            pages.drop_ahead();
+        }
     }
 
     fn is_requested(&self) -> bool {
@@ -94,7 +101,7 @@ impl Runner {
         if matches!(step, Ok(true)) {
             self.finish_scan(scan);
         } else if self.book.status.scan.is_some() {
-            if lane_is_free {
+            if lane_is_free || scan.progress.count.is_some() {
                 self.book.status.scan = Some(scan.progress.clone());
             }
             self.scan = Some(scan);
@@ -120,7 +127,6 @@ impl Runner {
                 ..ScanProgress::default()
             }
         });
-        self.book.status.scan = Some(progress.clone());
         self.ranking = Ranking::default();
         let mut scan = Scan {
             progress,
@@ -130,14 +136,19 @@ impl Runner {
             next_due: None,
             owed_since: None,
         };
-        let needs_count = !self.spec.dry_run && scan.progress.checkpoint.is_none() && self.guard_blocker().is_none();
-        match Count::new(&self.policy, &self.book.cleared, &self.spec.guard).filter(|_| needs_count) {
+        let needs_count = !self.spec.dry_run && scan.progress.checkpoint.is_none() && !self.guard_waits();
+        let is_new = |rule| needs_count && !self.book.permits.cleared.contains(&rule);
+        let stored = scan.progress.count.take();
+        match Count::new(&self.policy, &self.spec.guard, self.now, is_new) {
             Some(count) => {
+                let count = count.resume(stored.as_ref());
                 scan.progress.rules.clear();
+                scan.progress.count = Some(count.progress.clone());
                 scan.phase = Phase::Count(Box::new(count));
             }
             None => self.begin_keys(&mut scan),
         }
+        self.book.status.scan = Some(scan.progress.clone());
         scan
     }
 
@@ -165,10 +176,12 @@ impl Runner {
         let (store, lane) = (self.store.clone(), Lane::of(Stream::Bootstrap));
         match &mut scan.phase {
             Phase::Count(count) => {
-                let newest = self.ranking.fresh(&self.policy, store.as_ref(), &self.bucket).await?;
-                if count.step(store.as_ref(), &self.bucket, newest.as_deref()).await? {
+                let complete = self.count_page(count).await?;
+                scan.progress.count = Some(count.progress.clone());
+                if complete {
                     scan.counted = self.settle_guard(count).await?;
                     self.read_clock().await?;
+                    scan.progress.count = None;
                     scan.progress.start_time = self.now;
                     self.begin_keys(scan);
                 }

@@ -7,15 +7,18 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use jiff::Timestamp;
 
-use super::book::{DAY, earliest};
-use super::census::{count, under, weigh};
+use super::blockers::{MAX_OVERTAKEN, overtaken};
+use super::book::earliest;
+use super::census::{count, toll, under, weigh};
 use super::fence::PolicyFence;
 use super::pending::Spot;
 use super::runner::{Runner, Trouble};
 use crate::api::policy_status::Backlog;
-use crate::executor::{Batch, Judge, Local, Noop, Order, Outcome, Target, is_unconditional};
+use crate::executor::{Batch, Judge, Local, Noop, Order, Outcome, STAND_BACK, Target, is_unconditional};
 use crate::history::{Doubt, History, Upload};
-use crate::lifecycle::{Action, ActionId, ActionKind, Newest, RuleAction, UploadVerdict, Verdict, Why, later};
+use crate::lifecycle::{
+    Action, ActionId, ActionKind, DAY, Newest, RuleAction, UploadVerdict, Verdict, Why, is_shield, later,
+};
 use crate::store::MAX_BATCH;
 
 /// Bounds on the wait before another look at something that is due but could not go yet.
@@ -60,6 +63,7 @@ struct Sent {
     order: Order,
     rule: Arc<RuleAction>,
     weight: Backlog,
+    toll: i64,
 }
 
 impl Runner {
@@ -129,12 +133,14 @@ impl Runner {
                     order: Order::of(history, action),
                     rule: action.rule.clone(),
                     weight,
+                    toll: toll(history, action),
                 });
                 origins.push((index, action));
             }
             findings.looked_at.insert(spot);
         }
 
+        self.check_terms(sent.iter().map(|sent| (sent.rule.hash, sent.toll)))?;
         let outcomes = self.send(&sent, newest.as_deref(), &mut findings).await?;
         let done: Vec<_> = origins.into_iter().zip(outcomes).filter(|(_, outcome)| *outcome == Outcome::Done).collect();
         for done in done.chunk_by(|((one, _), _), ((other, _), _)| one == other) {
@@ -166,7 +172,7 @@ impl Runner {
                 self.look_again(spot, due, rule.id());
             } else if !self.spec.dry_run {
                 let weight = Backlog { versions: 1, bytes: 0, oldest_due_time: Some(due) };
-                sent.push(Sent { spot, order: Order::abort(upload, &rule), rule, weight });
+                sent.push(Sent { spot, order: Order::abort(upload, &rule), rule, weight, toll: 0 });
             }
         }
         self.send(&sent, None, &mut findings).await?;
@@ -197,6 +203,12 @@ impl Runner {
                     self.count_outcome(sent, outcome);
                 }
             }
+            let losses = batch.iter().zip(&executed.outcomes).filter_map(|(sent, outcome)| match outcome {
+                Outcome::Overtaken(why) => Some(overtaken(&sent.order, &sent.rule, why)),
+                _ => None,
+            });
+            self.unreported.extend(losses.take(MAX_OVERTAKEN).collect::<Vec<_>>());
+            self.report_losses().await?;
             if let Some(interruption) = executed.interruption {
                 return Err(Trouble::of(interruption));
             }
@@ -210,6 +222,15 @@ impl Runner {
         Ok(outcomes)
     }
 
+    /// No later look can find these again, so each is kept until its blocker is stored.
+    pub async fn report_losses(&mut self) -> Result<(), Trouble> {
+        while let Some(loss) = self.unreported.last() {
+            self.ledger.raise(loss.clone()).await?;
+            self.unreported.pop();
+        }
+        Ok(())
+    }
+
     fn count_outcome(&mut self, sent: &Sent, outcome: &Outcome) {
         let id = sent.rule.id();
         self.book.update(id, |action| match outcome {
@@ -220,9 +241,13 @@ impl Runner {
             Outcome::SkippedObjectLock { .. } => action.status.skipped_object_lock += 1,
             Outcome::NoopResolved(Noop::ReplicationOwed) => action.status.skipped_replication += 1,
             Outcome::NoopResolved(_) => {}
-            Outcome::RetryLater(_) | Outcome::Blocked { .. } => action.status.errors += 1,
+            Outcome::RetryLater(_) | Outcome::Blocked { .. } | Outcome::Overtaken(_) => action.status.errors += 1,
         });
         match outcome {
+            Outcome::Done => self.book.permits.spend(sent.rule.hash, sent.toll, self.now),
+            Outcome::NoopResolved(Noop::Undeletes) => {
+                self.look_again(sent.spot.clone(), later(self.now, STAND_BACK), id);
+            }
             Outcome::SkippedObjectLock { until: Some(until) } => self.after_retention(sent.spot.clone(), *until, id),
             Outcome::NoopResolved(noop) if *noop != Noop::Gone => {
                 self.revisit(sent.spot.clone(), sent.weight.oldest_due_time.unwrap_or(self.now), id);
@@ -253,10 +278,16 @@ impl Runner {
 
     /// Notes when the history next needs a look.
     fn note_future(&mut self, history: &History, verdict: &Verdict) {
-        let spot = || Spot::history(&history.key);
+        let (spot, backdated) = (|| Spot::history(&history.key), self.policy.backdates(history));
+        // The shield may be another policy's, and gone before the executor looks.
+        if let Some(action) = verdict.actions.first().filter(|_| history.entries.iter().any(is_shield)) {
+            self.look_again(spot(), later(self.now, MIN_REVISIT), action.rule.id());
+        }
         for stay in &verdict.stays {
             match &stay.why {
-                Why::NotDue { rule, due } if *due < Timestamp::MAX => self.not_yet_due(spot(), *due, rule.id()),
+                Why::NotDue { rule, due } if *due < Timestamp::MAX => {
+                    self.not_yet_due(spot(), *due, rule.id(), backdated)
+                }
                 Why::Locked { rule, until: Some(until) } => self.after_retention(spot(), *until, rule.id()),
                 Why::ReplicationOwed { rule } => self.revisit(spot(), history.entries[stay.entry].time, rule.id()),
                 _ => {}
@@ -270,11 +301,8 @@ impl Runner {
 
     /// The log brings a key back when its write comes of age, unless a stamp makes it older than its write.
     /// After an edit the key is listed all the same, since its write may lie before the log's start.
-    fn not_yet_due(&mut self, spot: Spot, due: Timestamp, action: ActionId) {
-        if self.book.follows_log(action)
-            && self.spec.use_origin_time_before.is_none()
-            && !self.edited.contains(&spot.key)
-        {
+    fn not_yet_due(&mut self, spot: Spot, due: Timestamp, action: ActionId, backdated: bool) {
+        if self.book.follows_log(action) && !backdated && !self.edited.contains(&spot.key) {
             self.hint(spot, due, action);
         } else {
             self.look_again(spot, due, action);

@@ -9,9 +9,8 @@ use sha2::{Digest, Sha256};
 
 use crate::api::Span;
 use crate::api::blocker::Stream;
-use crate::lifecycle::{ActionId, ActionKind, Policy, RuleAction, Timing, later};
+use crate::lifecycle::{ActionId, ActionKind, DAY, Policy, RuleAction, Timing, later};
 use crate::store::{Change, ChangeKind};
-use crate::tasks::expiry::book::DAY;
 
 /// Each is a connection to each filer. Actions with further ages are left to scans.
 const MAX_TRACKS: usize = 16;

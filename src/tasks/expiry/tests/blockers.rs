@@ -79,6 +79,8 @@ async fn a_missing_bucket_or_a_store_that_is_down_shows_and_mends_with_no_blocke
     let mut rig = Rig::bare(Flavor::SeaweedFS);
     rig.apply(&rule("expiration: {after: 1m}")).await;
     assert_eq!(rig.health(), "Reconciling/BucketNotFound");
+    pass("6m").await;
+    assert_eq!(rig.health(), "Stalled/BucketNotFound");
     rig.store.make_bucket(B, Versioning::Unversioned);
     rig.write("a");
     rig.store.set_hook(|_| Fault::Fail(ErrorKind::Unreachable));
@@ -100,6 +102,17 @@ async fn tags_that_cannot_be_read_keep_the_key_and_are_tried_again() {
     rig.store.clear_hooks();
     pass("2s").await;
     assert_eq!(rig.keys(), "");
+}
+
+#[tokio::test(start_paused = true)]
+async fn tags_that_the_keys_may_not_read_keep_the_key_although_the_listing_shows_none() {
+    let mut rig = Rig::new(Flavor::MinIO, Versioning::Enabled);
+    rig.write("a");
+    pass("3d").await;
+    rig.store.set_hook(|call| if call.op == Op::Entry { Fault::Fail(ErrorKind::AccessDenied) } else { Fault::None });
+    rig.apply(&format!("exclude: [{{tags: {{hold: 'yes'}}}}], {}", rule("expiration: {days: 1}"))).await;
+    assert_eq!((rig.store.shape(B, "a"), rig.health()), ("v".into(), "Stalled/AccessDenied".into()));
+    assert!(rig.blocker().status.unwrap().message.contains("s3:GetObjectVersionTagging"));
 }
 
 const WIDE_AND_NARROW: &str = "rules: [{id: wide, filter: {prefix: k}, expiration: {days: 1}},
@@ -129,13 +142,14 @@ async fn the_guard_holds_each_rule_that_goes_past_it_until_a_resume() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_rule_at_the_guards_limit_passes_and_is_not_counted_again() {
+async fn a_rule_at_the_guards_limit_passes_and_an_edit_of_the_guard_judges_its_next_wave() {
     let mut rig = guarded("maxVersions: 10, maxPercent: 84").await;
+    assert_eq!(rig.keys(), "other");
     rig.stop().await;
-    rig.fill(50);
+    rig.fill(5);
     pass("5d").await;
     rig.apply(&format!("guard: {{maxVersions: 1}}, {WIDE_AND_NARROW}")).await;
-    assert_eq!(rig.keys(), "other");
+    assert_eq!((rig.store.contents(B).len(), rig.health()), (6, "Stalled/GuardExceeded".into()));
 }
 
 #[tokio::test(start_paused = true)]

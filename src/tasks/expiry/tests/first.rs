@@ -77,3 +77,19 @@ async fn a_move_leaves_a_key_that_its_policy_quarantined() {
     rig.expire_first(&[rule("expiration: {days: 1}")]).await;
     assert_eq!(rig.keys(), "a");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_rules_marker_is_told_from_a_clients() {
+    let rig = Rig::new(Flavor::MinIO, Versioning::Enabled);
+    rig.write("a");
+    let (context, store) = (rig.plane.context(Halt::default()), rig.store.store());
+    let spec = crate::lifecycle::tests::spec(&rule("expiration: {after: 1h}"));
+    let source = SourcePolicy { subject: context.subject.clone(), generation: 1, spec, status: Default::default() };
+    let first = SourcePolicies::new(&context, store.clone(), vec![source], &Options::default());
+    let bucket = store.bucket(B).await.unwrap();
+    let history = store.history(&bucket, "a").await.unwrap();
+    for (minutes, due) in [(59, false), (61, true)] {
+        let at = rig.store.time() + Duration::from_secs(60 * minutes);
+        assert_eq!(first.would_hide(&bucket, &history, at).await, Ok(due));
+    }
+}

@@ -2,9 +2,11 @@
 
 mod blockers;
 mod first;
+mod guard;
 mod log;
 mod races;
 mod schedule;
+mod undeletes;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -6,7 +6,7 @@ use crate::tasks::plane::Records;
 
 impl Rig {
     /// Does `deed` once, just before the store acts on the first such call.
-    fn before(&self, op: Op, deed: impl Fn(&Memory) + Send + Sync + 'static) {
+    pub(super) fn before(&self, op: Op, deed: impl Fn(&Memory) + Send + Sync + 'static) {
         let (store, done) = (self.store.clone(), AtomicBool::new(false));
         self.store.set_hook(move |call| {
             if call.op == op && !done.swap(true, Ordering::Relaxed) {
@@ -51,7 +51,7 @@ async fn a_whole_history_goes_oldest_first_and_its_top_stays_while_anything_is_b
         _ => Fault::None,
     });
     rig.apply(&rule("deleteMarkerExpiration: {days: 1}")).await;
-    assert_eq!(rig.store.shape(B, "a"), "v1,M");
+    assert_eq!(rig.store.shape(B, "a"), "v1,v2,M");
     rig.answer(&rig.blocker(), Resolution::Retry).await;
     assert_eq!(rig.keys(), "");
 }
@@ -142,4 +142,17 @@ async fn a_lock_that_stops_a_whole_object_rule_does_not_stop_the_others() {
     rig.apply(&rule("expiration: {days: 1, allVersions: true}, noncurrentVersionExpiration: {noncurrentDays: 1}"))
         .await;
     assert_eq!(rig.store.shape(B, "a"), "v2");
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_of_the_newest_that_is_deleted_after_the_ranking_is_made_up_for() {
+    let mut rig = Rig::plain();
+    for key in ["a", "b", "c", "d"] {
+        rig.write(key);
+        pass("1d").await;
+    }
+    rig.before(Op::Histories, |store| store.delete(B, "d").unwrap());
+    rig.apply(&rule("expiration: {after: 1h, keepNewestObjects: 2}")).await;
+    pass("2h").await;
+    assert_eq!(rig.keys(), "b c");
 }

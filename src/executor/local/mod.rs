@@ -1,5 +1,8 @@
 //! The executor that talks to the store: re-read, judge, fence, delete, audit.
 
+mod afterwards;
+mod exposed;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -7,10 +10,14 @@ use async_trait::async_trait;
 use futures::future::join_all;
 use jiff::{SignedDuration, Timestamp};
 
+use self::exposed::{Exposed, exposed_in};
+use super::listing::confirm;
 use super::{
-    Batch, Executed, Executor, Interruption, Judge, Noop, Order, Outcome, Target, is_unconditional, needs_attributes,
+    Batch, Executed, Executor, Interruption, Judge, Noop, Order, Outcome, Target, Undeletes, is_unconditional,
+    needs_attributes,
 };
 use crate::audit::{Act, Audit, Source};
+use crate::halt::Halt;
 use crate::history::{Entry, History, Upload};
 use crate::lifecycle::{Action, ActionId, Op, RuleAction, UploadVerdict, Verdict, Why};
 use crate::store::{self, Bucket, ErrorKind, Hiding, MAX_BATCH, Removal, Replica, Store, StoreError};
@@ -30,6 +37,9 @@ pub struct Principal {
     pub resource: String,
     pub allow_unconditional: bool,
     pub unsettled: Unsettled,
+    pub undeletes: Arc<Undeletes>,
+    /// Ends the clean-up after a delete, which an order to stop does not.
+    pub lease: Halt,
 }
 
 pub struct Local {
@@ -70,6 +80,8 @@ impl Local {
 struct Step {
     order: usize,
     entry: Entry,
+    /// Its position in its history.
+    at: usize,
     rule: Arc<RuleAction>,
     audit: &'static str,
     /// The order is done when this step is.
@@ -80,6 +92,8 @@ struct Step {
 struct Plan {
     hidings: Vec<Step>,
     removals: Vec<Step>,
+    /// Versions that an undelete would make current.
+    exposed: Vec<Exposed>,
     /// Current entries, which go only once all below them are seen to be gone.
     tops: Vec<Step>,
     aborts: Vec<(usize, Upload, Arc<RuleAction>)>,
@@ -116,15 +130,33 @@ impl<'a> Run<'a> {
         }
         self.hide(&plan.hidings, now).await?;
         plan.removals.sort_by_key(|step| step.order);
-        for steps in plan.removals.chunks(MAX_BATCH) {
-            self.remove(steps).await?;
+        // The markers above an exposed version wait for it, so that only a client can have taken them.
+        let exposed: BTreeMap<_, _> = plan.exposed.iter().map(|it| (self.key(it.step.order), it.step.at)).collect();
+        let is_above = |step: &Step| exposed.get(self.key(step.order)).is_some_and(|at| step.at > *at);
+        let (above, below): (Vec<_>, Vec<_>) = plan.removals.into_iter().partition(is_above);
+        let orders: BTreeMap<_, _> = plan.exposed.iter().map(|it| (self.key(it.step.order), it.step.order)).collect();
+        self.remove(&below).await?;
+        self.remove_exposed(plan.exposed, now).await?;
+        for step in &above {
+            let noop = match self.outcomes[orders[self.key(step.order)]] {
+                None | Some(Outcome::Done) => continue,
+                Some(Outcome::NoopResolved(Noop::Undeletes)) => Noop::Undeletes,
+                Some(_) => Noop::Changed,
+            };
+            self.outcomes[step.order].get_or_insert(Outcome::NoopResolved(noop));
         }
+        self.remove(&above).await?;
         let tops = self.uncovered(plan.tops).await?;
         self.remove(&tops).await?;
         self.abort(&plan.aborts).await
     }
 
-    async fn reread(&self, orders: impl Iterator<Item = usize>) -> store::Result<BTreeMap<String, History>> {
+    /// `whole`: with the attributes that the listing has, even if no verdict turns on them.
+    async fn reread(
+        &self,
+        orders: impl Iterator<Item = usize>,
+        whole: bool,
+    ) -> store::Result<BTreeMap<String, History>> {
         let keys: Vec<_> = orders.map(|order| self.key(order)).collect::<BTreeSet<_>>().into_iter().cloned().collect();
         if keys.is_empty() {
             return Ok(BTreeMap::new());
@@ -132,7 +164,7 @@ impl<'a> Run<'a> {
         let Batch { bucket, policy, orders, .. } = self.batch;
         let names_tags =
             |order: &Order| matches!(&order.target, Target::Entry { witness, .. } if witness.tags.is_some());
-        let bare = !(needs_attributes(bucket, policy) || orders.iter().any(names_tags));
+        let bare = !(whole || needs_attributes(bucket, policy) || orders.iter().any(names_tags));
         let histories = self.store().bare_if(bare).histories(bucket, &keys).await?;
         Ok(histories.into_iter().map(|history| (history.key.clone(), history)).collect())
     }
@@ -146,8 +178,24 @@ impl<'a> Run<'a> {
             }
         }
         let all: Vec<_> = by_action.values().flat_map(BTreeMap::values).flatten().copied().collect();
-        let mut live = self.reread(all.into_iter()).await?;
-        let judge = Judge::new(self.store(), self.batch.bucket, now, self.batch.newest);
+        let Batch { bucket, policy, orders, .. } = self.batch;
+        // A holding copy needs the attributes.
+        let mut live = self.reread(all.into_iter(), orders.iter().any(Order::is_for_noncurrent)).await?;
+        if orders.iter().any(|order| live.get(&order.key).is_some_and(|history| is_undeleted(order, history))) {
+            self.local.principal.undeletes.note();
+        }
+        if policy.excludes_by_tags() {
+            // MinIO lists a version as untagged where the keys may not read its tags. Asked by id, it refuses.
+            let versions = live.values_mut().flat_map(|history| &mut history.entries).filter(|it| !it.is_marker());
+            versions.for_each(|version| drop(version.attributes.take_if(|listed| listed.tags.is_empty())));
+        }
+        let newest = match self.batch.newest {
+            Some(newest) => {
+                confirm(newest, &policy.only(|rule| by_action.contains_key(&rule.id())), self.store(), bucket).await?
+            }
+            None => None,
+        };
+        let judge = Judge::new(self.store(), bucket, now, newest.as_ref());
         for (action, keys) in by_action {
             let policy = self.batch.policy.only(|rule| rule.enabled && rule.id() == action);
             if policy.actions().is_empty() {
@@ -168,8 +216,9 @@ impl<'a> Run<'a> {
                 live.insert(history.key.clone(), history);
             }
         }
-        let planned = plan.hidings.iter().chain(&plan.removals).chain(&plan.tops).map(|step| step.order);
-        let planned: BTreeSet<_> = planned.collect();
+        let planned = plan.hidings.iter().chain(&plan.removals).chain(&plan.tops);
+        let planned = planned.chain(plan.exposed.iter().map(|it| &it.step));
+        let planned: BTreeSet<_> = planned.map(|step| step.order).collect();
         for (index, order) in self.batch.orders.iter().enumerate() {
             if matches!(order.target, Target::Entry { .. }) && !planned.contains(&index) {
                 self.outcomes[index].get_or_insert_with(|| Outcome::RetryLater("the re-read left the key out".into()));
@@ -254,15 +303,24 @@ impl<'a> Run<'a> {
             Hiding { key: self.key(step.order).clone(), etag: step.entry.etag.clone(), time: before.max(above) }
         };
         let hidings: Vec<_> = steps.iter().map(hiding).collect();
-        self.batch.fence.check().await?;
+        let steps: Vec<_> = steps.iter().collect();
+        self.announce(steps.iter().map(|step| self.act(step)).collect()).await?;
         let results = self.store().hide(self.batch.bucket, &hidings).await;
-        self.settle_steps(steps.iter(), results)
+        self.settle_steps(&steps, &results)
     }
 
     async fn remove(&mut self, steps: &[Step]) -> Result<(), Interruption> {
-        let steps: Vec<_> = steps.iter().filter(|step| self.outcomes[step.order].is_none()).collect();
+        for steps in steps.chunks(MAX_BATCH) {
+            let steps: Vec<_> = steps.iter().filter(|step| self.outcomes[step.order].is_none()).collect();
+            let results = self.send_removals(&steps).await?;
+            self.settle_steps(&steps, &results)?;
+        }
+        Ok(())
+    }
+
+    async fn send_removals(&self, steps: &[&Step]) -> Result<Vec<store::Result<()>>, Interruption> {
         if steps.is_empty() {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let removal = |step: &&Step| Removal {
             key: self.key(step.order).clone(),
@@ -270,16 +328,22 @@ impl<'a> Run<'a> {
             etag: step.entry.etag.clone(),
         };
         let removals: Vec<_> = steps.iter().map(removal).collect();
+        self.announce(steps.iter().map(|step| self.act(step)).collect()).await?;
+        Ok(self.store().remove(self.batch.bucket, &removals, Replica::Follows).await)
+    }
+
+    /// The last thing before a request that deletes.
+    async fn announce(&self, acts: Vec<Act<'_>>) -> Result<(), Interruption> {
         self.batch.fence.check().await?;
-        let results = self.store().remove(self.batch.bucket, &removals, Replica::Follows).await;
-        self.settle_steps(steps.into_iter(), results)
+        self.local.principal.audit.intend(&acts);
+        Ok(())
     }
 
     /// Keeps the entries that a fresh look shows alone in their history. Removing any other would bring back what lies below.
     async fn uncovered(&mut self, mut tops: Vec<Step>) -> Result<Vec<Step>, Interruption> {
         tops.retain(|step| self.outcomes[step.order].is_none());
         let orders: Vec<_> = tops.iter().map(|step| step.order).collect();
-        let live = self.reread(orders.into_iter()).await?;
+        let live = self.reread(orders.into_iter(), false).await?;
         for step in &tops {
             let history = live.get(self.key(step.order)).filter(|history| history.doubt.is_none());
             let same = |entry: &Entry| (&entry.id, entry.time) == (&step.entry.id, step.entry.time);
@@ -302,35 +366,51 @@ impl<'a> Run<'a> {
         if aborts.is_empty() {
             return Ok(());
         }
-        self.batch.fence.check().await?;
-        let (store, bucket) = (self.store(), self.batch.bucket);
-        let results = join_all(aborts.iter().map(|(_, upload, _)| store.abort_upload(bucket, upload))).await;
-        for ((order, upload, rule), result) in aborts.iter().zip(&results) {
-            let act = Act {
+        let acts: Vec<_> = (aborts.iter())
+            .map(|(order, upload, rule)| Act {
                 audit: "AbortUpload",
                 upload_id: Some(&upload.id),
                 rule_id: Some(&rule.rule_id),
-                ..Act::default()
-            };
+                ..self.act_on(*order)
+            })
+            .collect();
+        self.announce(acts.clone()).await?;
+        let (store, bucket) = (self.store(), self.batch.bucket);
+        let results = join_all(aborts.iter().map(|(_, upload, _)| store.abort_upload(bucket, upload))).await;
+        for (((order, ..), act), result) in aborts.iter().zip(acts).zip(&results) {
             self.settle(*order, true, act, result);
         }
-        halted(results)
+        halted(&results)
     }
 
-    fn settle_steps<'s>(
-        &mut self,
-        steps: impl Iterator<Item = &'s Step>,
-        results: Vec<store::Result<()>>,
-    ) -> Result<(), Interruption> {
-        for (step, result) in steps.zip(&results) {
-            let act = Act {
-                audit: step.audit,
-                version_id: Some(&step.entry.id),
-                size: Some(step.entry.size),
-                rule_id: Some(&step.rule.rule_id),
-                ..Act::default()
-            };
-            self.settle(step.order, step.last, act, result);
+    fn act_on(&self, order: usize) -> Act<'a> {
+        let principal = &self.local.principal;
+        Act {
+            source: principal.source,
+            resource: &principal.resource,
+            pool: self.store().name(),
+            bucket: &self.batch.bucket.name,
+            key: Some(self.key(order)),
+            ..Act::default()
+        }
+    }
+
+    fn act<'s>(&self, step: &'s Step) -> Act<'s>
+    where
+        'a: 's,
+    {
+        Act {
+            audit: step.audit,
+            version_id: Some(&step.entry.id),
+            size: Some(step.entry.size),
+            rule_id: Some(&step.rule.rule_id),
+            ..self.act_on(step.order)
+        }
+    }
+
+    fn settle_steps(&mut self, steps: &[&Step], results: &[store::Result<()>]) -> Result<(), Interruption> {
+        for (step, result) in steps.iter().zip(results) {
+            self.settle(step.order, step.last, self.act(step), result);
         }
         halted(results)
     }
@@ -338,14 +418,6 @@ impl<'a> Run<'a> {
     fn settle(&mut self, order: usize, last: bool, act: Act<'_>, result: &store::Result<()>) {
         let principal = &self.local.principal;
         principal.unsettled.heed(result);
-        let act = Act {
-            source: principal.source,
-            resource: &principal.resource,
-            pool: self.store().name(),
-            bucket: &self.batch.bucket.name,
-            key: Some(self.key(order)),
-            ..act
-        };
         match result {
             Ok(()) => principal.audit.record(&act),
             // If it did take effect, the next look finds nothing to delete, and this line is the only record.
@@ -368,9 +440,19 @@ fn is_retagged(judged: &Entry, live: &Entry) -> bool {
     judged.attributes.as_ref().zip(live.attributes.as_ref()).is_some_and(|(judged, live)| judged.tags != live.tags)
 }
 
-fn halted(results: Vec<store::Result<()>>) -> Result<(), Interruption> {
-    let halt = results.into_iter().filter_map(Result::err).find(|error| error.kind == ErrorKind::Halted);
-    halt.map_or(Ok(()), |error| Err(error.into()))
+/// Whether a version that lay below the current entry when the order was decided is now current.
+fn is_undeleted(order: &Order, live: &History) -> bool {
+    let Target::Entry { id, witness } = &order.target else { return false };
+    let is_back = |current: &Entry| match live.entry(id) {
+        Some(_) => current.id == *id && order.is_for_noncurrent(),
+        None => current.time < witness.time,
+    };
+    live.current().is_some_and(|current| !current.is_marker() && is_back(current))
+}
+
+fn halted<T>(results: &[store::Result<T>]) -> Result<(), Interruption> {
+    let halt = results.iter().filter_map(|result| result.as_ref().err()).find(|error| error.kind == ErrorKind::Halted);
+    halt.map_or(Ok(()), |error| Err(error.clone().into()))
 }
 
 impl Plan {
@@ -381,18 +463,19 @@ impl Plan {
             Op::DeleteObject => "DeleteObject",
             Op::DeleteAllVersions => "DeleteAllVersions",
         };
-        let step = |entry: &Entry, last| Step { order, entry: entry.clone(), rule: action.rule.clone(), audit, last };
-        let Some((top, below)) = history.entries[action.entries.clone()].split_last() else { return };
-        match action.op {
-            #[cfg(test)]
-            Op::AddMarker { .. } if crate::simulation::Sabotage::TreatAddMarkerAsGone.is_on() => {
-                self.removals.push(step(top, true))
-            }
-            Op::AddMarker { .. } => self.hidings.push(step(top, true)),
-            _ if below.is_empty() => self.removals.push(step(top, true)),
-            _ => {
-                self.removals.extend(below.iter().map(|entry| step(entry, false)));
-                self.tops.push(step(top, true));
+        let (several, exposed) = (action.entries.len() > 1, exposed_in(history));
+        for at in action.entries.clone() {
+            let (entry, last) = (history.entries[at].clone(), at + 1 == action.entries.end);
+            let step = Step { order, entry, at, rule: action.rule.clone(), audit, last };
+            match action.op {
+                #[cfg(test)]
+                Op::AddMarker { .. } if crate::simulation::Sabotage::TreatAddMarkerAsGone.is_on() => {
+                    self.removals.push(step)
+                }
+                Op::AddMarker { .. } => self.hidings.push(step),
+                _ if several && last => self.tops.push(step),
+                _ if exposed == Some(at) => self.exposed.push(Exposed::new(step, history.clone())),
+                _ => self.removals.push(step),
             }
         }
     }
