@@ -86,6 +86,27 @@ spec:
                       - UnlistableKeys
                       - UnfinishedUploads
                       - BucketConfigNotCopied
+                      - BucketProtectionNotCopied
+                      - LateBucket
+                      - ReplicaNotSpared
+                      - UnlistableOnTarget
+                      - KeysRewritten
+                      - KeysNotSupported
+                      - CustomerKeyEncryption
+                      - DoubtfulKeys
+                      - ArchivedVersions
+                      - FolderMetadata
+                      - EmptyMetadata
+                      - ReservedMetadata
+                      - MetadataTooLarge
+                      - TagsNotSupported
+                      - RedirectNotSupported
+                      - ChecksumsNotCopied
+                      - StorageClassNotCopied
+                      - ObjectAclsNotCopied
+                      - ContentTypeReset
+                      - TargetDiffers
+                      - TargetOnlyKeys
                       type: string
                   required:
                   - bucket
@@ -157,8 +178,8 @@ spec:
               onTargetChange:
                 default: Block
                 description: |-
-                  What Drain does when clients have replaced or deleted a copy. Block keeps the source version and opens a blocker.
-                  Accept lets it go if Cutover recorded its copy in the report.
+                  What Drain does when so many copies are gone from the target that it may have lost data. Block asks once. Accept goes on.
+                  Under either, a source version goes with no copy only if Cutover verified one.
                 enum:
                 - Block
                 - Accept
@@ -294,9 +315,6 @@ spec:
               rule: >-
                 self.sourcePoolRef.name != self.targetPoolRef.name || (has(self.buckets) &&
                 self.buckets.all(b, has(b.targetName) && b.targetName != b.name))
-            - fieldPath: .onTargetChange
-              message: "onTargetChange: Accept needs report, which records what Cutover copied"
-              rule: self.onTargetChange != 'Accept' || has(self.report)
             - fieldPath: .report
               message: the report cannot go into a bucket that this move empties
               rule: "!has(self.report) || self.report.poolRef.name != self.sourcePoolRef.name || (has(self.buckets) && self.buckets.all(b, b.name != self.report.bucket))"
@@ -310,6 +328,65 @@ spec:
                 description: Each bucket's own state.
                 items:
                   properties:
+                    acceptedFindings:
+                      description: The findings that a person accepted by answering a blocker with Resume.
+                      items:
+                        enum:
+                        - ObjectLockNotSupported
+                        - NativeLifecycle
+                        - SourceReplicates
+                        - UnconditionalDelete
+                        - NoBucketTags
+                        - EncryptionNotSupported
+                        - VersionIdsChange
+                        - NoTargetPolicy
+                        - EnablesVersioning
+                        - UnlistableKeys
+                        - UnfinishedUploads
+                        - BucketConfigNotCopied
+                        - BucketProtectionNotCopied
+                        - LateBucket
+                        - ReplicaNotSpared
+                        - UnlistableOnTarget
+                        - KeysRewritten
+                        - KeysNotSupported
+                        - CustomerKeyEncryption
+                        - DoubtfulKeys
+                        - ArchivedVersions
+                        - FolderMetadata
+                        - EmptyMetadata
+                        - ReservedMetadata
+                        - MetadataTooLarge
+                        - TagsNotSupported
+                        - RedirectNotSupported
+                        - ChecksumsNotCopied
+                        - StorageClassNotCopied
+                        - ObjectAclsNotCopied
+                        - ContentTypeReset
+                        - TargetDiffers
+                        - TargetOnlyKeys
+                        type: string
+                      type: array
+                    adoptedTime:
+                      description: >-
+                        All that the target held at this time, by its clock, was a copy of something on
+                        the source.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    adoptedVersions:
+                      description: >-
+                        Versions with no stamp that were found on the target and hold the source's
+                        bytes.
+                      format: int64
+                      type: integer
+                    carriedEdits:
+                      description: >-
+                        Digests of the tags and locks at cutover, for the first versions whose copies'
+                        stamps do not have them.
+                      items:
+                        type: string
+                      type: array
                     claim:
                       description: The claim as last seen in the source bucket's `sluice.dev/move` tag.
                       nullable: true
@@ -362,6 +439,37 @@ spec:
                             - UnlistableKeys
                             - UnfinishedUploads
                             - BucketConfigNotCopied
+                            - BucketProtectionNotCopied
+                            - LateBucket
+                            - ReplicaNotSpared
+                            - UnlistableOnTarget
+                            - KeysRewritten
+                            - KeysNotSupported
+                            - CustomerKeyEncryption
+                            - DoubtfulKeys
+                            - ArchivedVersions
+                            - FolderMetadata
+                            - EmptyMetadata
+                            - ReservedMetadata
+                            - MetadataTooLarge
+                            - TagsNotSupported
+                            - RedirectNotSupported
+                            - ChecksumsNotCopied
+                            - StorageClassNotCopied
+                            - ObjectAclsNotCopied
+                            - ContentTypeReset
+                            - TargetDiffers
+                            - TargetOnlyKeys
+                            type: string
+                          stops:
+                            description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
+                            enum:
+                            - Plan
+                            - Copy
+                            - Cutover
+                            - Drain
+                            - null
+                            nullable: true
                             type: string
                         required:
                         - bucket
@@ -369,6 +477,9 @@ spec:
                         - name
                         type: object
                       type: array
+                    foundLate:
+                      description: allBuckets found the bucket after spec.stage was set to Cutover or Drain.
+                      type: boolean
                     lastPass:
                       description: The latest pass of Copy.
                       nullable: true
@@ -400,10 +511,21 @@ spec:
                       - deferredKeys
                       - startTime
                       type: object
+                    lateWrites:
+                      description: >-
+                        Versions and markers that were written to the source after cutover, as of the
+                        last look.
+                      format: int64
+                      type: integer
                     message:
                       default: ""
                       description: Why, in full.
                       type: string
+                    missingAccepted:
+                      description: >-
+                        A person has said that the copies that are missing on the target were deleted
+                        by its clients.
+                      type: boolean
                     name:
                       description: The source bucket.
                       type: string
@@ -447,10 +569,19 @@ spec:
                         tally:
                           description: What it has seen so far.
                           properties:
+                            adoptedVersions:
+                              description: Versions on the target with no stamp that hold the source's bytes.
+                              format: int64
+                              type: integer
                             bytes:
                               description: Their size.
                               format: int64
                               type: integer
+                            causes:
+                              description: The blockers that name a cause and no key, for the causes that it has met.
+                              items:
+                                type: string
+                              type: array
                             changedKeys:
                               description: Keys changed on the target.
                               format: int64
@@ -476,6 +607,10 @@ spec:
                               format: date-time
                               nullable: true
                               type: string
+                            foreignKeys:
+                              description: Keys that only the target has, and that the move did not write.
+                              format: int64
+                              type: integer
                             lastReleaseTime:
                               description: When the last retention ends.
                               format: date-time
@@ -483,6 +618,21 @@ spec:
                               type: string
                             lockedKeys:
                               description: Keys that a lock keeps on the source.
+                              format: int64
+                              type: integer
+                            missingKeys:
+                              description: >-
+                                Keys that wait for the end of the pass, because clients have deleted or
+                                replaced a copy.
+                              format: int64
+                              type: integer
+                            newestAdoptedTime:
+                              description: When the newest of them was written.
+                              format: date-time
+                              nullable: true
+                              type: string
+                            oldEntries:
+                              description: Entries that stay on the source and are no newer than Cutover's record.
                               format: int64
                               type: integer
                             retainedVersions:
@@ -493,8 +643,22 @@ spec:
                               description: Keys passed over because of a blocker.
                               format: int64
                               type: integer
+                            unrecordedEntries:
+                              description: Their entries of which no record says whether Cutover saw them.
+                              format: int64
+                              type: integer
+                            vanishedVersions:
+                              description: Their versions whose copies are gone with nothing written in their place.
+                              format: int64
+                              type: integer
                             versions:
                               description: Versions on the source.
+                              format: int64
+                              type: integer
+                            waitingKeys:
+                              description: >-
+                                Of the deferred keys, those that the target cannot be given until something
+                                passes.
                               format: int64
                               type: integer
                           required:
@@ -508,6 +672,11 @@ spec:
                           - skippedKeys
                           - versions
                           type: object
+                        targetTime:
+                          description: The same by the target's clock.
+                          format: date-time
+                          nullable: true
+                          type: string
                       required:
                       - stage
                       - startTime
@@ -534,6 +703,66 @@ spec:
                       description: What Plan counted.
                       nullable: true
                       properties:
+                        affected:
+                          description: How many versions each finding is about.
+                          items:
+                            properties:
+                              bytes:
+                                description: Their size.
+                                format: int64
+                                type: integer
+                              examples:
+                                description: The first few of their keys. A long one is cut short.
+                                items:
+                                  type: string
+                                type: array
+                              name:
+                                description: The finding.
+                                enum:
+                                - ObjectLockNotSupported
+                                - NativeLifecycle
+                                - SourceReplicates
+                                - UnconditionalDelete
+                                - NoBucketTags
+                                - EncryptionNotSupported
+                                - VersionIdsChange
+                                - NoTargetPolicy
+                                - EnablesVersioning
+                                - UnlistableKeys
+                                - UnfinishedUploads
+                                - BucketConfigNotCopied
+                                - BucketProtectionNotCopied
+                                - LateBucket
+                                - ReplicaNotSpared
+                                - UnlistableOnTarget
+                                - KeysRewritten
+                                - KeysNotSupported
+                                - CustomerKeyEncryption
+                                - DoubtfulKeys
+                                - ArchivedVersions
+                                - FolderMetadata
+                                - EmptyMetadata
+                                - ReservedMetadata
+                                - MetadataTooLarge
+                                - TagsNotSupported
+                                - RedirectNotSupported
+                                - ChecksumsNotCopied
+                                - StorageClassNotCopied
+                                - ObjectAclsNotCopied
+                                - ContentTypeReset
+                                - TargetDiffers
+                                - TargetOnlyKeys
+                                type: string
+                              versions:
+                                description: The versions that Plan saw it on.
+                                format: int64
+                                type: integer
+                            required:
+                            - bytes
+                            - name
+                            - versions
+                            type: object
+                          type: array
                         copyBytes:
                           description: Their size.
                           format: int64
@@ -552,6 +781,14 @@ spec:
                           type: integer
                         retainVersions:
                           description: Versions that would be copied and also stay on the source, because of a lock.
+                          format: int64
+                          type: integer
+                        sampledVersions:
+                          description: Versions that were asked for their checksums and ACLs.
+                          format: int64
+                          type: integer
+                        unreadVersions:
+                          description: Versions to copy whose metadata, tags and encryption Plan did not see.
                           format: int64
                           type: integer
                         unversionedKeys:
@@ -605,7 +842,7 @@ spec:
                       nullable: true
                       properties:
                         acceptedVersions:
-                          description: "Of those, the ones with no copy left on the target, which onTargetChange: Accept let go."
+                          description: Of those, the ones whose copies clients had deleted or replaced on the target.
                           format: int64
                           type: integer
                         bytesPerSecond:
@@ -727,6 +964,36 @@ spec:
                     settled:
                       description: Whether settleTime has passed since the source's versioning was known to be on.
                       type: boolean
+                    sourceCheck:
+                      description: How the source compared with what Cutover verified, when Drain began.
+                      nullable: true
+                      properties:
+                        entries:
+                          description: >-
+                            The most entries that the source can still hold that are no newer than the
+                            record.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        exceptions:
+                          description: >-
+                            Digests of the entries that are in the record or on the source and not in both,
+                            and of those whose copies were damaged.
+                          items:
+                            type: string
+                          type: array
+                        record:
+                          description: |-
+                            Holds: Cutover verified every entry that is no newer than its record, but for the exceptions.
+                            Incomplete: the source has older ones that it did not see. Unknown: there is no record, or too much has changed.
+                          enum:
+                          - Holds
+                          - Incomplete
+                          - Unknown
+                          type: string
+                      required:
+                      - record
+                      type: object
                     sourceCutoverTime:
                       description: When Cutover was first known to have finished, by the source's clock.
                       format: date-time
@@ -740,6 +1007,11 @@ spec:
                       - Reconciling
                       - Ready
                       type: string
+                    switchedVersioning:
+                      description: >-
+                        Drain switched the source's versioning on, and suspends it when the source is
+                        empty.
+                      type: boolean
                     targetName:
                       description: The target bucket.
                       type: string
@@ -758,6 +1030,14 @@ spec:
                         - key
                         type: object
                       type: array
+                    verified:
+                      description: What Cutover verified, as in the source bucket's `sluice.dev/verified` tag.
+                      nullable: true
+                      type: string
+                    waitingBecause:
+                      description: What the target is waiting for, if that pass could not give it a key.
+                      nullable: true
+                      type: string
                     walk:
                       description: The walk in progress.
                       nullable: true
@@ -773,6 +1053,12 @@ spec:
                       required:
                       - fence
                       type: object
+                    writeLifetimeSeconds:
+                      description: For how many seconds a large write that may be on its way can still land.
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                   required:
                   - name
                   - targetName
@@ -858,6 +1144,37 @@ spec:
                       - UnlistableKeys
                       - UnfinishedUploads
                       - BucketConfigNotCopied
+                      - BucketProtectionNotCopied
+                      - LateBucket
+                      - ReplicaNotSpared
+                      - UnlistableOnTarget
+                      - KeysRewritten
+                      - KeysNotSupported
+                      - CustomerKeyEncryption
+                      - DoubtfulKeys
+                      - ArchivedVersions
+                      - FolderMetadata
+                      - EmptyMetadata
+                      - ReservedMetadata
+                      - MetadataTooLarge
+                      - TagsNotSupported
+                      - RedirectNotSupported
+                      - ChecksumsNotCopied
+                      - StorageClassNotCopied
+                      - ObjectAclsNotCopied
+                      - ContentTypeReset
+                      - TargetDiffers
+                      - TargetOnlyKeys
+                      type: string
+                    stops:
+                      description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
+                      enum:
+                      - Plan
+                      - Copy
+                      - Cutover
+                      - Drain
+                      - null
+                      nullable: true
                       type: string
                   required:
                   - bucket
@@ -922,6 +1239,66 @@ spec:
                 description: What Plan counted, over all buckets.
                 nullable: true
                 properties:
+                  affected:
+                    description: How many versions each finding is about.
+                    items:
+                      properties:
+                        bytes:
+                          description: Their size.
+                          format: int64
+                          type: integer
+                        examples:
+                          description: The first few of their keys. A long one is cut short.
+                          items:
+                            type: string
+                          type: array
+                        name:
+                          description: The finding.
+                          enum:
+                          - ObjectLockNotSupported
+                          - NativeLifecycle
+                          - SourceReplicates
+                          - UnconditionalDelete
+                          - NoBucketTags
+                          - EncryptionNotSupported
+                          - VersionIdsChange
+                          - NoTargetPolicy
+                          - EnablesVersioning
+                          - UnlistableKeys
+                          - UnfinishedUploads
+                          - BucketConfigNotCopied
+                          - BucketProtectionNotCopied
+                          - LateBucket
+                          - ReplicaNotSpared
+                          - UnlistableOnTarget
+                          - KeysRewritten
+                          - KeysNotSupported
+                          - CustomerKeyEncryption
+                          - DoubtfulKeys
+                          - ArchivedVersions
+                          - FolderMetadata
+                          - EmptyMetadata
+                          - ReservedMetadata
+                          - MetadataTooLarge
+                          - TagsNotSupported
+                          - RedirectNotSupported
+                          - ChecksumsNotCopied
+                          - StorageClassNotCopied
+                          - ObjectAclsNotCopied
+                          - ContentTypeReset
+                          - TargetDiffers
+                          - TargetOnlyKeys
+                          type: string
+                        versions:
+                          description: The versions that Plan saw it on.
+                          format: int64
+                          type: integer
+                      required:
+                      - bytes
+                      - name
+                      - versions
+                      type: object
+                    type: array
                   copyBytes:
                     description: Their size.
                     format: int64
@@ -940,6 +1317,14 @@ spec:
                     type: integer
                   retainVersions:
                     description: Versions that would be copied and also stay on the source, because of a lock.
+                    format: int64
+                    type: integer
+                  sampledVersions:
+                    description: Versions that were asked for their checksums and ACLs.
+                    format: int64
+                    type: integer
+                  unreadVersions:
+                    description: Versions to copy whose metadata, tags and encryption Plan did not see.
                     format: int64
                     type: integer
                   unversionedKeys:
@@ -989,7 +1374,7 @@ spec:
                 nullable: true
                 properties:
                   acceptedVersions:
-                    description: "Of those, the ones with no copy left on the target, which onTargetChange: Accept let go."
+                    description: Of those, the ones whose copies clients had deleted or replaced on the target.
                     format: int64
                     type: integer
                   bytesPerSecond:
