@@ -118,6 +118,7 @@ spec:
                 - TargetConflict
                 - VerificationFailed
                 - LostLog
+                - UndeleteOvertaken
                 - Rejected
                 type: string
               ruleHash:

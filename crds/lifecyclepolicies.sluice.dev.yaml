@@ -109,8 +109,8 @@ spec:
                 default:
                   maxVersions: 100000
                 description: >-
-                  A new or edited rule whose first pass would go past either limit deletes
-                  nothing, and opens a LifecycleBlocker.
+                  A rule that would go past either limit in one wave, now or when that comes due,
+                  stops and opens a LifecycleBlocker.
                 properties:
                   maxPercent:
                     description: >-
@@ -420,7 +420,7 @@ spec:
               useOriginTimeBefore:
                 description: |-
                   Versions written before this time take their age from the origin stamp that a move gave them, so that ages carry
-                  over from the old pool. Set it to when the move cut over: any writer can forge a stamp, so later ones are ignored.
+                  over from the old pool. Left out, it is when the move cut over: any writer can forge a stamp, so later ones are ignored.
                 format: date-time
                 maxLength: 40
                 nullable: true
@@ -563,6 +563,49 @@ spec:
                 - bytes
                 - versions
                 type: object
+              clearances:
+                description: >-
+                  The terms on which each counted rule may delete or, for one that the guard
+                  holds, would after a Resume.
+                items:
+                  properties:
+                    approved:
+                      default: 0
+                      description: How many it may take at once because a person resumed it.
+                      format: int64
+                      type: integer
+                    blocker:
+                      description: The LifecycleBlocker that asked about it.
+                      type: string
+                    expired:
+                      default: 0
+                      description: >-
+                        The versions that it has expired since expiredSinceTime. At the guard's limit
+                        it is counted again.
+                      format: int64
+                      type: integer
+                    expiredSinceTime:
+                      description: The first delete since the count, or since midnight UTC.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    recountTime:
+                      description: From this time it is counted again before it deletes more.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    ruleHash:
+                      description: The rule, as in actions.
+                      type: string
+                    versions:
+                      default: 0
+                      description: The versions that its count listed, which guard.maxPercent is taken of.
+                      format: int64
+                      type: integer
+                  required:
+                  - ruleHash
+                  type: object
+                type: array
               clearedRules:
                 description: The hashes of the rules that have passed the guard.
                 items:
@@ -570,8 +613,8 @@ spec:
                 type: array
               clearedUnder:
                 description: >-
-                  A hash of the exclude and useOriginTimeBefore that they passed it with. An edit
-                  of either has them counted again.
+                  A hash of the exclusions and origin time that they passed it with. A change of
+                  either has them counted again.
                 type: string
               conditions:
                 description: Ready, and Reconciling or Stalled while they are true.
@@ -624,6 +667,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              cutoverTime:
+                description: >-
+                  When a move gave this bucket to its clients, by the bucket's tag. It is the
+                  default of spec.useOriginTimeBefore.
+                format: date-time
+                nullable: true
+                type: string
               heldAsUnconditional:
                 description: The part of the backlog that waits for spec.allowUnconditionalDelete.
                 properties:
@@ -724,6 +774,73 @@ spec:
                   sent any more.
                 format: int64
                 type: integer
+              recount:
+                description: >-
+                  The guard's count of rules that passed it before, while that is under way.
+                  After a restart it goes on from here.
+                nullable: true
+                properties:
+                  checkpoint:
+                    description: Every key up to this one is counted.
+                    nullable: true
+                    type: string
+                  rules:
+                    default: []
+                    description: What each rule would expire if it were the only one.
+                    items:
+                      properties:
+                        due:
+                          description: What is due.
+                          properties:
+                            bytes:
+                              description: Their size.
+                              format: int64
+                              type: integer
+                            oldestDueTime:
+                              description: Since when the most overdue of them has been due.
+                              format: date-time
+                              nullable: true
+                              type: string
+                            versions:
+                              description: How many versions and markers.
+                              format: int64
+                              type: integer
+                          required:
+                          - bytes
+                          - versions
+                          type: object
+                        ruleHash:
+                          description: The rule, as in actions.
+                          type: string
+                        soon:
+                          default: 0
+                          description: How many more fall due with it, or on the rule's date.
+                          format: int64
+                          type: integer
+                        waves:
+                          description: How many fall due in each later wave. The last of 32 has all the rest.
+                          items:
+                            format: int64
+                            type: integer
+                          type: array
+                      required:
+                      - ruleHash
+                      type: object
+                    type: array
+                  startTime:
+                    description: When it began, by the store's clock.
+                    format: date-time
+                    type: string
+                  versions:
+                    default: 0
+                    description: >-
+                      The versions and markers listed so far; of the whole bucket if the guard has a
+                      percentage.
+                    format: int64
+                    type: integer
+                required:
+                - startTime
+                type: object
               retries:
                 description: Failures that are being retried.
                 items:
@@ -764,6 +881,71 @@ spec:
                     description: Every key up to this one is dealt with.
                     nullable: true
                     type: string
+                  count:
+                    description: The guard's count of new rules, which comes first.
+                    nullable: true
+                    properties:
+                      checkpoint:
+                        description: Every key up to this one is counted.
+                        nullable: true
+                        type: string
+                      rules:
+                        default: []
+                        description: What each rule would expire if it were the only one.
+                        items:
+                          properties:
+                            due:
+                              description: What is due.
+                              properties:
+                                bytes:
+                                  description: Their size.
+                                  format: int64
+                                  type: integer
+                                oldestDueTime:
+                                  description: Since when the most overdue of them has been due.
+                                  format: date-time
+                                  nullable: true
+                                  type: string
+                                versions:
+                                  description: How many versions and markers.
+                                  format: int64
+                                  type: integer
+                              required:
+                              - bytes
+                              - versions
+                              type: object
+                            ruleHash:
+                              description: The rule, as in actions.
+                              type: string
+                            soon:
+                              default: 0
+                              description: How many more fall due with it, or on the rule's date.
+                              format: int64
+                              type: integer
+                            waves:
+                              description: How many fall due in each later wave. The last of 32 has all the rest.
+                              items:
+                                format: int64
+                                type: integer
+                              type: array
+                          required:
+                          - ruleHash
+                          type: object
+                        type: array
+                      startTime:
+                        description: When it began, by the store's clock.
+                        format: date-time
+                        type: string
+                      versions:
+                        default: 0
+                        description: >-
+                          The versions and markers listed so far; of the whole bucket if the guard has a
+                          percentage.
+                        format: int64
+                        type: integer
+                    required:
+                    - startTime
+                    type: object
                   doubtfulKeys:
                     default: 0
                     description: Keys in doubt so far.

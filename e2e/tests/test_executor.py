@@ -122,7 +122,9 @@ def test_the_executor_obeys_quarantines_the_guard_and_the_endpoint_list(ns, mini
     quarantine.delete()
 
     policies = [named | {"generation": metadata["generation"]}]
-    guard = ns.create("LifecycleBlocker", "guard", reason="GuardExceeded", ruleHash=desk.hash, policies=policies, **about)
+    guard = ns.create(
+        "LifecycleBlocker", "guard", reason="GuardExceeded", ruleHash=desk.hash, policies=policies, **about
+    )
     assert desk.executor.delete(request) == ("NOOP_RESOLVED", "STALE_POLICY")
     guard.delete()
 

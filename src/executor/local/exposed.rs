@@ -2,6 +2,7 @@
 //!
 //! No store has a delete on condition that the version is still noncurrent. So it gets a shield or a holding copy.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
@@ -44,9 +45,11 @@ impl Exposed {
         &self.history.entries[self.step.at + 1..]
     }
 
-    /// How many of them are still there.
+    /// How many of them still lie above it. SeaweedFS can make a version current from under a marker.
     pub fn covers_in(&self, live: &History) -> usize {
-        self.above().iter().filter(|entry| live.entry(&entry.id).is_some()).count()
+        let over = live.entries.iter().rev().take_while(|entry| entry.id != self.step.entry.id);
+        let over: BTreeSet<_> = over.map(|entry| &entry.id).collect();
+        self.above().iter().filter(|entry| over.contains(&entry.id)).count()
     }
 }
 
