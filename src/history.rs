@@ -98,6 +98,8 @@ impl Entry {
 }
 
 /// Everything that a version carries beside its bytes.
+///
+/// A header's value is bytes in no known encoding, so `headers` and `metadata` hold one character for each byte.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Attributes {
     /// By lower-case name: `content-type`, `content-encoding`, `content-language`,

@@ -96,6 +96,7 @@ class Rule:
 
     def __init__(self, matches: Callable[[Request], bool], skip: int, times: int | None) -> None:
         self.hits: list[Request] = []
+        self.late: list[Reply] = []
         self._matches, self._skip, self._times = matches, skip, times
         self._handler: Handler | None = None
         self._released = threading.Event()
@@ -152,6 +153,25 @@ class Rule:
     def fail(self, status: int = 500, code: str = "InternalError") -> Self:
         body = f"<Error><Code>{code}</Code><Message>injected by the proxy</Message></Error>".encode()
         return self.handle(lambda *_: Reply(status, [("Content-Type", "application/xml")], body))
+
+    def fail_and_deliver(self, seconds: float) -> Self:
+        """Answers 500 at once, and gives the store the request this much later. `late` then has the store's replies."""
+
+        def handler(_: Request, forward: Forward) -> Reply:
+            timer = threading.Timer(seconds, lambda: self.late.append(forward()))
+            timer.daemon = True
+            timer.start()
+            return Reply(500, [], b"<Error><Code>InternalError</Code></Error>")
+
+        return self.handle(handler)
+
+    def rename_server(self, name: str) -> Self:
+        def handler(_: Request, forward: Forward) -> Reply:
+            reply = forward()
+            headers = [pair for pair in reply.headers if pair[0].lower() != "server"]
+            return Reply(reply.status, [*headers, ("Server", name)], reply.body)
+
+        return self.handle(handler)
 
     def reset(self) -> Self:
         """The connection closes, and the store never sees the request."""

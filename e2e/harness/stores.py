@@ -144,11 +144,20 @@ class MinIO(Store):
         }
         self._users: set[User] = set()
 
+    def user_denied(self, bucket: Bucket, prefix: str, *actions: str) -> User:
+        """A user who may do everything but these actions under one prefix."""
+        user = User(unique("user"), secrets.token_hex(16))
+        deny = {"Effect": "Deny", "Action": actions, "Resource": [f"arn:aws:s3:::{bucket.name}/{prefix}*"]}
+        self._set_policy(user, ["s3:*"], deny)
+        return user
+
     def _configure(self, user: User, read_only: bool, protected: list[str]) -> None:
-        path = self.folder / "policy.json"
         actions = ["s3:Get*", "s3:List*"] if read_only else ["s3:*"]
-        allow = {"Effect": "Allow", "Action": actions, "Resource": ["arn:aws:s3:::*"]}
-        path.write_text(_policy(allow, _deny_deletes(*protected)) if protected else _policy(allow))
+        self._set_policy(user, actions, *([_deny_deletes(*protected)] if protected else []))
+
+    def _set_policy(self, user: User, actions: list[str], *denials: dict[str, Any]) -> None:
+        path = self.folder / "policy.json"
+        path.write_text(_policy({"Effect": "Allow", "Action": actions, "Resource": ["arn:aws:s3:::*"]}, *denials))
         self.mc("admin", "policy", "create", "store", user.access_key, str(path))
         if user not in self._users:
             self.mc("admin", "user", "add", "store", user.access_key, user.secret_key)
@@ -184,6 +193,12 @@ class SeaweedFS(Store):
             *(f"-{name}={port}" for name, port in self.ports.items()),
             *flags,
         ]
+
+    def shell(self, *commands: str) -> str:
+        """Runs commands in `weed shell`."""
+        master = f"-master=127.0.0.1:{self.ports['master.port']}.{self.ports['master.port.grpc']}"
+        filer = f"-filer=127.0.0.1:{self.ports['filer.port']}.{self.ports['filer.port.grpc']}"
+        return run("weed", "shell", master, filer, stdin="\n".join([*commands, ""])).stdout
 
     def _write_users(self) -> None:
         identities = [

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use super::{Bucket, Capabilities, Write};
 use crate::api::Flavor;
+use crate::api::decommission::FindingName;
 use crate::history::{Attributes, Encryption, NULL_ID, Versioning};
-use crate::migration::stamp::STAMP_NAME;
+use crate::migration::loss;
 
 /// How long a reply to a write is awaited once its body is sent.
 pub const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
@@ -15,8 +16,6 @@ pub const SKEW_WINDOW: Duration = Duration::from_secs(15 * 60);
 pub const BODY_RATE: u64 = 1 << 20;
 const MAX_KEY_BYTES: usize = 1024;
 const MAX_SEGMENT_BYTES: usize = 255;
-const MAX_METADATA_BYTES: usize = 2048;
-const MAX_TAGS: usize = 10;
 /// With its headers, such a version fits one checksummed frame of a bundle. Larger ones gain little.
 pub const MAX_BUNDLED_BYTES: u64 = 48 << 10;
 pub const UNPACK_METADATA: &str = "snowball-auto-extract";
@@ -83,30 +82,39 @@ pub fn fits_xml(text: &str) -> bool {
     text.chars().all(|letter| matches!(letter, '\t' | '\n' | '\r' | ' '..='\u{FFFD}' | '\u{10000}'..))
 }
 
-pub fn objection(flavor: Flavor, bucket: &Bucket, write: &Write, size: u64) -> Option<String> {
-    let (key, attributes) = (write.key.as_str(), &write.attributes);
+pub fn objection(can: Capabilities, bucket: &Bucket, write: &Write, size: u64) -> Option<String> {
+    let (flavor, key, attributes) = (can.flavor, write.key.as_str(), &write.attributes);
     let longest = key.split('/').map(str::len).max().unwrap_or(0);
     let reason = match flavor {
-        _ if key.len() > MAX_KEY_BYTES => "the key is longer than 1,024 bytes",
-        _ if is_aliased(flavor, key) => "the store would refuse this key or keep it under another name",
-        _ if attributes.encryption == Some(Encryption::CustomerKey) => "only the client has the version's SSE-C key",
+        _ if key.len() > MAX_KEY_BYTES => Some("the key is longer than 1,024 bytes"),
+        _ if is_aliased(flavor, key) => Some("the store would refuse this key or keep it under another name"),
+        _ if attributes.encryption == Some(Encryption::CustomerKey) => {
+            Some("only the client has the version's SSE-C key")
+        }
         Flavor::MinIO | Flavor::SeaweedFS if longest > MAX_SEGMENT_BYTES => {
-            "a part of the key between slashes is longer than 255 bytes"
+            Some("a part of the key between slashes is longer than 255 bytes")
         }
-        Flavor::SeaweedFS => seaweedfs_objection(bucket, key, attributes, size)?,
-        Flavor::MinIO | Flavor::Aws if attributes.tags.len() > MAX_TAGS => "the store takes at most 10 tags",
-        Flavor::MinIO | Flavor::Aws if metadata_size(flavor, attributes) > MAX_METADATA_BYTES => {
-            "the user metadata, with the origin stamp, is over the store's limit of 2 KiB"
-        }
-        Flavor::MinIO if attributes.metadata.contains_key(UNPACK_METADATA) => {
-            "MinIO would unpack a version with the metadata snowball-auto-extract, and not store it"
-        }
-        Flavor::MinIO if !attributes.tags.iter().all(|(name, value)| plain_tag(name) && plain_tag(value)) => {
-            "MinIO takes only ASCII letters, digits, spaces and + - = . _ : / @ in tags"
-        }
-        _ => return None,
+        Flavor::SeaweedFS => seaweedfs_objection(can, bucket, key, size),
+        _ => None,
     };
-    Some(reason.to_owned())
+    reason.or_else(|| attributes_objection(flavor, key, attributes)).map(str::to_owned)
+}
+
+fn attributes_objection(flavor: Flavor, key: &str, attributes: &Attributes) -> Option<&'static str> {
+    if !loss::metadata_fits(flavor, attributes) {
+        return Some("the user metadata, with the origin stamp, is over the store's limit of 2 KiB");
+    }
+    loss::fit(flavor, key, attributes).1.into_iter().find_map(|kind| match kind {
+        FindingName::FolderMetadata => Some("SeaweedFS keeps only the content type of a key that ends in /"),
+        FindingName::EmptyMetadata => Some("SeaweedFS drops user metadata with an empty value"),
+        FindingName::ReservedMetadata => {
+            Some("MinIO would unpack a version with the metadata snowball-auto-extract, and not store it")
+        }
+        FindingName::TagsNotSupported => {
+            Some("the store takes at most 10 tags, of letters, digits, spaces and + - = . _ : / @")
+        }
+        _ => None,
+    })
 }
 
 /// MinIO unpacks archives, and keeps each member's id, time, headers, metadata and tags, but no lock or encryption.
@@ -124,37 +132,27 @@ pub fn fits_bundle(flavor: Flavor, bucket: &Bucket, write: &Write, size: u64) ->
         && write.storage_class.is_none()
         && !write.key.contains(char::is_control)
         && !attributes.metadata.values().any(String::is_empty)
-        && objection(flavor, bucket, write, size).is_none()
+        && objection(capabilities(flavor), bucket, write, size).is_none()
 }
 
-fn seaweedfs_objection(bucket: &Bucket, key: &str, attributes: &Attributes, size: u64) -> Option<&'static str> {
+fn seaweedfs_objection(can: Capabilities, bucket: &Bucket, key: &str, size: u64) -> Option<&'static str> {
     let name = key.rsplit('/').next().unwrap_or(key);
     let versioned = bucket.versioning != Versioning::Unversioned;
-    let described = !attributes.tags.is_empty() || attributes.metadata.keys().any(|name| name != STAMP_NAME);
-    if in_reserved_folder(key) || (versioned && name.starts_with(UPLOADS_FOLDER)) {
-        Some("SeaweedFS never lists keys under a folder named .uploads or *.versions")
+    if key.split_once('/').is_some_and(|(top, _)| top == UPLOADS_FOLDER) {
+        Some("SeaweedFS keeps unfinished uploads in .uploads/, and its clean-up deletes what is there")
+    } else if !can.lists_every_key && (in_reserved_folder(key) || (versioned && name.starts_with(UPLOADS_FOLDER))) {
+        Some(
+            "SeaweedFS lists keys under a folder named .uploads* or *.versions only through its filer; name it in the pool",
+        )
     } else if !fits_xml(key) || key.contains(char::REPLACEMENT_CHARACTER) {
         Some("SeaweedFS cannot list a key with control characters under its own name")
     } else if key.ends_with('/') && size > 0 {
         Some("SeaweedFS drops the body of a key that ends in /")
-    } else if key.ends_with('/') && (described || attributes.retention.is_some() || attributes.legal_hold) {
-        Some("SeaweedFS drops the metadata, tags and lock of a key that ends in /")
     } else if versioned && name.len() + VERSIONS_SUFFIX.len() > MAX_SEGMENT_BYTES {
         Some("the last part of a versioned key on SeaweedFS can be at most 246 bytes")
-    } else if attributes.metadata.values().any(String::is_empty) {
-        Some("SeaweedFS drops user metadata with an empty value")
     } else {
         None
     }
-}
-
-fn metadata_size(flavor: Flavor, attributes: &Attributes) -> usize {
-    let prefix = if flavor == Flavor::MinIO { "x-amz-meta-".len() } else { 0 };
-    attributes.metadata.iter().map(|(name, value)| prefix + name.len() + value.len()).sum()
-}
-
-fn plain_tag(text: &str) -> bool {
-    text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b" +-=._:/@".contains(&byte))
 }
 
 #[cfg(test)]

@@ -2,8 +2,6 @@
 //!
 //! Every call is one attempt; retries belong to the tasks.
 
-#![allow(dead_code)]
-
 mod changes;
 #[cfg(test)]
 mod conformance;
@@ -107,6 +105,7 @@ pub trait Store: Send + Sync {
     fn objection(&self, bucket: &Bucket, write: &Write, size: u64) -> Option<String>;
 
     /// The first page of `range`, about `MAX_BATCH` entries long. Attributes are there where the listing has them.
+    /// MinIO lists a version as untagged if the pool's keys may not read its tags; `read` and `entry` then fail.
     async fn list(&self, bucket: &Bucket, range: &KeyRange) -> Result<Page>;
 
     /// A fresh look at one exact key, which also finds a key that listings leave out.
@@ -115,7 +114,14 @@ pub trait Store: Send + Sync {
     /// A fresh listing of these keys, given in byte order, with one history for each, in as few requests as it takes.
     async fn histories(&self, bucket: &Bucket, keys: &[String]) -> Result<Vec<History>>;
 
+    /// Which of these listed keys hide others from listings, as `data` hides `data/part-1` on MinIO even once deleted.
+    /// `None` if the store cannot tell: on MinIO that takes `admin:InspectData`. A page of like keys costs three requests.
+    async fn hiding_keys(&self, _bucket: &Bucket, _keys: &[String]) -> Result<Option<Vec<String>>> {
+        Ok(Some(Vec::new()))
+    }
+
     /// Asks for one entry by id, with a version's attributes. `None` only if the store says that it does not exist.
+    /// `AccessDenied` if the pool's keys may not see its tags or its lock.
     /// Its time may be coarser than a listing's. A marker has attributes only to say that it is owed to a replica.
     async fn entry(&self, bucket: &Bucket, key: &str, id: &str) -> Result<Option<Entry>>;
 

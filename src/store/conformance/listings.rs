@@ -186,6 +186,7 @@ pub async fn a_hidden_key_is_found_by_name(subject: &Subject) {
     let listed = list_all(&*subject.store, &bucket, KeyRange::default()).await;
     for (key, hidden_by) in [("a/b", Flavor::MinIO), ("x.versions/y", Flavor::SeaweedFS)] {
         let (history, hidden) = (subject.store.history(&bucket, key).await.unwrap(), subject.flavor() == hidden_by);
+        let hidden = hidden && (hidden_by == Flavor::MinIO || !subject.store.capabilities().lists_every_key);
         assert_eq!(subject.bytes(&bucket, key, &history.entries[0], None).await, b"body");
         let in_listing = listed.iter().any(|history| history.key == key);
 
@@ -194,6 +195,72 @@ pub async fn a_hidden_key_is_found_by_name(subject: &Subject) {
     }
     subject.remove(&bucket, "a", &subject.entries(&bucket, "a").await[0]).await.unwrap();
     assert_eq!(subject.shape(&bucket, "a/b").await, "body");
+}
+
+pub async fn keys_that_hide_others_are_named(subject: &Subject) {
+    let bucket = subject.bucket(Versioning::Enabled).await;
+    let parents = ["da[*]", "data", "deep", "p/t.parquet"];
+    for key in parents.into_iter().chain(["dawn", "date", "p/u.parquet"]) {
+        subject.write(&bucket, key, "v1,M").await;
+    }
+    subject.store.put(&bucket, &plain("dart"), whole(vec![0; 300_000])).await.unwrap();
+    for key in ["da[*]/x", "data/part-1", "deep/2024/01/x", "p/t.parquet/part-1", "dava/in-a-real-folder"] {
+        subject.write(&bucket, key, "v1").await;
+    }
+    let listed = list_all(&*subject.store, &bucket, KeyRange::default()).await;
+    let keys: Vec<_> = listed.into_iter().map(|history| history.key).collect();
+    let expected = if subject.flavor() == Flavor::MinIO { &parents[..] } else { &[] };
+    assert_eq!(subject.store.hiding_keys(&bucket, &keys).await.unwrap().unwrap(), expected);
+}
+
+pub async fn reserved_folders_are_listed_where_every_key_is(subject: &Subject) {
+    let mut keys = vec![
+        ".uploads-2024/scan.pdf",
+        ".uploads/y",
+        "app-1",
+        "app.versions-1",
+        "app.versions/1.0/app.jar",
+        "app.versions/b.versions/c",
+        "app.versions/v_1",
+        "app.versions/z",
+        "app.w",
+        "site/.uploads/photo.jpg",
+    ];
+    let all = subject.store.capabilities().lists_every_key;
+    let objection = subject.store.objection(&Bucket::default(), &plain("app.versions/z"), 1);
+    assert_eq!(objection.is_none(), all);
+    if !all {
+        return;
+    }
+    keys.extend(["app", "e.versions/"]);
+    keys.sort();
+    for versioning in [Versioning::Unversioned, Versioning::Enabled] {
+        let bucket = subject.bucket(versioning).await;
+        let shape = |key: &str| match key.ends_with('/') {
+            true => "",
+            false if versioning == Versioning::Enabled => "v1,v2",
+            false => "v1",
+        };
+        for key in &keys {
+            subject.write(&bucket, key, shape(key)).await;
+        }
+        let upload = subject.store.create_upload(&bucket, &plain("unfinished")).await.unwrap();
+        subject.store.put_part(&bucket, &upload, 1, whole("part")).await.unwrap();
+        for (size, prefix) in [(1, ""), (2, ""), (3, ""), (1000, ""), (2, "app.v"), (1000, "app.versions/")] {
+            let range = KeyRange { prefix: prefix.to_owned(), ..KeyRange::default() };
+            let listed = list_all(&*subject.backstage.with_page_size(size), &bucket, range).await;
+            let expected: Vec<_> = keys.iter().filter(|key| key.starts_with(prefix)).collect();
+            assert_eq!(listed.iter().map(|history| &history.key).collect::<Vec<_>>(), expected, "{size} {prefix}");
+        }
+        // Nested keys outlive the key whose versions lie beside them.
+        for key in &keys {
+            assert_eq!(subject.shape(&bucket, key).await, shape(key), "{key}");
+            for entry in subject.entries(&bucket, key).await {
+                subject.remove(&bucket, key, &entry).await.unwrap();
+            }
+        }
+        assert_eq!(list_all(&*subject.store, &bucket, KeyRange::default()).await, []);
+    }
 }
 
 pub async fn deleting_while_paging_skips_nothing(subject: &Subject) {

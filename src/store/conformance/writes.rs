@@ -68,6 +68,68 @@ pub async fn buckets_keep_their_settings_tags_and_documents(subject: &Subject) {
     assert_eq!(kind(store.put_bucket_config(name, BucketConfig::Lifecycle, "<x/>").await), Some(ErrorKind::Rejected));
 }
 
+/// UTF-8 text as a header's value.
+fn as_bytes(text: &str) -> String {
+    text.bytes().map(char::from).collect()
+}
+
+pub async fn headers_that_are_not_utf8_come_back_exactly(subject: &Subject) {
+    let (bucket, mut write) = (subject.bucket(Versioning::Enabled).await, plain("k"));
+    write.attributes.headers =
+        map(&[("content-type", "text/plain"), ("content-disposition", "inline; filename=caf\u{e9}")]);
+    write.attributes.metadata = map(&[("author", "Ren\u{e9}\u{a0}\u{ff}")]);
+    let id = subject.store.put(&bucket, &write, whole("body")).await.unwrap().id;
+    assert_eq!(subject.attributes(&bucket, "k", &id).await, write.attributes);
+    let listed = subject.entries(&bucket, "k").await.remove(0);
+    assert!(listed.attributes.is_none_or(|listed| *listed == write.attributes));
+}
+
+pub async fn a_key_of_one_space_and_an_object_typed_as_a_folder_are_ordinary(subject: &Subject) {
+    for versioning in [Versioning::Unversioned, Versioning::Enabled] {
+        let bucket = subject.bucket(versioning).await;
+        subject.write(&bucket, "real/", "").await;
+        for (key, body) in [(" ", "body"), ("empty", ""), ("typed", "body")] {
+            let mut write = plain(key);
+            write.attributes.headers = map(&[("content-type", "httpd/unix-directory")]);
+            write.expect = Expect::NoVersion;
+            let id = subject.store.put(&bucket, &write, whole(body)).await.unwrap().id;
+            assert_eq!(subject.shape(&bucket, key).await, body);
+            assert_eq!(subject.attributes(&bucket, key, &id).await, write.attributes);
+        }
+        assert_eq!(subject.store.entry(&bucket, "real", NULL_ID).await, Ok(None));
+        let listed = list_all(&*subject.backstage.with_page_size(2), &bucket, KeyRange::default()).await;
+        let keys: Vec<_> = listed.iter().map(|history| history.key.clone()).collect();
+        assert_eq!(keys, [" ", "empty", "real/", "typed"]);
+        for history in subject.store.histories(&bucket, &keys).await.unwrap() {
+            subject.remove(&bucket, &history.key, &history.entries[0]).await.unwrap();
+        }
+        assert_eq!(list_all(&*subject.store, &bucket, KeyRange::default()).await, []);
+    }
+}
+
+pub async fn versioning_is_suspended_and_a_default_retention_is_carried(subject: &Subject) {
+    let store = &subject.store;
+    for (from, to) in [(Versioning::Unversioned, Versioning::Unversioned), (Versioning::Enabled, Versioning::Suspended)]
+    {
+        let bucket = subject.bucket(from).await;
+        store.suspend_versioning(&bucket).await.unwrap();
+        assert_eq!(store.bucket(&bucket.name).await.unwrap().versioning, to);
+        for unset in [BucketConfig::Encryption, BucketConfig::ObjectLock] {
+            assert_eq!(store.bucket_config(&bucket.name, unset).await, Ok(None));
+        }
+    }
+    let rule = "<Rule><DefaultRetention><Mode>GOVERNANCE</Mode><Days>3</Days></DefaultRetention></Rule>";
+    let mut document = format!(
+        "<ObjectLockConfiguration><ObjectLockEnabled>Enabled</ObjectLockEnabled>{rule}</ObjectLockConfiguration>"
+    );
+    for _ in 0..2 {
+        let name = subject.locked_bucket().await.name;
+        store.put_bucket_config(&name, BucketConfig::ObjectLock, &document).await.unwrap();
+        document = store.bucket_config(&name, BucketConfig::ObjectLock).await.unwrap().unwrap();
+        assert!(store.bucket(&name).await.unwrap().default_retention && document.contains("<Days>3</Days>"));
+    }
+}
+
 pub async fn attributes_and_bytes_come_back_exactly(subject: &Subject) {
     let attributes = Attributes {
         headers: map(&[
@@ -77,7 +139,12 @@ pub async fn attributes_and_bytes_come_back_exactly(subject: &Subject) {
             ("content-disposition", "attachment; filename=\"a b.txt\""),
             ("cache-control", "max-age=60, public"),
         ]),
-        metadata: map(&[("raw", "héllo  日本 <&>"), ("encoded", "=?UTF-8?B?w6k=?="), ("under_score.dot", "a,b")]),
+        metadata: map(&[
+            ("raw", &as_bytes("héllo  日本 <&>")),
+            ("spaces", &as_bytes("a\tb\u{a0}c \u{3000}d\u{a0}")),
+            ("encoded", "=?UTF-8?B?w6k=?="),
+            ("under_score.dot", "a,b"),
+        ]),
         tags: map(&[("a b", "c+d=e/f"), ("empty", "")]),
         ..Attributes::default()
     };
@@ -130,7 +197,7 @@ pub async fn parts_keep_their_sizes_and_etag(subject: &Subject) {
     ] {
         let (bucket, mut write) = (subject.bucket(versioning).await, plain("big"));
         write.attributes.headers = map(&[("content-type", "image/png")]);
-        (write.attributes.metadata, write.attributes.tags) = (map(&[("m", "é")]), map(&[("t", "1")]));
+        (write.attributes.metadata, write.attributes.tags) = (map(&[("m", &as_bytes("é\t1"))]), map(&[("t", "1")]));
         let written = upload(subject, &bucket, &write, bodies).await.unwrap();
         let digests: Vec<u8> = bodies.iter().flat_map(md5::Md5::digest).collect();
         assert_eq!(written.etag, format!("{}-{}", hex::encode(md5::Md5::digest(digests)), bodies.len()));

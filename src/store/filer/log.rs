@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use jiff::Timestamp;
 
-use super::{Filer, wire};
+use super::{Filer, is_upload_id, wire};
 use crate::store::flavor::{UPLOADS_FOLDER, VERSIONS_SUFFIX};
 use crate::store::s3::Filers;
 use crate::store::{Change, ChangeKind, ChangeLog, ErrorKind, LogItem, Result, StoreError};
@@ -76,15 +76,15 @@ fn change(root: &str, directory: &str, notice: &wire::EventNotification) -> Opti
     let entry = new.or(old)?;
     let parent = if new.is_some() && !notice.new_parent_path.is_empty() { &notice.new_parent_path } else { directory };
     let folder = format!("{}/", parent.trim_end_matches('/')).strip_prefix(root)?.to_owned();
-    if let Some(below) = folder.strip_prefix(UPLOADS_FOLDER).and_then(|rest| rest.strip_prefix('/')) {
+    if let Some(below) = folder.strip_prefix(UPLOADS_FOLDER).and_then(|rest| rest.strip_prefix('/'))
+        && is_upload_id(if below.is_empty() { &entry.name } else { below })
+    {
         let key = entry.text("key").filter(|_| below.is_empty() && entry.is_directory && old.is_none())?;
         return Some(Change { key: key.trim_start_matches('/').to_owned(), kind: ChangeKind::Upload });
     }
-    let versions_of = folder.trim_end_matches('/').strip_suffix(VERSIONS_SUFFIX);
+    let versions_of = folder.trim_end_matches('/').strip_suffix(VERSIONS_SUFFIX).filter(|_| entry.is_version());
     let key = match versions_of {
         _ if !old.into_iter().chain(new).any(wire::Entry::is_object) => return None,
-        // An object's versions directory is given its content type. The version's own event names the key.
-        _ if entry.is_directory && entry.name.ends_with(VERSIONS_SUFFIX) => return None,
         Some(key) => key.to_owned(),
         None => format!("{folder}{}{}", entry.name, if entry.is_directory { "/" } else { "" }),
     };

@@ -14,9 +14,12 @@ use tonic::{Code, Status};
 
 pub use self::log::change_log;
 use self::wire::seaweed_filer_client::SeaweedFilerClient;
+use super::flavor::VERSIONS_SUFFIX;
 use super::s3::FilerTls;
 use super::{ErrorKind, Result, StoreError};
 
+pub(super) const ETAG: &str = "Seaweed-X-Amz-ETag";
+pub(super) const VERSION_ID: &str = "Seaweed-X-Amz-Version-Id";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A filer hangs up on a client that pings more often than every 20 s.
@@ -86,6 +89,13 @@ impl Filer {
         Ok(self.buckets_directory.get_or_try_init(ask).await?)
     }
 
+    /// Whether the filer refuses data under this path, which is how a quota is enforced.
+    pub async fn is_read_only(&self, path: String) -> Result<bool> {
+        let mut client = self.client.clone();
+        let answer = self.in_time(client.assign_volume(wire::AssignVolumeRequest { count: 1, path })).await?;
+        Ok(answer.into_inner().error.contains("read only"))
+    }
+
     /// Up to `limit` entries whose names start with `prefix` and lie above `after`. A missing directory has none.
     pub async fn entries(&self, directory: &str, prefix: &str, after: &str, limit: usize) -> Result<Vec<wire::Entry>> {
         let request = wire::ListEntriesRequest {
@@ -124,6 +134,18 @@ impl wire::Entry {
 
     /// Whether it is an S3 object. A directory is one if it was put as a key that ends in `/`.
     pub fn is_object(&self) -> bool {
-        !self.is_directory || self.attributes.as_ref().is_some_and(|attributes| !attributes.mime.is_empty())
+        let typed = self.attributes.as_ref().is_some_and(|attributes| !attributes.mime.is_empty());
+        // An object's versions directory can be given its content type, but never an ETag.
+        !self.is_directory || (typed && (!self.name.ends_with(VERSIONS_SUFFIX) || self.text(ETAG).is_some()))
     }
+
+    /// Whether it is one of a key's versions, given that it lies in a versions directory. A client's key can lie there too.
+    pub fn is_version(&self) -> bool {
+        !self.is_directory && self.text(VERSION_ID).is_some_and(|id| self.name.strip_prefix("v_") == Some(id))
+    }
+}
+
+/// Whether this name in a bucket's `.uploads` is an upload's, which starts with a SHA-1 in hex.
+pub(super) fn is_upload_id(name: &str) -> bool {
+    name.as_bytes().get(..40).is_some_and(|start| start.iter().all(u8::is_ascii_hexdigit))
 }

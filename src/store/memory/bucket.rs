@@ -244,8 +244,8 @@ impl Shelf {
             && self.versioning(&write.key) == Versioning::Enabled
             && write.identity.as_ref().is_some_and(|identity| !is_minio_id(&identity.id));
         // SeaweedFS takes most of what it cannot keep.
-        let refused =
-            self.flavor != Flavor::SeaweedFS && flavor::objection(self.flavor, &self.settings, write, size).is_some();
+        let refused = self.flavor != Flavor::SeaweedFS
+            && flavor::objection(flavor::capabilities(self.flavor), &self.settings, write, size).is_some();
         if refused || bad_id || flavor::is_aliased(self.flavor, &write.key) || (locks && !self.settings.object_lock) {
             return Err(refusal(ErrorKind::Rejected));
         }

@@ -59,6 +59,7 @@ struct State {
     concurrency: usize,
     lists_every_key: bool,
     can_encrypt: Option<bool>,
+    may_inspect: bool,
     calls: BTreeMap<Op, usize>,
     logs: log::Logs,
 }
@@ -90,6 +91,7 @@ impl Memory {
             concurrency: 8,
             lists_every_key: flavor != Flavor::SeaweedFS,
             can_encrypt: None,
+            may_inspect: true,
             calls: BTreeMap::new(),
             logs: log::Logs::default(),
         };
@@ -146,6 +148,11 @@ impl Memory {
     /// With `Some(false)` it also refuses encrypted versions and a default encryption.
     pub fn set_can_encrypt(&self, answer: Option<bool>) {
         self.shared.state.lock().can_encrypt = answer;
+    }
+
+    /// Whether MinIO answers `hiding_keys`.
+    pub fn set_may_inspect(&self, allowed: bool) {
+        self.shared.state.lock().may_inspect = allowed;
     }
 
     /// Asked before and after every call of the trait, and every item of a batch. It may use this store's client calls.

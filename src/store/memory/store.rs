@@ -236,7 +236,7 @@ impl Store for Memory {
     }
 
     fn objection(&self, bucket: &Bucket, write: &Write, size: u64) -> Option<String> {
-        flavor::objection(self.flavor, bucket, write, size)
+        flavor::objection(self.capabilities(), bucket, write, size)
     }
 
     async fn list(&self, bucket: &Bucket, range: &KeyRange) -> Result<Page> {
@@ -267,6 +267,22 @@ impl Store for Memory {
             Ok(keys.iter().map(|key| shelf.history(key)).collect())
         });
         Ok(self.as_listed(histories.await?))
+    }
+
+    async fn hiding_keys(&self, bucket: &Bucket, keys: &[String]) -> Result<Option<Vec<String>>> {
+        if self.flavor != Flavor::MinIO {
+            return Ok(Some(Vec::new()));
+        }
+        let (mut keys, allowed) = (keys.to_vec(), self.shared.state.lock().may_inspect);
+        self.ask((Op::Bucket, &bucket.name, ""), move |shelf, _, _| {
+            keys.retain(|key| {
+                let folder = format!("{key}/");
+                let above = shelf.objects.range::<str, _>((Bound::Excluded(folder.as_str()), Bound::Unbounded));
+                above.take(1).any(|(below, _)| below.starts_with(&folder))
+            });
+            Ok(allowed.then_some(keys))
+        })
+        .await
     }
 
     async fn entry(&self, bucket: &Bucket, key: &str, id: &str) -> Result<Option<Entry>> {

@@ -1,10 +1,12 @@
 //! A version's attributes as headers and tag sets, in both directions.
 
 use aws_sdk_s3::types::{Tag, Tagging};
+use encoding_rs::mem::decode_latin1;
+use http::{HeaderName, HeaderValue};
 use jiff::{RoundMode, Timestamp, TimestampRound, Unit};
 use percent_encoding::percent_decode_str;
 
-use super::exchange::{Reply, encode};
+use super::exchange::{Call, Reply, encode};
 use super::failure::{bad_response, rejected};
 use super::minio;
 use crate::api::Flavor;
@@ -54,10 +56,10 @@ pub fn from_headers<'a>(headers: impl Iterator<Item = (&'a str, &'a [u8])>) -> R
                 continue;
             }
         };
-        let text = text()?;
+        let text = decode_latin1(value);
         map.entry(name.to_owned())
             .and_modify(|joined| *joined += &format!(",{text}"))
-            .or_insert_with(|| text.to_owned());
+            .or_insert_with(|| text.to_string());
     }
     strip_transfer_encoding(&mut attributes);
     attributes.headers.retain(|_, value| !value.is_empty());
@@ -70,7 +72,7 @@ pub fn from_headers<'a>(headers: impl Iterator<Item = (&'a str, &'a [u8])>) -> R
 fn strip_transfer_encoding(attributes: &mut Attributes) {
     if let Some(codings) = attributes.headers.get_mut("content-encoding").filter(|text| text.contains("aws-chunked")) {
         let kept: Vec<_> = codings.split(',').filter(|coding| coding.trim() != "aws-chunked").collect();
-        *codings = kept.join(",").trim().to_owned();
+        *codings = kept.join(",").trim_ascii().to_owned();
     }
 }
 
@@ -81,7 +83,7 @@ pub fn encryption(cipher: Option<&str>, key_id: Option<&str>) -> Option<Encrypti
     })
 }
 
-fn retention(mode: &str, until: &str) -> Result<Retention> {
+pub fn retention(mode: &str, until: &str) -> Result<Retention> {
     let modes = [RetentionMode::Governance, RetentionMode::Compliance];
     let mode = modes.into_iter().find(|known| mode.eq_ignore_ascii_case(mode_name(*known)));
     let retention = mode.zip(until.parse().ok()).map(|(mode, until)| Retention { mode, until });
@@ -102,16 +104,36 @@ pub fn round_up(flavor: Flavor, until: Timestamp) -> Timestamp {
 }
 
 /// Content headers, user metadata and tags.
-pub fn to_headers(attributes: &Attributes) -> Vec<(String, String)> {
+pub fn to_headers(attributes: &Attributes) -> Result<Vec<(HeaderName, HeaderValue)>> {
     let content = attributes.headers.iter().filter(|(name, _)| CONTENT_HEADERS.contains(&name.as_str()));
-    let mut headers: Vec<_> = content.map(|(name, value)| (name.clone(), value.clone())).collect();
-    headers.extend(attributes.metadata.iter().map(|(name, value)| (format!("{METADATA_PREFIX}{name}"), value.clone())));
-    if !attributes.tags.is_empty() {
-        let pairs: Vec<_> =
-            attributes.tags.iter().map(|(name, value)| format!("{}={}", encode(name), encode(value))).collect();
-        headers.push(("x-amz-tagging".to_owned(), pairs.join("&")));
+    let metadata = attributes.metadata.iter().map(|(name, value)| (format!("{METADATA_PREFIX}{name}"), value));
+    let pairs: Vec<_> =
+        attributes.tags.iter().map(|(name, value)| format!("{}={}", encode(name), encode(value))).collect();
+    let query = pairs.join("&");
+    let tags = (!pairs.is_empty()).then(|| ("x-amz-tagging".to_owned(), &query));
+    let headers =
+        content.map(|(name, value)| (name.clone(), value)).chain(metadata).chain(tags).map(|(name, value)| {
+            let bytes: Vec<u8> = value.chars().map(u8::try_from).collect::<std::result::Result<_, _>>().ok()?;
+            Some((name.try_into().ok()?, bytes.try_into().ok()?))
+        });
+    headers.collect::<Option<_>>().ok_or_else(|| rejected("the version has a header that HTTP cannot carry"))
+}
+
+/// The SDK signs text with its runs of spaces folded. Stores fold tabs too, and those written in Go all of Unicode's
+/// white space. So such a value is signed folded and sent as it is. One that is not text goes unsigned.
+pub fn add_headers(call: &mut Call, flavor: Flavor, attributes: &Attributes) -> Result<()> {
+    let is_go = matches!(flavor, Flavor::MinIO | Flavor::SeaweedFS);
+    for (name, value) in to_headers(attributes)? {
+        let folded = std::str::from_utf8(value.as_bytes()).ok().map(|text| {
+            let words = text.split(|letter: char| letter.is_whitespace() && (is_go || letter.is_ascii()));
+            words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
+        });
+        if folded.as_deref().map(str::as_bytes) != Some(value.as_bytes()) {
+            call.extras.verbatim.push((name.clone(), value));
+        }
+        call.extras.headers.extend(folded.map(|folded| (name.to_string(), folded)));
     }
-    headers
+    Ok(())
 }
 
 /// Undoes form encoding, in which `+` is a space.

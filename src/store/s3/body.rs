@@ -44,6 +44,15 @@ impl Progress {
         Arc::default()
     }
 
+    pub fn unsent(&self) -> u64 {
+        self.0.lock().unsent
+    }
+
+    /// How long after `asked` the last of the body so far has left.
+    pub fn took(&self, asked: Instant) -> Duration {
+        self.0.lock().moved.map_or(Duration::ZERO, |moved| moved.saturating_duration_since(asked))
+    }
+
     /// Ends when the store stops taking the body, or has had all of it for `patience`.
     pub async fn stalled(&self, asked: Instant, patience: Duration) {
         loop {

@@ -19,11 +19,11 @@ fn pack(versions: &[(Write, Bytes)]) -> io::Result<Vec<u8>> {
         let identity = write.identity.as_ref().ok_or(io::ErrorKind::InvalidInput)?;
         let id = minio::checked_id(identity).map_err(io::Error::other)?;
         let own = [("path", write.key.clone()), ("mtime", seconds(identity.time)), ("minio.versionId", id.to_owned())];
-        let headers = to_headers(&write.attributes).into_iter();
-        let records: Vec<_> = (own.into_iter().map(|(name, value)| (name.to_owned(), value)))
-            .chain(headers.map(|(name, value)| (format!("minio.metadata.{name}"), value)))
+        let headers = to_headers(&write.attributes).map_err(io::Error::other)?;
+        let records: Vec<_> = (own.iter().map(|(name, value)| ((*name).to_owned(), value.as_bytes())))
+            .chain(headers.iter().map(|(name, value)| (format!("minio.metadata.{name}"), value.as_bytes())))
             .collect();
-        archive.append_pax_extensions(records.iter().map(|(name, value)| (name.as_str(), value.as_bytes())))?;
+        archive.append_pax_extensions(records.iter().map(|(name, value)| (name.as_str(), *value)))?;
         let mut header = tar::Header::new_ustar();
         header.set_size(body.len() as u64);
         header.set_entry_type(tar::EntryType::Regular);

@@ -4,7 +4,7 @@
 //! document order, a marker's storage class, and headers and elements that AWS does not have.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use aws_sdk_s3::config::interceptors::BeforeTransmitInterceptorContextMut;
 use aws_sdk_s3::config::retry::RetryConfig;
@@ -14,6 +14,7 @@ use aws_sdk_s3::config::{
     ResponseChecksumValidation, RuntimeComponents, SharedCredentialsProvider, StalledStreamProtectionConfig,
 };
 use aws_sdk_s3::error::BoxError;
+use aws_smithy_async::time::TimeSource;
 use aws_smithy_http_client::tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode};
 use aws_smithy_runtime_api::client::connection::CaptureSmithyConnection;
 use aws_smithy_runtime_api::client::http::{
@@ -24,6 +25,7 @@ use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_runtime_api::http::StatusCode;
 use aws_smithy_types::body::SdkBody;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use jiff::Timestamp;
 use md5::{Digest, Md5};
 use parking_lot::Mutex;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -58,6 +60,10 @@ pub struct Extras {
     pub query: String,
     /// Sent in place of the SDK's body.
     pub document: Option<String>,
+    /// The time in the signature, where that is not the present.
+    pub signed_at: Option<Timestamp>,
+    /// Headers that are set once the request is signed, since the SDK cannot sign them as they are.
+    pub verbatim: Vec<(http::HeaderName, http::HeaderValue)>,
 }
 
 pub fn build(connection: &Connection) -> Result<(aws_sdk_s3::Client, Direct)> {
@@ -83,6 +89,8 @@ pub fn build(connection: &Connection) -> Result<(aws_sdk_s3::Client, Direct)> {
         .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
         .response_checksum_validation(ResponseChecksumValidation::WhenRequired)
         .http_client(http_client_fn(move |_, _| connector.clone()))
+        .time_source(SigningTime)
+        .disable_clock_skew_correction(true)
         .interceptor(AddExtras)
         .build();
     Ok((aws_sdk_s3::Client::from_conf(config), direct))
@@ -126,6 +134,16 @@ fn checked_bundle(bundle: &[u8]) -> Result<&[u8]> {
 }
 
 #[derive(Debug)]
+struct SigningTime;
+
+impl TimeSource for SigningTime {
+    fn now(&self) -> SystemTime {
+        let chosen = EXCHANGE.try_with(|exchange| exchange.extras.signed_at).ok().flatten();
+        chosen.map_or_else(SystemTime::now, SystemTime::from)
+    }
+}
+
+#[derive(Debug)]
 struct AddExtras;
 
 impl Intercept for AddExtras {
@@ -161,16 +179,30 @@ impl Intercept for AddExtras {
     }
 }
 
+fn with_verbatim(request: HttpRequest, extras: &Extras) -> Option<HttpRequest> {
+    if extras.verbatim.is_empty() {
+        return Some(request);
+    }
+    let mut request = request.try_into_http1x().ok()?;
+    for (name, value) in &extras.verbatim {
+        request.headers_mut().insert(name, value.clone());
+    }
+    request.try_into().ok()
+}
+
 /// Sends a signed request and leaves the reply in its `Exchange`.
 #[derive(Debug)]
 struct Relay(aws_smithy_http_client::Connector);
 
 impl HttpConnector for Relay {
-    fn call(&self, mut request: HttpRequest) -> HttpConnectorFuture {
+    fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
         let (connection, writes) = (CaptureSmithyConnection::new(), matches!(request.method(), "PUT" | "POST"));
-        request.add_extension(connection.clone());
         let exchange = EXCHANGE.try_with(Arc::clone).ok().filter(|exchange| exchange.halt.check().is_ok());
-        let sending = exchange.map(|exchange| (exchange, self.0.call(request)));
+        let sending = exchange.and_then(|exchange| {
+            let mut request = with_verbatim(request, &exchange.extras)?;
+            request.add_extension(connection.clone());
+            Some((exchange, self.0.call(request)))
+        });
         HttpConnectorFuture::new(async move {
             if let Some((exchange, sending)) = sending {
                 let outcome = sending.await;

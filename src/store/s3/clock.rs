@@ -18,6 +18,11 @@ impl Clock {
         self.at(Instant::now())
     }
 
+    /// It has been known, and is too old to go by.
+    pub fn is_stale(&self) -> bool {
+        self.now().is_none() && self.0.lock().is_some()
+    }
+
     fn at(&self, moment: Instant) -> Option<Timestamp> {
         let (date, seen) = (*self.0.lock())?;
         let age = moment.saturating_duration_since(seen);

@@ -50,10 +50,10 @@ impl Direct {
         self.send_to(method, url(&address, key)?, &address).await
     }
 
-    /// A GET of a path on the endpoint that is not a bucket's.
-    pub async fn get(&self, path: &str) -> Result<(), BoxError> {
+    /// The same for a path on the endpoint itself.
+    pub async fn send_at(&self, method: Method, path: &str) -> Result<(), BoxError> {
         let address = Endpoint::builder().url(self.endpoint.clone()).build();
-        self.send_to(Method::GET, format!("{}{path}", self.endpoint), &address).await
+        self.send_to(method, format!("{}{path}", self.endpoint), &address).await
     }
 
     async fn send_to(&self, method: Method, mut url: String, address: &Endpoint) -> Result<(), BoxError> {

@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use super::S3;
 use super::body::Progress;
 use super::client::{EXCHANGE, Exchange, Extras};
-use super::failure::{Refusal, bad_response, rejected};
+use super::failure::{Refusal, TIME_SKEWED, bad_response, rejected};
 use super::xml::Element;
 use crate::store::flavor::WRITE_TIMEOUT;
 use crate::store::limiter::Slot;
@@ -41,6 +41,8 @@ pub fn encode(text: &str) -> String {
 pub struct Call {
     operation: &'static str,
     write: bool,
+    /// The store is to refuse it once its lifetime is over.
+    expires: bool,
     patience: Duration,
     pub extras: Extras,
     pub progress: Option<Arc<Progress>>,
@@ -50,11 +52,24 @@ pub struct Call {
 
 impl Call {
     pub fn read(operation: &'static str) -> Self {
-        Self { operation, write: false, patience: STALL_TIMEOUT, extras: Extras::default(), progress: None, slot: None }
+        Self {
+            operation,
+            write: false,
+            expires: false,
+            patience: STALL_TIMEOUT,
+            extras: Extras::default(),
+            progress: None,
+            slot: None,
+        }
     }
 
     pub fn write(operation: &'static str) -> Self {
-        Self { write: true, patience: WRITE_TIMEOUT, ..Self::read(operation) }
+        Self { write: true, expires: true, patience: WRITE_TIMEOUT, ..Self::read(operation) }
+    }
+
+    /// For a write that can change nothing that a client sees, however late it lands.
+    pub fn lasting(self) -> Self {
+        Self { expires: false, ..self }
     }
 
     pub fn long(self) -> Self {
@@ -91,6 +106,11 @@ impl Reply {
 
     pub fn is_success(&self) -> bool {
         (200..300).contains(&self.status)
+    }
+
+    /// The store has refused the request for the time in its signature.
+    pub fn is_skewed(&self) -> bool {
+        !self.is_success() && Element::parse(&self.body).is_some_and(|error| error.get("Code") == Some(TIME_SKEWED))
     }
 
     /// The reply claims success but cannot be understood, so a write's outcome is open.
@@ -173,9 +193,11 @@ impl S3 {
             Some(slot) => slot,
             None => self.admit().await?,
         };
-        let write = call.write;
+        let (write, progress) = (call.write, call.progress.take().unwrap_or_else(Progress::sent));
+        let lease = if call.expires { self.lease(progress.unsent()).await? } else { None };
+        call.extras.signed_at = lease.as_ref().map(|lease| lease.signed_at).or(call.extras.signed_at);
         let work = async {
-            let (sent, answer) = (Instant::now(), self.transmit(&mut call, operation).await);
+            let (sent, answer) = (Instant::now(), self.transmit(&mut call, operation, &progress).await);
             let status = answer.as_ref().ok().map(|(reply, _)| reply.status);
             self.limiter.latency.observe(call.operation, status, sent.elapsed());
             let (mut reply, mut body) = answer?;
@@ -186,15 +208,23 @@ impl S3 {
                     whole.unwrap_or_else(|_| Err(unreachable(call.operation, "the answer did not end in time")));
                 reply.body = whole.map_err(|error| StoreError { outcome_unknown: open, ..error })?;
             }
+            if let Some(lease) = lease.as_ref().filter(|_| reply.is_skewed()) {
+                Box::pin(self.outlived(lease, progress.took(lease.sent))).await;
+            }
             Ok((reply, body))
         };
         if write { work.await } else { self.halt.race(work).await? }
     }
 
-    async fn transmit(&self, call: &mut Call, operation: Operation<'_>) -> Result<(Reply, SdkBody)> {
+    async fn transmit(
+        &self,
+        call: &mut Call,
+        operation: Operation<'_>,
+        progress: &Progress,
+    ) -> Result<(Reply, SdkBody)> {
         let extras = std::mem::take(&mut call.extras);
         let exchange = Arc::new(Exchange { extras, halt: self.halt.clone(), ..Exchange::default() });
-        let (progress, asked) = (call.progress.take().unwrap_or_else(Progress::sent), Instant::now());
+        let asked = Instant::now();
         let outcome = tokio::select! {
             biased;
             () = EXCHANGE.scope(exchange.clone(), operation.0) => exchange.outcome.lock().take().map(Some),

@@ -4,7 +4,23 @@ use super::xml::Element;
 use crate::store::{ErrorKind, StoreError};
 
 const MAX_CODE_LENGTH: usize = 64;
+pub const TIME_SKEWED: &str = "RequestTimeTooSkewed";
 pub const CUSTOMER_KEY: &str = "the version is encrypted with a key that only the client has (SSE-C)";
+
+/// The codes with which stores say that a setting is not set.
+const NO_SETTING: [(&str, &[&str]); 9] = [
+    ("GetBucketTagging", &["NoSuchTagSet", "NoSuchTagSetError"]),
+    ("GetBucketLifecycleConfiguration", &["NoSuchLifecycleConfiguration", "NoSuchBucketLifecycle"]),
+    ("GetBucketCors", &["NoSuchCORSConfiguration", "NoSuchCorsConfiguration"]),
+    ("GetBucketPolicy", &["NoSuchBucketPolicy"]),
+    ("GetBucketEncryption", &["ServerSideEncryptionConfigurationNotFoundError"]),
+    ("GetBucketReplication", &["ReplicationConfigurationNotFoundError"]),
+    ("GetObjectLockConfiguration", &NO_LOCK),
+    ("GetObjectRetention", &NO_LOCK),
+    ("GetObjectLegalHold", &NO_LOCK),
+];
+const NO_LOCK: [&str; 3] =
+    ["ObjectLockConfigurationNotFoundError", "NoSuchObjectLockConfiguration", "NoSuchObjectLegalHold"];
 
 pub fn bad_response(detail: impl Into<String>) -> StoreError {
     StoreError::new(ErrorKind::BadResponse, detail)
@@ -49,7 +65,7 @@ impl<'a> Refusal<'a> {
             code.len() <= MAX_CODE_LENGTH
                 && code.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".:".contains(&byte))
         };
-        let (kind, hint) = self.class();
+        let (kind, hint) = self.class(operation, write);
         let code = self.code.filter(plain).map(|code| format!(" {code}")).unwrap_or_default();
         let hint = if hint.is_empty() { String::new() } else { format!(": {hint}") };
         let turned_away = self.status == 429
@@ -62,7 +78,22 @@ impl<'a> Refusal<'a> {
         }
     }
 
-    fn class(self) -> (ErrorKind, &'static str) {
+    /// Whether the answer says that what this request names does not exist. A 404 can be about anything else too.
+    fn is_absence(self, operation: &str, write: bool) -> bool {
+        let of_uploads = matches!(operation, "UploadPart" | "ListParts") || operation.ends_with("MultipartUpload");
+        let of_entries =
+            operation.contains("Object") && !operation.starts_with("List") && !operation.ends_with("Configuration");
+        match self.code {
+            None => self.status == 404 && operation.starts_with("Head"),
+            Some("NoSuchUpload") => of_uploads && operation != "CreateMultipartUpload",
+            Some("NoSuchKey" | "NoSuchVersion") => of_entries || (of_uploads && operation != "CreateMultipartUpload"),
+            Some(code) => {
+                !write && NO_SETTING.iter().any(|(asked, codes)| *asked == operation && codes.contains(&code))
+            }
+        }
+    }
+
+    fn class(self, operation: &str, write: bool) -> (ErrorKind, &'static str) {
         use ErrorKind::*;
         let says = |words: &str| self.message.contains(words);
         match (self.code.unwrap_or_default(), self.status) {
@@ -72,7 +103,8 @@ impl<'a> Refusal<'a> {
                 _,
             ) => (InvalidCredentials, "the store does not accept the pool's keys"),
             ("AuthorizationHeaderMalformed" | "InvalidRegion", _) => (Rejected, "check the pool's region"),
-            ("RequestTimeTooSkewed", _) => (Unavailable, "the operator's clock and the store's are too far apart"),
+            (TIME_SKEWED, _) if write => (Unavailable, "the write reached the store too late, and was not applied"),
+            (TIME_SKEWED, _) => (Unavailable, "the operator's clock and the store's are too far apart"),
             ("NoSuchBucket", _) => (NoSuchBucket, "the bucket does not exist"),
             ("ObjectLocked", _) => (Locked, "the version is under retention or a legal hold"),
             ("InvalidRequest", _) if says("WORM protected") => {
@@ -89,7 +121,7 @@ impl<'a> Refusal<'a> {
             ("XMinioBackendDown", _) => (Unavailable, "the tier that holds this version is down"),
             ("BadDigest" | "XAmzContentSHA256Mismatch", _) => (BadDigest, "the bytes changed on the way"),
             ("PreconditionFailed", _) | (_, 412) => (PreconditionFailed, "the key has changed"),
-            ("NoSuchKey" | "NoSuchVersion" | "NoSuchUpload", _) | (_, 404) => (NotFound, ""),
+            _ if self.is_absence(operation, write) => (NotFound, ""),
             ("NotImplemented", _) | (_, 501) => (NotImplemented, "the store does not have this feature"),
             ("AccessDenied", _) | (_, 401 | 403) => (AccessDenied, "the pool's keys may not do this"),
             ("RequestTimeout" | "IncompleteBody" | "OperationAborted" | "ConditionalRequestConflict", _)

@@ -77,7 +77,8 @@ pub fn listed_attributes(version: &Element) -> Option<Attributes> {
 pub struct ListingTrust {
     /// Listings leave `Expires` out, so they do not serve a bucket in which it has been seen.
     with_expires: Mutex<BTreeSet<String>>,
-    /// To keys that may not read tags, a listing shows every version as untagged.
+    /// To keys that may not read tags, a listing shows a version as untagged. That can differ from key to key,
+    /// so a sample only spares work: a read confirms a copy's tags, and a delete needs `entry`.
     tag_access: Mutex<BTreeMap<String, (bool, Instant)>>,
 }
 
@@ -95,6 +96,9 @@ impl ListingTrust {
             reply.header("x-amz-tagging-count").is_some_and(|count| count != "0") && listed.tags.is_empty();
         if hidden_expires {
             self.with_expires.lock().insert(bucket.name.clone());
+        }
+        if hidden_tags {
+            self.tag_access.lock().insert(bucket.name.clone(), (false, Instant::now()));
         }
         if hidden_expires || hidden_tags {
             let detail = "the version has a header or tags that its listing did not show; it must be listed again";
@@ -197,7 +201,8 @@ impl S3 {
 
     /// `None` unless the pool's keys have `kms:Status`.
     pub(super) async fn minio_has_kms(&self) -> Result<Option<bool>> {
-        let reply = self.ask(Call::read("KMSStatus"), self.direct.get("/minio/kms/v1/status")).await?;
+        let reply =
+            self.ask(Call::read("KMSStatus"), self.direct.send_at(http::Method::GET, "/minio/kms/v1/status")).await?;
         Ok(match reply.status {
             200 => Some(true),
             501 => Some(false),
@@ -227,7 +232,7 @@ impl S3 {
                         "an entry with the marker's id is being purged",
                     ));
                 }
-                match self.entry_from_head(key, reply, Some(id))? {
+                match self.entry_from_head(bucket, key, reply, Some(id)).await? {
                     Some(entry) if entry.is_marker() => return Ok(written(id)),
                     Some(_) => {
                         return Err(StoreError::new(ErrorKind::PreconditionFailed, "a version has the marker's id"));

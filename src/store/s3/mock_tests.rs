@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
+use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
@@ -27,6 +28,8 @@ enum Answer {
     Endless,
     HangUp,
     Silence,
+    /// A store whose clock is so many seconds ahead, and which takes signatures up to so many seconds old.
+    Window(i64, i64),
 }
 
 fn reply(status: u16, headers: &str, body: &str) -> Answer {
@@ -38,6 +41,15 @@ fn reply(status: u16, headers: &str, body: &str) -> Answer {
 
 fn error(status: u16, code: &str) -> Answer {
     reply(status, "", &format!("<Error><Code>{code}</Code><Message>{SECRET}</Message></Error>"))
+}
+
+fn date(time: Timestamp) -> String {
+    format!("date: {}\r\n", time.strftime("%a, %d %b %Y %H:%M:%S GMT"))
+}
+
+fn signed_at(head: &str) -> Timestamp {
+    let text = head.lines().find_map(|line| line.strip_prefix("x-amz-date: ")).unwrap();
+    text.parse().unwrap()
 }
 
 fn listing(truncated: bool, rows: &[(&str, &str, bool)]) -> Answer {
@@ -61,10 +73,20 @@ async fn serve(socket: TcpStream, answers: Arc<[Answer]>, heads: Arc<Mutex<Vec<S
     while socket.read_line(&mut head).await? > 2 {}
     let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
     socket.read_exact(&mut vec![0; length.unwrap_or(0)]).await?;
-    heads.lock().push(head);
+    heads.lock().push(head.clone());
     let turn = heads.lock().len().min(answers.len()) - 1;
     match &answers[turn] {
         Answer::Raw(text) => socket.write_all(text.as_bytes()).await,
+        Answer::Window(ahead, seconds) => {
+            let now = Timestamp::now() + SignedDuration::from_secs(*ahead);
+            let headers = format!("etag: e\r\n{}", date(now));
+            let answer = match now.as_second() - signed_at(&head).as_second() <= *seconds {
+                true => reply(200, &headers, BUCKETS),
+                false => reply(403, &headers, "<Error><Code>RequestTimeTooSkewed</Code></Error>"),
+            };
+            let Answer::Raw(text) = answer else { unreachable!() };
+            socket.write_all(text.as_bytes()).await
+        }
         Answer::HangUp => Ok(()),
         Answer::Silence => std::future::pending().await,
         Answer::Endless => {
@@ -146,6 +168,71 @@ async fn the_server_header_gives_the_flavor() {
         let mock = Mock::start(vec![reply(200, &format!("server: {server}\r\n"), BUCKETS)]).await;
         assert_eq!(mock.connect(None).await.unwrap().flavor, flavor);
     }
+}
+
+#[tokio::test]
+async fn minio_is_known_by_its_errors_when_buckets_cannot_be_listed() {
+    let mock =
+        Mock::start(vec![error(403, "AccessDenied"), reply(403, "x-minio-error-code: AccessDenied\r\n", "")]).await;
+    assert_eq!(mock.connect(None).await.unwrap().flavor, Flavor::MinIO);
+    let mock = Mock::start(vec![error(403, "AccessDenied"), reply(502, "", "")]).await;
+    assert_eq!(kind(mock.connect(None).await), Some(ErrorKind::Unavailable));
+}
+
+#[tokio::test]
+async fn a_404_means_absence_only_with_the_code_for_what_was_asked() {
+    for (code, expected) in
+        [("kms:KeyNotFound", ErrorKind::EncryptionUnavailable), ("NoSuchRoute", ErrorKind::Rejected)]
+    {
+        let (_mock, store) = Mock::store(Flavor::Aws, &[error(404, code)]).await;
+        let (bucket, version) = (bucket(), Entry { id: "id".to_owned(), ..Entry::default() });
+        let upload = Upload { key: "k".to_owned(), id: "id".to_owned(), initiated: None };
+        let kinds = [
+            kind(store.put(&bucket, &plain("k"), whole("body")).await),
+            kind(store.put_marker(&bucket, "k", None).await),
+            kind(store.read(&bucket, "k", &version, None).await),
+            kind(store.remove(&bucket, &[removal("k")], Replica::Follows).await.remove(0)),
+            kind(store.abort_upload(&bucket, &upload).await),
+            kind(store.bucket_config("bucket", BucketConfig::Lifecycle).await),
+        ];
+        assert_eq!(kinds, [Some(expected); 6]);
+    }
+    let (_mock, store) = Mock::store(Flavor::Aws, &[error(404, "NoSuchKey")]).await;
+    assert_eq!(kind(store.put(&bucket(), &plain("k"), whole("body")).await), Some(ErrorKind::Rejected));
+    assert_eq!(kind(store.bucket_config("bucket", BucketConfig::Policy).await), Some(ErrorKind::Rejected));
+    assert_eq!(store.remove(&bucket(), &[removal("k")], Replica::Follows).await, [Ok(())]);
+}
+
+#[tokio::test]
+async fn a_write_is_signed_to_outlast_its_lifetime_by_nothing_in_any_window() {
+    for (window, refusals) in [(900, 0), (300, 1)] {
+        let mock = Mock::start(vec![Answer::Window(30, window)]).await;
+        let store = mock.connect(Some(Flavor::Aws)).await.unwrap();
+        for _ in 0..refusals {
+            let error = store.put(&bucket(), &plain("k"), whole("body")).await.unwrap_err();
+            assert!(error.is_transient() && !error.outcome_unknown);
+        }
+        for size in [4, 3 << 20] {
+            store.put(&bucket(), &plain("k"), whole(vec![0; size])).await.unwrap();
+            let left =
+                signed_at(mock.requests().last().unwrap()).as_second() + window - (Timestamp::now().as_second() + 30);
+            let lifetime = store.write_lifetime(size as u64).as_secs() as i64;
+            assert_eq!(lifetime, if size == 4 { 15 } else { 18 });
+            assert!((lifetime - 10..=lifetime).contains(&left), "{left}");
+        }
+        assert!(mock.requests().len() <= 2 + refusals * 12);
+    }
+}
+
+#[tokio::test]
+async fn a_write_asks_for_the_time_when_what_is_known_of_it_is_old() {
+    let mock = Mock::start(vec![Answer::Window(0, 900), Answer::Window(-300, 900)]).await;
+    let store = mock.connect(Some(Flavor::Aws)).await.unwrap();
+    tokio::time::pause();
+    tokio::time::advance(Duration::from_secs(61)).await;
+    tokio::time::resume();
+    store.put(&bucket(), &plain("k"), whole("body")).await.unwrap();
+    assert!(signed_at(&mock.requests()[1]) < Timestamp::now() - Duration::from_secs(300 + 880));
 }
 
 #[tokio::test]

@@ -6,13 +6,17 @@ mod buckets;
 mod bundle;
 mod client;
 mod clock;
+mod detect;
 mod direct;
 mod exchange;
 mod extras;
 mod failure;
+mod hidden;
 mod hints;
 mod identity;
+mod lifetime;
 mod listing;
+mod locks;
 mod minio;
 #[cfg(test)]
 mod mock_tests;
@@ -45,7 +49,7 @@ pub struct Connection {
     pub endpoint: String,
     pub region: String,
     pub virtual_host: bool,
-    /// `None`: read it from the Server header.
+    /// `None`: find it out.
     pub flavor: Option<Flavor>,
     pub credentials: Credentials,
     /// PEM certificates, trusted in place of the system's.
@@ -112,6 +116,7 @@ struct S3 {
 #[derive(Default)]
 struct Learnt {
     clock: clock::Clock,
+    lifetimes: lifetime::Lifetimes,
     listings: minio::ListingTrust,
     uploads: uploads::FirstSeen,
 }
@@ -142,21 +147,20 @@ impl S3 {
             learnt: Arc::default(),
         };
         let reply = store.ask(Call::read("ListBuckets"), store.sdk.list_buckets().send()).await?;
-        store.limiter = limiter;
         store.identified = reply.header("x-amz-request-id").is_some();
-        store.flavor = connection.flavor.unwrap_or(match reply.header("server").unwrap_or_default() {
-            server if server.starts_with("MinIO") => Flavor::MinIO,
-            server if server.starts_with("SeaweedFS") => Flavor::SeaweedFS,
-            "AmazonS3" => Flavor::Aws,
-            _ => Flavor::Generic,
-        });
+        let known = connection.flavor.or_else(|| detect::from_bucket_list(&reply));
         if reply.body.is_empty() && (400..500).contains(&reply.status) {
             return Err(reply.garbled());
         }
         match reply.checked(true).and_then(|reply| reply.xml("ListAllMyBucketsResult")) {
-            Err(error) if error.kind != ErrorKind::AccessDenied => Err(error),
-            _ => Ok(store),
+            Err(error) if error.kind != ErrorKind::AccessDenied => return Err(error),
+            _ => {}
         }
+        let flavor = match known {
+            Some(flavor) => flavor,
+            None => store.flavor_from_error().await?,
+        };
+        Ok(Self { flavor, limiter, ..store })
     }
 
     /// How many requests one call may have waiting or running.

@@ -60,8 +60,8 @@ proptest! {
 
     #[test]
     fn tags_survive_their_header(tags in prop::collection::btree_map("[ +%&=a/é]{1,5}", "[ +%&=a/é]{0,5}", 1..4)) {
-        let headers = to_headers(&Attributes { tags: tags.clone(), ..Attributes::default() });
-        prop_assert_eq!(tags_from_query(&headers[0].1), Some(tags));
+        let headers = to_headers(&Attributes { tags: tags.clone(), ..Attributes::default() }).unwrap();
+        prop_assert_eq!(tags_from_query(headers[0].1.to_str().unwrap()), Some(tags));
     }
 
     #[test]

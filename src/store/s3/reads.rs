@@ -38,7 +38,7 @@ impl S3 {
         Ok((!plain || id != NULL_ID).then(|| id.to_owned()))
     }
 
-    fn local_read(&self, operation: &'static str) -> Call {
+    pub(super) fn local_read(&self, operation: &'static str) -> Call {
         match self.flavor {
             Flavor::MinIO => Call::read(operation).header(minio::NOT_PROXIED, "false"),
             _ => Call::read(operation),
@@ -62,10 +62,16 @@ impl S3 {
 
     /// The entry with this id, or the current one, without attributes.
     pub(super) async fn head(&self, bucket: &Bucket, key: &str, id: Option<&str>) -> Result<Option<Entry>> {
-        self.entry_from_head(key, self.ask_head(bucket, key, id).await?, id)
+        self.entry_from_head(bucket, key, self.ask_head(bucket, key, id).await?, id).await
     }
 
-    pub(super) fn entry_from_head(&self, key: &str, reply: Reply, id: Option<&str>) -> Result<Option<Entry>> {
+    pub(super) async fn entry_from_head(
+        &self,
+        bucket: &Bucket,
+        key: &str,
+        reply: Reply,
+        id: Option<&str>,
+    ) -> Result<Option<Entry>> {
         let mut entry = Entry {
             id: id.or(reply.header("x-amz-version-id")).unwrap_or(NULL_ID).to_owned(),
             time: reply.date("last-modified").or(reply.date("date")).unwrap_or_default(),
@@ -82,7 +88,7 @@ impl S3 {
             Err(error) if error.kind == ErrorKind::NotFound => return Ok(None),
             reply => reply?,
         };
-        if self.flavor == Flavor::SeaweedFS && seaweedfs::is_directory(key, &reply) {
+        if self.flavor == Flavor::SeaweedFS && Box::pin(self.is_directory(bucket, key, &reply)).await? {
             return Ok(None);
         }
         let size = reply.header("content-length").and_then(|size| size.parse().ok());
@@ -104,7 +110,7 @@ impl S3 {
         // Only these two are known to count a version's tags on HEAD.
         let counted = matches!(self.flavor, Flavor::MinIO | Flavor::SeaweedFS);
         let tagged = reply.header("x-amz-tagging-count").map_or(!counted, |count| count != "0");
-        let mut entry = match self.entry_from_head(key, reply, Some(id))? {
+        let mut entry = match self.entry_from_head(bucket, key, reply, Some(id)).await? {
             Some(entry) if !entry.is_marker() => entry,
             Some(marker) if attributes.as_ref().is_ok_and(|found| found.replication_owed) => {
                 let owed = Attributes { replication_owed: true, ..Attributes::default() };
@@ -121,6 +127,10 @@ impl S3 {
                 Err(error) if error.kind == ErrorKind::NotFound => return Ok(None),
                 tags => optional(tags)?.unwrap_or_default(),
             };
+        }
+        // SeaweedFS shows a lock to whoever may read the version.
+        if self.flavor != Flavor::SeaweedFS {
+            self.complete_lock(bucket, key, id, &mut attributes).await?;
         }
         entry.attributes = Some(Arc::new(attributes));
         if self.flavor == Flavor::SeaweedFS {
@@ -139,7 +149,8 @@ impl S3 {
             Ok(_) => return Err(bad_response("the store serves the version but refuses to describe it")),
         }
         let tags = self.read_tags(bucket, key, id).await?;
-        let attributes = Attributes { tags, encryption: Some(Encryption::CustomerKey), ..Attributes::default() };
+        let mut attributes = Attributes { tags, encryption: Some(Encryption::CustomerKey), ..Attributes::default() };
+        self.complete_lock(bucket, key, id, &mut attributes).await?;
         entry.attributes = Some(Arc::new(attributes));
         Ok(Some(entry))
     }

@@ -72,6 +72,10 @@ pub fn parse(flavor: Flavor, answer: &Element) -> Result<Rows> {
             }
             _ => continue,
         };
+        // SeaweedFS lists what was put as `/` with no key, and has no name for it.
+        if flavor == Flavor::SeaweedFS && element.child("Key").is_some_and(|key| key.text.is_empty()) {
+            continue;
+        }
         let time = element.time("LastModified")?;
         let mut entry = Entry {
             id: element.get("VersionId").unwrap_or(NULL_ID).to_owned(),

@@ -43,7 +43,7 @@ impl Store for S3 {
     }
 
     fn write_lifetime(&self, size: u64) -> Duration {
-        flavor::write_lifetime(size, self.limiter.bytes_per_second_each().unwrap_or(u64::MAX).min(flavor::BODY_RATE))
+        self.lifetime(size)
     }
 
     async fn can_encrypt(&self) -> Result<Option<bool>> {
@@ -99,7 +99,7 @@ impl Store for S3 {
     }
 
     fn objection(&self, bucket: &Bucket, write: &Write, size: u64) -> Option<String> {
-        flavor::objection(self.flavor, bucket, write, size)
+        flavor::objection(self.capabilities(), bucket, write, size)
     }
 
     async fn list(&self, bucket: &Bucket, range: &KeyRange) -> Result<Page> {
@@ -112,6 +112,10 @@ impl Store for S3 {
 
     async fn histories(&self, bucket: &Bucket, keys: &[String]) -> Result<Vec<History>> {
         self.list_histories(bucket, keys).await
+    }
+
+    async fn hiding_keys(&self, bucket: &Bucket, keys: &[String]) -> Result<Option<Vec<String>>> {
+        self.find_hiding_keys(bucket, keys).await
     }
 
     async fn entry(&self, bucket: &Bucket, key: &str, id: &str) -> Result<Option<Entry>> {

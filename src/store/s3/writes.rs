@@ -7,6 +7,7 @@ use aws_sdk_s3::types::{
     CompletedMultipartUpload, CompletedPart, ObjectLockLegalHold, ObjectLockLegalHoldStatus, ObjectLockRetention,
 };
 use base64::prelude::{BASE64_STANDARD, Engine};
+use futures::future::BoxFuture;
 use jiff::{SignedDuration, Timestamp};
 use md5::{Digest, Md5};
 
@@ -66,7 +67,7 @@ impl S3 {
     /// What a write says at its start: the id and the attributes.
     async fn describe(&self, mut call: Call, bucket: &Bucket, write: &Write) -> Result<Call> {
         let attributes = &write.attributes;
-        call.extras.headers.extend(attributes::to_headers(attributes));
+        attributes::add_headers(&mut call, self.flavor, attributes)?;
         if let Some(id) = self.kept_id(bucket, write)? {
             call = call.query("versionId", id);
         }
@@ -129,8 +130,30 @@ impl S3 {
         let mut call = self.describe(call, bucket, write).await?;
         call.progress = Some(progress);
         let request = self.sdk.put_object().bucket(&bucket.name).key(key).content_length(size as i64).body(content);
-        let reply = self.send(call, request.send()).await?;
-        written(&reply, reply.header("etag"))
+        match self.send_data(bucket, write.attributes.encryption.as_ref(), self.ask(call, request.send())).await {
+            // Only a condition on the key's ETag can miss a key.
+            Err(error) if error.kind == ErrorKind::NotFound && !matches!(write.expect, Expect::Etag(_)) => {
+                Err(rejected(error.detail))
+            }
+            Err(error) => Err(error),
+            Ok(reply) => written(&reply, reply.header("etag")),
+        }
+    }
+
+    /// A successful reply to a write with a body.
+    async fn send_data(
+        &self,
+        bucket: &Bucket,
+        encryption: Option<&Encryption>,
+        asking: BoxFuture<'_, Result<Reply>>,
+    ) -> Result<Reply> {
+        let reply = asking.await?;
+        let vague =
+            self.flavor == Flavor::SeaweedFS && reply.status == 500 && reply.header("x-amz-request-id").is_some();
+        match reply.checked(self.identified) {
+            Err(error) if vague => Err(Box::pin(self.seaweedfs_cause(bucket, encryption, error)).await),
+            other => other,
+        }
     }
 
     pub(super) async fn write_marker(
@@ -164,12 +187,12 @@ impl S3 {
         number: i32,
         body: Body,
     ) -> Result<Written> {
-        let mut call = with_digest(Call::write("UploadPart"), &body);
+        let mut call = with_digest(Call::write("UploadPart").lasting(), &body);
         let (content, size, progress) = self.outgoing(body.content).await?;
         call.progress = Some(progress);
         let request = self.sdk.upload_part().bucket(&bucket.name).key(&upload.key).upload_id(&upload.id);
-        let reply =
-            self.send(call, request.part_number(number).content_length(size as i64).body(content).send()).await?;
+        let request = request.part_number(number).content_length(size as i64).body(content);
+        let reply = self.send_data(bucket, None, self.ask(call, request.send())).await?;
         written(&reply, reply.header("etag"))
     }
 

@@ -148,10 +148,49 @@ async fn a_version_with_a_customer_key_says_so() {
 async fn a_store_without_encryption_refuses_an_encrypted_write_every_time() {
     let (subject, mut write) = (minio().await.subject(), plain("k"));
     let bucket = subject.bucket(Versioning::Enabled).await;
+    assert_eq!(subject.store.can_encrypt().await, Ok(Some(false)));
     write.attributes.encryption = Some(Encryption::StoreKey);
     for _ in 0..2 {
         let error = subject.store.put(&bucket, &write, whole("body")).await.unwrap_err();
         assert_eq!((error.kind, error.outcome_unknown), (ErrorKind::EncryptionUnavailable, false));
+    }
+}
+
+#[tokio::test]
+async fn seaweedfs_without_a_kms_is_found_out_and_takes_a_default_encryption() {
+    let (subject, mut write) = (filer().await.subject(), plain("k"));
+    let (store, bucket) = (&subject.store, subject.bucket(Versioning::Enabled).await);
+    write.attributes.encryption = Some(Encryption::Kms { key_id: Some("key".to_owned()) });
+    assert_eq!(kind(store.put(&bucket, &write, whole("body")).await), Some(ErrorKind::EncryptionUnavailable));
+    assert_eq!(list_all(&**store, &bucket, KeyRange::default()).await, []);
+
+    let rule =
+        "<ApplyServerSideEncryptionByDefault><SSEAlgorithm>AES256</SSEAlgorithm></ApplyServerSideEncryptionByDefault>";
+    let document =
+        format!("<ServerSideEncryptionConfiguration><Rule>{rule}</Rule></ServerSideEncryptionConfiguration>");
+    store.put_bucket_config(&bucket.name, BucketConfig::Encryption, &document).await.unwrap();
+    assert!(store.bucket_config(&bucket.name, BucketConfig::Encryption).await.unwrap().unwrap().contains("AES256"));
+}
+
+#[tokio::test]
+async fn a_checksum_and_a_grant_are_seen() {
+    let checksum = ("x-amz-checksum-crc32", "26gLsg==");
+    for (real, header, expected) in [
+        (minio().await, checksum, Extras { checksum: true, acl: false }),
+        (seaweedfs().await, ("x-amz-acl", "public-read"), Extras { checksum: false, acl: true }),
+    ] {
+        let subject = real.subject();
+        let bucket = subject.bucket(Versioning::Enabled).await;
+        subject.write(&bucket, "plain", "body").await;
+        real.put_with(Call::write("PutObject").header(header.0, header.1), &bucket.name, "k", "body").await;
+        if expected.acl {
+            let request = real.0.sdk.put_object_acl().bucket(&bucket.name).key("k").acl(header.1.into());
+            real.0.send(Call::write("PutObjectAcl"), request.send()).await.unwrap();
+        }
+        for (key, expected) in [("plain", Extras::default()), ("k", expected)] {
+            let version = subject.entries(&bucket, key).await.remove(0);
+            assert_eq!(subject.store.extras(&bucket, key, &version).await, Ok(expected), "{key}");
+        }
     }
 }
 
@@ -166,6 +205,7 @@ async fn the_gateway_lists_when_the_filer_does_not_answer() {
     let bucket = subject.bucket(Versioning::Enabled).await;
     subject.write(&bucket, "k", "v1,v2").await;
     assert_eq!(store.history(&bucket, "k").await.unwrap().entries.len(), 2);
+    assert_eq!(kind(store.strict().history(&bucket, "k").await), Some(ErrorKind::Unreachable));
     let mut items =
         filer::change_log(&filers, None).unwrap().follow(&filers.addresses[0], &bucket.name, jiff::Timestamp::now());
     assert_eq!(kind(items.next().await.unwrap()), Some(ErrorKind::Unreachable));

@@ -106,7 +106,7 @@ impl S3 {
                 self.send(Call::read("ListObjectsV2").long(), request.send()).await?.xml("ListBucketResult")?;
             // Some releases sort each page.
             let mut listed =
-                answer.all("Contents").map(|object| Ok((object.need("Key")?, object))).collect::<Result<Vec<_>>>()?;
+                answer.all("Contents").filter_map(|object| Some((object.get("Key")?, object))).collect::<Vec<_>>();
             listed.sort_by(|one, other| super::walk::walk_order(one.0, other.0));
             let (mut ending, mut jumped) = (false, None::<String>);
             for (key, object) in listed {

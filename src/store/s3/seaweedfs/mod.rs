@@ -1,5 +1,6 @@
 //! SeaweedFS's quirks: turns what it lists into true histories, with right ETags and the right current entry.
 
+mod cause;
 mod join;
 mod listing;
 mod order;
@@ -16,6 +17,7 @@ pub use self::order::steady_time;
 use self::order::{Current, Fit};
 pub use self::tree::Shortcut;
 use super::exchange::Reply;
+use super::failure::optional;
 use super::listing::{Keys, Listed};
 use super::rows::Row;
 use super::{S3, writes};
@@ -28,21 +30,30 @@ const SETTLING: SignedDuration = SignedDuration::from_secs(2);
 const SETTLING_WAITS_MS: [u64; 9] = [0, 50, 150, 400, 800, 1000, 1000, 1500, 0];
 const FOLDER_TYPE: &str = "httpd/unix-directory";
 
-/// Whether a HEAD has described a directory, and not the object that was asked for.
-pub fn is_directory(key: &str, reply: &Reply) -> bool {
-    let (etag, kind) = (reply.header("etag").unwrap_or_default().trim_matches('"'), reply.header("content-type"));
-    let no_digest = reply.header("content-length") == Some("0") && (etag.is_empty() || etag.ends_with("-0"));
-    match key.ends_with('/') {
-        true => no_digest && kind == Some("application/octet-stream"),
-        false => kind == Some(FOLDER_TYPE) || (no_digest && reply.header("x-amz-version-id") == Some(NULL_ID)),
-    }
-}
-
 fn doubt(why: &str) -> Option<Doubt> {
     Some(Doubt::Inconsistent(why.to_owned()))
 }
 
 impl S3 {
+    /// Whether a HEAD has described a directory, and not the object that was asked for.
+    pub(super) async fn is_directory(&self, bucket: &Bucket, key: &str, reply: &Reply) -> Result<bool> {
+        let (etag, kind) = (reply.header("etag").unwrap_or_default().trim_matches('"'), reply.header("content-type"));
+        let no_digest = reply.header("content-length") == Some("0") && (etag.is_empty() || etag.ends_with("-0"));
+        let id = reply.header("x-amz-version-id");
+        if key.ends_with('/') {
+            return Ok(no_digest && kind == Some("application/octet-stream"));
+        }
+        if no_digest && id == Some(NULL_ID) {
+            return Ok(true);
+        }
+        if kind != Some(FOLDER_TYPE) || id.is_some_and(|id| id != NULL_ID) {
+            return Ok(false);
+        }
+        // A client can give an object this type too. Only a directory also answers with a final `/`.
+        let folder = self.ask_head(bucket, &format!("{key}/"), None).await?;
+        Ok(optional(folder.checked(self.identified))?.is_some())
+    }
+
     pub(super) async fn seaweedfs_keys(
         &self,
         bucket: &Bucket,
@@ -81,7 +92,7 @@ impl S3 {
         if bucket.versioning == Versioning::Unversioned && !key.ends_with('/') && !flavor::in_reserved_folder(key) {
             let reply = self.ask_head(bucket, key, None).await?;
             if reply.is_success() && reply.header("x-amz-version-id").is_none() {
-                let row = self.entry_from_head(key, reply, None)?.map(|entry| Row {
+                let row = self.entry_from_head(bucket, key, reply, None).await?.map(|entry| Row {
                     key: key.to_owned(),
                     entry,
                     latest: true,

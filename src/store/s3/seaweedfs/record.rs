@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use crate::history::{Attributes, Entry, EntryKind};
-use crate::store::filer::wire;
+use crate::store::filer::{ETAG, VERSION_ID, wire};
 use crate::store::s3::attributes::{LEGAL_HOLD, LOCK_MODE, LOCK_UNTIL, from_headers, unquote};
 use crate::store::s3::rows::{Row, storage_class};
 
@@ -16,7 +16,7 @@ const TAG_PREFIX: &str = "X-Amz-Tagging-";
 pub fn row(key: &str, record: &wire::Entry, id: Option<&str>) -> Option<Row> {
     let file = record.attributes.as_ref()?;
     let mut entry = Entry {
-        id: id.or(record.text("Seaweed-X-Amz-Version-Id"))?.to_owned(),
+        id: id.or(record.text(VERSION_ID))?.to_owned(),
         time: Timestamp::from_second(file.mtime).ok()?,
         whole_seconds: true,
         ..Entry::default()
@@ -25,7 +25,7 @@ pub fn row(key: &str, record: &wire::Entry, id: Option<&str>) -> Option<Row> {
         entry.kind = EntryKind::Marker;
     } else {
         entry.size = file.file_size;
-        entry.etag = record.text("Seaweed-X-Amz-ETag").map_or_else(|| hex::encode(&file.md5), unquote);
+        entry.etag = record.text(ETAG).map_or_else(|| hex::encode(&file.md5), unquote);
         entry.storage_class = storage_class(record.text("x-amz-storage-class").or(record.text("X-Amz-Storage-Class")));
         entry.attributes = attributes(record, &file.mime).map(Arc::new);
     }

@@ -1,6 +1,6 @@
 //! Lists a bucket through its filer: seeks straight to a key, and visits directories in the byte order of their keys.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures::future::{BoxFuture, FutureExt};
@@ -10,8 +10,8 @@ use tokio::time::Instant;
 
 use super::record::{LATEST_ID, row};
 use crate::history::{NULL_ID, Versioning};
-use crate::store::filer::{Filer, wire};
-use crate::store::flavor::{UPLOADS_FOLDER, VERSIONS_SUFFIX, in_reserved_folder};
+use crate::store::filer::{Filer, is_upload_id, wire};
+use crate::store::flavor::{UPLOADS_FOLDER, VERSIONS_SUFFIX};
 use crate::store::s3::listing::{Keys, Listed, MAX_HISTORY};
 use crate::store::s3::{Filers, S3};
 use crate::store::{Bucket, ErrorKind, MAX_BATCH, Result, StoreError};
@@ -46,6 +46,44 @@ struct Node {
     versions: Option<wire::Entry>,
 }
 
+/// A stop on a walk through the bucket.
+enum Place {
+    Key(String, Box<Node>),
+    /// A directory `k.versions/`, which can hold a client's keys beside the versions of `k`.
+    /// Reading those versions shows whether it does, so it is seldom read again.
+    Nested(String),
+}
+
+#[derive(Default)]
+struct Walk {
+    places: Vec<Place>,
+    keys: usize,
+}
+
+impl Walk {
+    fn add(&mut self, key: String, node: Node) {
+        self.places.push(Place::Key(key, Box::new(node)));
+        self.keys += 1;
+    }
+
+    /// Ends the walk at its last key, and gives that.
+    fn cut(&mut self) -> Option<String> {
+        loop {
+            match self.places.last()? {
+                Place::Key(key, _) => return Some(key.clone()),
+                Place::Nested(_) => self.places.pop(),
+            };
+        }
+    }
+}
+
+/// The page so far.
+#[derive(Default)]
+struct Found {
+    keys: Vec<Listed>,
+    rows: usize,
+}
+
 pub struct Tree<'a> {
     store: &'a S3,
     filer: &'a Filer,
@@ -58,6 +96,27 @@ fn stems(name: &str, keep: impl Fn(&str) -> bool) -> impl Iterator<Item = &str> 
         .filter_map(|at| name.split_at_checked(at))
         .filter(move |(_, rest)| keep(rest))
         .map(|(stem, _)| stem)
+}
+
+fn holds_versions(folder: &str) -> bool {
+    folder.strip_suffix('/').is_some_and(|path| path.ends_with(VERSIONS_SUFFIX))
+}
+
+/// Whether the path is that of an unfinished upload, or lies in one.
+fn in_upload(path: &str) -> bool {
+    path.split_once('/').is_some_and(|(top, rest)| top == UPLOADS_FOLDER && rest.contains('/') && is_upload_id(rest))
+}
+
+/// What an entry of `folder` is to keys, by the name that it has in them.
+fn roles(folder: &str, entry: wire::Entry) -> [Option<(String, Node)>; 2] {
+    if !entry.is_directory {
+        let is_key = !(holds_versions(folder) && entry.is_version());
+        return [is_key.then(|| (entry.name.clone(), Node { null: Some(entry), versions: None })), None];
+    }
+    let directory =
+        (format!("{}/", entry.name), Node { null: entry.is_object().then(|| entry.clone()), versions: None });
+    let key = entry.name.strip_suffix(VERSIONS_SUFFIX).map(str::to_owned);
+    [Some(directory), key.map(|key| (key, Node { null: None, versions: Some(entry) }))]
 }
 
 /// Splits a path after its last `/`.
@@ -120,8 +179,17 @@ impl Tree<'_> {
         Ok(entry.and_then(|entry| entry.attributes).map(|attributes| attributes.crtime).filter(|time| *time > 0))
     }
 
+    pub async fn refuses_data(self) -> Result<bool> {
+        self.filer.is_read_only(format!("{}/{}/", self.filer.buckets_directory().await?, self.bucket.name)).await
+    }
+
     async fn node(&self, key: &str) -> Result<Node> {
-        let fits = |entry: &wire::Entry| entry.is_object() && entry.is_directory == key.ends_with('/');
+        if in_upload(key) {
+            return Ok(Node::default());
+        }
+        let is_version = |entry: &wire::Entry| holds_versions(split(key).0) && entry.is_version();
+        let fits =
+            |entry: &wire::Entry| entry.is_object() && entry.is_directory == key.ends_with('/') && !is_version(entry);
         let null = self.lookup(key.trim_end_matches('/')).await?.filter(fits);
         Ok(Node {
             null,
@@ -130,8 +198,7 @@ impl Tree<'_> {
     }
 
     pub async fn key(self, key: &str) -> Result<Listed> {
-        let node = if in_reserved_folder(key) { Node::default() } else { self.node(key).await? };
-        let listed = self.expand(key.to_owned(), node).await?;
+        let (listed, _) = self.expand(key.to_owned(), self.node(key).await?).await?;
         if listed.rows.is_empty() {
             self.confirm_bucket().await?;
         }
@@ -142,34 +209,73 @@ impl Tree<'_> {
         let ((folder, stem), mut after) = (split(prefix), after.unwrap_or_default().to_owned());
         // Emptied keys leave their directories behind, so a round can find nothing and still have to go on.
         loop {
-            let mut nodes = Vec::new();
-            if stem.is_empty() && folder > after.as_str() && !in_reserved_folder(folder) {
-                nodes.push((folder.to_owned(), self.node(folder).await?));
+            let (mut walk, mut found) = (Walk::default(), Found::default());
+            if stem.is_empty() && folder > after.as_str() {
+                walk.add(folder.to_owned(), self.node(folder).await?);
             }
-            let mut next =
-                match in_reserved_folder(folder) || self.gather(folder, stem, &after, limit, &mut nodes).await? {
-                    true => None,
-                    false => nodes.last().map(|(key, _)| key.clone()),
-                };
-            let (count, mut keys, mut rows) = (nodes.len(), Vec::new(), 0);
-            let work: Vec<_> = nodes.into_iter().map(|(key, node)| self.expand(key, node)).collect();
-            let mut expanded = stream::iter(work).buffered(self.store.fan_out()).enumerate();
-            while let Some((index, listed)) = expanded.next().await {
-                let listed = listed?;
-                rows += listed.rows.len();
-                let full = (rows >= limit && index + 1 < count).then(|| listed.key.clone());
-                keys.extend(Some(listed).filter(|listed| !listed.rows.is_empty()));
-                if full.is_some() {
-                    next = full;
-                    break;
-                }
-            }
-            match next {
-                Some(next) if keys.is_empty() => after = next,
-                None if keys.is_empty() => return self.confirm_bucket().await.map(|()| (keys, None)),
-                _ => return Ok((keys, next)),
+            match self.read(folder, stem, &after, limit, walk, &mut found).await? {
+                Some(next) if found.keys.is_empty() => after = next,
+                None if found.keys.is_empty() => return self.confirm_bucket().await.map(|()| (found.keys, None)),
+                next => return Ok((found.keys, next)),
             }
         }
+    }
+
+    /// Goes on with `walk` through a directory and reads each key's rows, until there are about `limit`.
+    /// Gives the last key covered, unless that is all of them.
+    fn read<'a>(
+        &'a self,
+        folder: &'a str,
+        stem: &'a str,
+        after: &'a str,
+        limit: usize,
+        mut walk: Walk,
+        found: &'a mut Found,
+    ) -> BoxFuture<'a, Result<Option<String>>> {
+        async move {
+            let next = if self.gather(folder, stem, after, limit, &mut walk).await? { None } else { walk.cut() };
+            let mut left = walk.keys;
+            let (ready, only_versions) = self.expand_some(&mut walk, limit.saturating_sub(found.rows)).await?;
+            let mut ready = ready.into_iter();
+            for place in walk.places {
+                let end = match place {
+                    Place::Nested(folder) if only_versions.contains(&folder) => None,
+                    Place::Nested(folder) => self.read(&folder, "", after, limit, Walk::default(), found).await?,
+                    Place::Key(key, _) => {
+                        let listed = ready.next().filter(|listed| !listed.rows.is_empty());
+                        (found.rows, left) =
+                            (found.rows + listed.as_ref().map_or(0, |listed| listed.rows.len()), left - 1);
+                        found.keys.extend(listed);
+                        (found.rows >= limit && (left > 0 || holds_versions(folder))).then_some(key)
+                    }
+                };
+                if end.is_some() {
+                    return Ok(end);
+                }
+            }
+            Ok(next)
+        }
+        .boxed()
+    }
+
+    /// The rows of the walk's first keys, at least one, until there are `room`.
+    /// Also gives the versions directories that were seen to hold nothing else.
+    async fn expand_some(&self, walk: &mut Walk, room: usize) -> Result<(Vec<Listed>, BTreeSet<String>)> {
+        let work = walk.places.iter_mut().filter_map(|place| match place {
+            Place::Key(key, node) => Some(self.expand(key.clone(), std::mem::take(&mut **node))),
+            Place::Nested(_) => None,
+        });
+        let mut expanded = stream::iter(work.collect::<Vec<_>>()).buffered(self.store.fan_out());
+        let (mut keys, mut only_versions, mut rows) = (Vec::new(), BTreeSet::new(), 0);
+        while (keys.is_empty() || rows < room)
+            && let Some(result) = expanded.next().await
+        {
+            let (listed, pure) = result?;
+            rows += listed.rows.len();
+            only_versions.extend(pure.then(|| format!("{}{VERSIONS_SUFFIX}/", listed.key)));
+            keys.push(listed);
+        }
+        Ok((keys, only_versions))
     }
 
     /// Adds the keys above `after` that start with `folder` and `stem`, in order, until there are `limit`.
@@ -180,22 +286,27 @@ impl Tree<'_> {
         stem: &'a str,
         after: &'a str,
         limit: usize,
-        nodes: &'a mut Vec<(String, Node)>,
+        walk: &'a mut Walk,
     ) -> BoxFuture<'a, Result<bool>> {
         async move {
+            if in_upload(folder) {
+                return Ok(true);
+            }
             let inside = after.strip_prefix(folder).unwrap_or_default();
             let mut from = inside[..inside.find('/').map_or(inside.len(), |at| at + 1)].to_owned();
             loop {
-                let (children, until) = self.children(folder, stem, &from, limit - nodes.len().min(limit - 1)).await?;
+                let (children, until) = self.children(folder, stem, &from, limit - walk.keys.min(limit - 1)).await?;
                 for (name, node) in children {
                     let key = format!("{folder}{name}");
                     if key.as_str() > after && (node.null.is_some() || node.versions.is_some()) {
-                        if nodes.len() >= limit {
+                        if walk.keys >= limit {
                             return Ok(false);
                         }
-                        nodes.push((key.clone(), node));
+                        walk.add(key.clone(), node);
                     }
-                    if name.ends_with('/') && !self.gather(&key, "", after, limit, nodes).await? {
+                    if holds_versions(&name) {
+                        walk.places.push(Place::Nested(key));
+                    } else if name.ends_with('/') && !self.gather(&key, "", after, limit, walk).await? {
                         return Ok(false);
                     }
                 }
@@ -229,21 +340,13 @@ impl Tree<'_> {
             entries.extend(self.lookup(&format!("{folder}{name}{VERSIONS_SUFFIX}")).await?);
         }
         let mut children = BTreeMap::<String, Node>::new();
-        for entry in entries {
-            let (name, mut node) = match entry.name.strip_suffix(VERSIONS_SUFFIX).map(str::to_owned) {
-                _ if !entry.is_directory => (entry.name.clone(), Node { null: Some(entry), versions: None }),
-                Some(name) => (name, Node { null: None, versions: Some(entry) }),
-                None if entry.name.starts_with(UPLOADS_FOLDER) => continue,
-                None => (
-                    format!("{}/", entry.name),
-                    Node { null: Some(entry).filter(wire::Entry::is_object), versions: None },
-                ),
-            };
+        for (name, mut node) in entries.into_iter().flat_map(|entry| roles(folder, entry)).flatten() {
             let due = name.as_str() > from || (name == from && name.ends_with('/'));
             if !due || !name.starts_with(stem) || until.as_ref().is_some_and(|until| name > *until) {
                 continue;
             }
-            if name.ends_with('/') && self.bucket.versioning != Versioning::Unversioned {
+            let may_have_versions = name.ends_with('/') && (node.null.is_some() || !holds_versions(&name));
+            if may_have_versions && self.bucket.versioning != Versioning::Unversioned {
                 node.versions = self.lookup(&format!("{folder}{name}{VERSIONS_SUFFIX}")).await?;
             }
             let known = children.entry(name).or_default();
@@ -252,19 +355,22 @@ impl Tree<'_> {
         Ok((children, until))
     }
 
-    async fn expand(&self, key: String, node: Node) -> Result<Listed> {
-        let mut listed = Listed::new(&key, Vec::new());
+    /// A key's rows, and whether it has a versions directory with nothing else in it.
+    async fn expand(&self, key: String, node: Node) -> Result<(Listed, bool)> {
+        let (mut listed, mut pure) = (Listed::new(&key, Vec::new()), node.versions.is_some());
         if let Some(directory) = &node.versions {
             let (folder, mut after) = (format!("{key}{VERSIONS_SUFFIX}"), String::new());
             loop {
-                let entries = self.entries(&folder, "v_", &after, MAX_BATCH).await?;
-                let rows = entries.iter().filter_map(|entry| row(&key, entry, None));
+                let prefix = if pure { "" } else { "v_" };
+                let entries = self.entries(&folder, prefix, &after, MAX_BATCH).await?;
+                pure &= entries.iter().all(wire::Entry::is_version);
+                let rows = entries.iter().filter(|entry| entry.is_version()).filter_map(|entry| row(&key, entry, None));
                 listed.rows.extend(rows.map(|mut row| {
                     row.latest = directory.text(LATEST_ID) == Some(&row.entry.id);
                     row
                 }));
                 match entries.get(MAX_BATCH - 1) {
-                    Some(_) if listed.rows.len() > MAX_HISTORY => return Ok(listed.too_long()),
+                    Some(_) if listed.rows.len() > MAX_HISTORY => return Ok((listed.too_long(), false)),
                     Some(last) => after.clone_from(&last.name),
                     None => break,
                 }
@@ -273,6 +379,6 @@ impl Tree<'_> {
         listed.rows.extend(node.null.and_then(|entry| row(&key, &entry, Some(NULL_ID))));
         // What was written past the gateway has no stored ETag, and only the gateway knows the one that it makes up.
         listed.exact = listed.rows.iter().all(|row| row.entry.is_marker() || !row.entry.etag.is_empty());
-        Ok(listed)
+        Ok((listed, pure))
     }
 }
