@@ -126,7 +126,8 @@ def test_entries_that_seaweedfs_made_of_odd_paths_do_not_stop_the_bucket(route, 
         r = route(source, minio, filer=filer)
         moves.append((r, r.move("Copy")))
     for r, move in moves:
-        move.wait_blocker(key="x")
+        for key in ["x", ".", *([] if r.accepted else ["/"])]:
+            move.wait_blocker(key=key)
         r.target.wait_shapes({"a/b": "v1", "lead": "v1", "plain": "v1"})
 
 

@@ -376,12 +376,16 @@ pub async fn a_bundle_keeps_all_that_single_writes_keep(subject: &Subject) {
             ("cache-control", "max-age=60, public"),
             ("expires", "Wed, 21 Oct 2099 07:28:00 GMT"),
         ]),
-        metadata: map(&[("raw", "héllo  日本 <&>"), ("under_score.dot", "a,b=c"), ("path", "../other")]),
+        metadata: map(&[
+            ("raw", &as_bytes("héllo \t日本\u{a0}<&>")),
+            ("under_score.dot", "a,b=c"),
+            ("path", "../other"),
+        ]),
         tags: map(&[("a b", "c+d=e/f"), ("empty", "")]),
         ..Attributes::default()
     };
     let long = format!("{}end", format!("{}/", "é".repeat(50)).repeat(10));
-    let keys = ["plain", "a b+c%20=?#", " padded ", "back\\slash", "日本/語", "a..b/..c", &long];
+    let keys = ["plain", " ", "a b+c%20=?#", " padded ", "back\\slash", "日本/語", "a..b/..c", &long];
     let sizes = [0, 1, 511, 512, 513, 4096, MAX_BUNDLED_BYTES as usize];
     let versions: Vec<_> = (keys.into_iter().zip(sizes).enumerate())
         .map(|(at, (key, size))| {

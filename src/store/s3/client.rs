@@ -40,6 +40,15 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Shorter than any store's own idle limit, so that a write is not sent down a connection that is being closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(8);
 
+/// Goes through a URL unchanged.
+const KEY_PADDING: &str = "~sluice.padding~";
+
+/// The SDK refuses a key that is all white space. So it gets that padded, and `AddExtras` takes one padding off again.
+pub fn sdk_key(key: &str) -> String {
+    let padded = !key.is_empty() && (key.trim().is_empty() || key.ends_with(KEY_PADDING));
+    if padded { format!("{key}{KEY_PADDING}") } else { key.to_owned() }
+}
+
 tokio::task_local! {
     /// The SDK runs an operation inside its caller's future, so this reaches the hooks below.
     pub static EXCHANGE: Arc<Exchange>;
@@ -170,6 +179,10 @@ impl Intercept for AddExtras {
         }
         for (name, value) in &extras.headers {
             request.headers_mut().try_insert(name.clone(), value.clone())?;
+        }
+        let (path, query) = request.uri().split_at(request.uri().find('?').unwrap_or(request.uri().len()));
+        if let Some(path) = path.strip_suffix(KEY_PADDING) {
+            request.set_uri(format!("{path}{query}"))?;
         }
         if let Some(query) = extras.query.strip_prefix('&') {
             let joint = if request.uri().contains('?') { '&' } else { '?' };

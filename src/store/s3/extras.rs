@@ -3,6 +3,7 @@
 use http::Method;
 
 use super::S3;
+use super::client::sdk_key;
 use super::exchange::Call;
 use super::xml::Element;
 use crate::api::Flavor;
@@ -33,7 +34,7 @@ impl S3 {
         if self.flavor == Flavor::MinIO {
             return Ok(Extras { checksum, acl: false });
         }
-        let request = self.sdk.get_object_acl().bucket(&bucket.name).key(key);
+        let request = self.sdk.get_object_acl().bucket(&bucket.name).key(sdk_key(key));
         let request = request.set_version_id(self.version_id(bucket, &version.id)?);
         let acl = match self.send(Call::read("GetObjectAcl"), request.send()).await {
             Ok(reply) => reply.xml("AccessControlPolicy").is_ok_and(|policy| grants_to_others(&policy)),

@@ -169,7 +169,19 @@ impl S3 {
     /// One key as listings show it.
     pub(super) async fn listed_history(&self, bucket: &Bucket, key: &str) -> Result<History> {
         if flavor::is_aliased(self.flavor, key) {
-            return Ok(History::empty(key, flavor::versioning(self.flavor, bucket, key)));
+            let mut listed = None;
+            // SeaweedFS keeps and lists these, though no request reaches them for certain.
+            if self.flavor == Flavor::SeaweedFS
+                && matches!(key.trim_end_matches('/').rsplit('/').next(), Some("" | "." | ".."))
+            {
+                let range = KeyRange { prefix: String::new(), after: just_before(key), through: Some(key.to_owned()) };
+                listed = Box::pin(self.page(bucket, &range, FIRST_LOOK))
+                    .await?
+                    .histories
+                    .pop()
+                    .filter(|last| last.key == key);
+            }
+            return Ok(listed.unwrap_or_else(|| History::empty(key, flavor::versioning(self.flavor, bucket, key))));
         }
         if self.flavor == Flavor::SeaweedFS {
             return self.seaweedfs_history(bucket, key).await;

@@ -2,6 +2,7 @@
 
 use super::S3;
 use super::attributes::retention;
+use super::client::sdk_key;
 use super::failure::optional;
 use super::xml::Element;
 use crate::history::Attributes;
@@ -20,7 +21,8 @@ impl S3 {
         }
         let (key, id) = (self.exact(key)?, self.version_id(bucket, id)?);
         if attributes.retention.is_none() {
-            let request = self.sdk.get_object_retention().bucket(&bucket.name).key(key).set_version_id(id.clone());
+            let request =
+                self.sdk.get_object_retention().bucket(&bucket.name).key(sdk_key(key)).set_version_id(id.clone());
             if let Some(reply) = optional(self.send(self.local_read("GetObjectRetention"), request.send()).await)? {
                 let lock = Element::parse(&reply.body).ok_or_else(|| reply.garbled())?;
                 let set = lock.get("Mode").zip(lock.get("RetainUntilDate"));
@@ -28,7 +30,7 @@ impl S3 {
             }
         }
         if !attributes.legal_hold {
-            let request = self.sdk.get_object_legal_hold().bucket(&bucket.name).key(key).set_version_id(id);
+            let request = self.sdk.get_object_legal_hold().bucket(&bucket.name).key(sdk_key(key)).set_version_id(id);
             if let Some(reply) = optional(self.send(self.local_read("GetObjectLegalHold"), request.send()).await)? {
                 let hold = Element::parse(&reply.body).ok_or_else(|| reply.garbled())?;
                 attributes.legal_hold = hold.get("Status") == Some("ON");

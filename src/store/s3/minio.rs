@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::S3;
 use super::attributes::{from_headers, tags_from_query};
+use super::client::sdk_key;
 use super::exchange::{Call, Reply};
 use super::failure::rejected;
 use super::listing::{Keys, Listed, ending_at_last};
@@ -242,7 +243,7 @@ impl S3 {
                 id.to_owned()
             }
         };
-        self.send(call, self.sdk.delete_object().bucket(&bucket.name).key(key).version_id(&id).send()).await?;
+        self.send(call, self.sdk.delete_object().bucket(&bucket.name).key(sdk_key(key)).version_id(&id).send()).await?;
         Ok(written(&id))
     }
 

@@ -347,6 +347,15 @@ async fn a_put_carries_no_invented_type_or_checksum_and_keeps_its_key() {
 }
 
 #[tokio::test]
+async fn a_blank_key_and_one_that_looks_padded_reach_the_store_as_they_are() {
+    let (mock, store) = Mock::store(Flavor::Aws, &[reply(204, "", "")]).await;
+    for (key, path) in [("\u{3000}", "%E3%80%80"), (" ~sluice.padding~", "%20~sluice.padding~")] {
+        assert_eq!(store.remove(&bucket(), &[removal(key)], Replica::Follows).await, [Ok(())]);
+        assert!(mock.requests().last().unwrap().starts_with(&format!("DELETE /bucket/{path}?")));
+    }
+}
+
+#[tokio::test]
 async fn a_proxys_404_is_not_taken_for_a_missing_version() {
     let bare = Answer::Raw("HTTP/1.1 404 X\r\ncontent-length: 0\r\nconnection: close\r\n\r\n".to_owned());
     let (_mock, store) = Mock::store(Flavor::Aws, &[bare]).await;

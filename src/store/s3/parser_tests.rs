@@ -90,6 +90,7 @@ fn aws_chunked_is_not_part_of_an_objects_encoding() {
 }
 
 #[test]
-fn metadata_that_is_not_utf8_is_refused_and_not_dropped() {
-    assert!(from_headers([("x-amz-meta-name", &b"caf\xe9"[..])].into_iter()).is_err());
+fn metadata_that_is_not_utf8_is_kept_byte_for_byte() {
+    let attributes = from_headers([("x-amz-meta-name", &b"caf\xe9"[..])].into_iter()).unwrap();
+    assert_eq!(to_headers(&attributes).unwrap()[0].1.as_bytes(), b"caf\xe9");
 }

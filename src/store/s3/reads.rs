@@ -8,6 +8,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use http::Method;
 
 use super::attributes::{from_headers, read_tag_set, unquote};
+use super::client::sdk_key;
 use super::exchange::{Call, Reply};
 use super::failure::{CUSTOMER_KEY, bad_response, optional, rejected};
 use super::rows::storage_class;
@@ -156,7 +157,7 @@ impl S3 {
     }
 
     pub(super) async fn read_tags(&self, bucket: &Bucket, key: &str, id: &str) -> Result<Tags> {
-        let request = self.sdk.get_object_tagging().bucket(&bucket.name).key(self.exact(key)?);
+        let request = self.sdk.get_object_tagging().bucket(&bucket.name).key(sdk_key(self.exact(key)?));
         let request = request.set_version_id(self.version_id(bucket, id)?);
         read_tag_set(&self.send(self.local_read("GetObjectTagging"), request.send()).await?)
     }
@@ -193,7 +194,7 @@ impl S3 {
     async fn described_parts(&self, bucket: &Bucket, key: &str, id: &str, count: usize) -> Result<Vec<u64>> {
         let (mut sizes, mut marker) = (Vec::new(), None);
         while sizes.len() < count {
-            let request = (self.sdk.get_object_attributes().bucket(&bucket.name).key(self.exact(key)?))
+            let request = (self.sdk.get_object_attributes().bucket(&bucket.name).key(sdk_key(self.exact(key)?)))
                 .set_version_id(self.version_id(bucket, id)?)
                 .object_attributes(ObjectAttributes::ObjectParts)
                 .set_part_number_marker(marker.take());

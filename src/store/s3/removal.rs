@@ -8,6 +8,7 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 
 use super::attributes::from_headers;
+use super::client::sdk_key;
 use super::exchange::Call;
 use super::failure::{Refusal, rejected};
 use super::{S3, minio};
@@ -192,7 +193,7 @@ impl S3 {
         if deletion.spare_replica {
             call = call.header(minio::NOT_REPLICATED, "true");
         }
-        let request = self.sdk.delete_object().bucket(&bucket.name).key(deletion.key);
+        let request = self.sdk.delete_object().bucket(&bucket.name).key(sdk_key(deletion.key));
         let request = request.set_version_id(deletion.id.clone()).set_if_match(deletion.if_match.clone());
         let reply = self.send(call, request.send()).await?;
         if reply.body.is_empty() { Ok(()) } else { Err(reply.garbled()) }

@@ -72,7 +72,7 @@ pub fn parse(flavor: Flavor, answer: &Element) -> Result<Rows> {
             }
             _ => continue,
         };
-        // SeaweedFS lists what was put as `/` with no key, and has no name for it.
+        // SeaweedFS lists what was put as `/` with no key. Only its filer can show that in its place.
         if flavor == Flavor::SeaweedFS && element.child("Key").is_some_and(|key| key.text.is_empty()) {
             continue;
         }

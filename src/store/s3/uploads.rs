@@ -8,6 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 
 use super::S3;
+use super::client::sdk_key;
 use super::exchange::Call;
 use super::failure::{optional, rejected};
 use super::rows::{read_key, stuck};
@@ -96,7 +97,8 @@ impl S3 {
         if let Some(second) = self.via_filer(bucket, |tree| tree.upload_time(&upload.id)).await?.flatten() {
             return Ok(Some(Upload { initiated: Timestamp::from_second(second.saturating_add(1)).ok(), ..upload }));
         }
-        let request = self.sdk.list_parts().bucket(&bucket.name).key(&upload.key).upload_id(&upload.id).max_parts(1);
+        let request =
+            self.sdk.list_parts().bucket(&bucket.name).key(sdk_key(&upload.key)).upload_id(&upload.id).max_parts(1);
         let Some(reply) = optional(self.send(Call::read("ListParts"), request.send()).await)? else { return Ok(None) };
         let time = match reply.xml("ListPartsResult")?.child("Part") {
             Some(part) => Some(part.time("LastModified")?),
@@ -111,7 +113,7 @@ impl S3 {
         if upload.id.is_empty() {
             return Err(rejected("an upload id cannot be empty: the request would delete the object"));
         }
-        let request = self.sdk.abort_multipart_upload().bucket(&bucket.name).key(self.exact(&upload.key)?);
+        let request = self.sdk.abort_multipart_upload().bucket(&bucket.name).key(sdk_key(self.exact(&upload.key)?));
         match self.send(Call::write("AbortMultipartUpload"), request.upload_id(&upload.id).send()).await {
             Err(error) if error.kind != ErrorKind::NotFound => Err(error),
             _ => Ok(()),

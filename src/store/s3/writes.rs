@@ -12,6 +12,7 @@ use jiff::{SignedDuration, Timestamp};
 use md5::{Digest, Md5};
 
 use super::attributes::{self, ENCRYPTION, KMS_KEY, LEGAL_HOLD, LOCK_MODE, LOCK_UNTIL, mode_name, round_up, unquote};
+use super::client::sdk_key;
 use super::exchange::{Call, Reply};
 use super::failure::{CUSTOMER_KEY, rejected};
 use super::{S3, minio};
@@ -129,7 +130,8 @@ impl S3 {
         let (content, size, progress) = self.outgoing(body.content).await?;
         let mut call = self.describe(call, bucket, write).await?;
         call.progress = Some(progress);
-        let request = self.sdk.put_object().bucket(&bucket.name).key(key).content_length(size as i64).body(content);
+        let request =
+            self.sdk.put_object().bucket(&bucket.name).key(sdk_key(key)).content_length(size as i64).body(content);
         match self.send_data(bucket, write.attributes.encryption.as_ref(), self.ask(call, request.send())).await {
             // Only a condition on the key's ETag can miss a key.
             Err(error) if error.kind == ErrorKind::NotFound && !matches!(write.expect, Expect::Etag(_)) => {
@@ -168,12 +170,12 @@ impl S3 {
         if self.flavor == Flavor::MinIO {
             return self.minio_marker(bucket, key, identity).await;
         }
-        let request = self.sdk.delete_object().bucket(&bucket.name).key(key);
+        let request = self.sdk.delete_object().bucket(&bucket.name).key(sdk_key(key));
         written(&self.send(Call::write("DeleteObject"), request.send()).await?, Some(""))
     }
 
     pub(super) async fn begin_upload(&self, bucket: &Bucket, write: &Write) -> Result<Upload> {
-        let request = self.sdk.create_multipart_upload().bucket(&bucket.name).key(self.exact(&write.key)?);
+        let request = self.sdk.create_multipart_upload().bucket(&bucket.name).key(sdk_key(self.exact(&write.key)?));
         let call = self.describe(Call::write("CreateMultipartUpload"), bucket, write).await?;
         let reply = self.send(call, request.send()).await?;
         let id = reply.xml("InitiateMultipartUploadResult")?.get("UploadId").ok_or_else(|| reply.garbled())?.to_owned();
@@ -190,7 +192,7 @@ impl S3 {
         let mut call = with_digest(Call::write("UploadPart").lasting(), &body);
         let (content, size, progress) = self.outgoing(body.content).await?;
         call.progress = Some(progress);
-        let request = self.sdk.upload_part().bucket(&bucket.name).key(&upload.key).upload_id(&upload.id);
+        let request = self.sdk.upload_part().bucket(&bucket.name).key(sdk_key(&upload.key)).upload_id(&upload.id);
         let request = request.part_number(number).content_length(size as i64).body(content);
         let reply = self.send_data(bucket, None, self.ask(call, request.send())).await?;
         written(&reply, reply.header("etag"))
@@ -215,7 +217,7 @@ impl S3 {
             .iter()
             .map(|part| CompletedPart::builder().part_number(part.number).e_tag(format!("\"{}\"", part.etag)).build());
         let request =
-            (self.sdk.complete_multipart_upload().bucket(&bucket.name).key(&upload.key).upload_id(&upload.id))
+            (self.sdk.complete_multipart_upload().bucket(&bucket.name).key(sdk_key(&upload.key)).upload_id(&upload.id))
                 .multipart_upload(CompletedMultipartUpload::builder().set_parts(Some(listed.collect())).build());
         let reply = self.send(call, request.send()).await?;
         written(&reply, reply.xml("CompleteMultipartUploadResult")?.get("ETag"))
@@ -224,10 +226,10 @@ impl S3 {
     pub(super) async fn write_tags(&self, bucket: &Bucket, key: &str, id: &str, tags: &Tags) -> Result<()> {
         let (key, id) = (self.exact(key)?, self.version_id(bucket, id)?);
         let sending = if tags.is_empty() {
-            let request = self.sdk.delete_object_tagging().bucket(&bucket.name).key(key).set_version_id(id);
+            let request = self.sdk.delete_object_tagging().bucket(&bucket.name).key(sdk_key(key)).set_version_id(id);
             self.send(Call::write("DeleteObjectTagging"), request.send())
         } else {
-            let request = self.sdk.put_object_tagging().bucket(&bucket.name).key(key).set_version_id(id);
+            let request = self.sdk.put_object_tagging().bucket(&bucket.name).key(sdk_key(key)).set_version_id(id);
             self.send(Call::write("PutObjectTagging"), request.tagging(attributes::tagging(tags)?).send())
         };
         sending.await.map(drop)
@@ -243,7 +245,8 @@ impl S3 {
         let until = DateTime::from_millis(round_up(self.flavor, retention.until).as_millisecond());
         let lock =
             ObjectLockRetention::builder().mode(mode_name(retention.mode).into()).retain_until_date(until).build();
-        let request = self.sdk.put_object_retention().bucket(&bucket.name).key(self.exact(key)?).retention(lock);
+        let request =
+            self.sdk.put_object_retention().bucket(&bucket.name).key(sdk_key(self.exact(key)?)).retention(lock);
         let request = request.set_version_id(self.version_id(bucket, id)?);
         match self.send(Call::write("PutObjectRetention"), request.send()).await {
             Err(error) => Err(self.blame_lock(bucket, key, id, error).await),
@@ -253,7 +256,7 @@ impl S3 {
 
     pub(super) async fn write_legal_hold(&self, bucket: &Bucket, key: &str, id: &str, on: bool) -> Result<()> {
         let status = if on { ObjectLockLegalHoldStatus::On } else { ObjectLockLegalHoldStatus::Off };
-        let request = (self.sdk.put_object_legal_hold().bucket(&bucket.name).key(self.exact(key)?))
+        let request = (self.sdk.put_object_legal_hold().bucket(&bucket.name).key(sdk_key(self.exact(key)?)))
             .set_version_id(self.version_id(bucket, id)?)
             .legal_hold(ObjectLockLegalHold::builder().status(status).build());
         self.send(Call::write("PutObjectLegalHold"), request.send()).await.map(drop)

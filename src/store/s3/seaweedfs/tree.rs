@@ -154,6 +154,7 @@ impl S3 {
 
 impl Tree<'_> {
     async fn entries(&self, folder: &str, prefix: &str, after: &str, limit: usize) -> Result<Vec<wire::Entry>> {
+        let folder = folder.trim_start_matches('/');
         let directory = format!("{}/{}/{folder}", self.filer.buckets_directory().await?, self.bucket.name);
         let _slot = self.store.admit().await?;
         self.filer.entries(&directory, prefix, after, limit).await
@@ -206,6 +207,20 @@ impl Tree<'_> {
     }
 
     pub async fn keys(self, prefix: &str, after: Option<&str>, limit: usize) -> Result<Keys> {
+        let (mut keys, next) = self.named_keys(prefix, after, limit).await?;
+        // The versions of the key `/` lie in a directory that is named for no key.
+        let covered = prefix.is_empty() && after < Some("/") && next.as_deref().is_none_or(|next| next >= "/");
+        if covered && self.bucket.versioning != Versioning::Unversioned {
+            let versions = self.lookup(VERSIONS_SUFFIX).await?.filter(|entry| entry.is_directory);
+            let (root, _) = self.expand("/".to_owned(), Node { null: None, versions }).await?;
+            if !root.rows.is_empty() {
+                keys.insert(keys.partition_point(|listed| listed.key < root.key), root);
+            }
+        }
+        Ok((keys, next))
+    }
+
+    async fn named_keys(&self, prefix: &str, after: Option<&str>, limit: usize) -> Result<Keys> {
         let ((folder, stem), mut after) = (split(prefix), after.unwrap_or_default().to_owned());
         // Emptied keys leave their directories behind, so a round can find nothing and still have to go on.
         loop {
