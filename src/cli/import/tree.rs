@@ -30,7 +30,7 @@ pub struct Node {
 pub fn parse(text: &str) -> anyhow::Result<Vec<Node>> {
     let nodes = match text.trim_start().chars().next() {
         Some('<') => vec![xml(text)?],
-        Some('{' | '[') => serde_json::from_str::<Nodes>(text).context("cannot read it as JSON")?.0,
+        Some('{' | '[' | '/') => serde_json::from_str::<Nodes>(text).context("cannot read it as JSON")?.0,
         _ => super::yaml::parse(text)?,
     };
     ensure!(
