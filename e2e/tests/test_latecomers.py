@@ -1,7 +1,7 @@
 """What turns up on a move's source when nobody is looking any more: a new bucket, or a forgotten writer."""
 
 from harness.bucket import Bucket
-from harness.moving import CLAIM_TAG, set_bucket_tags, writes
+from harness.moving import CLAIM_TAG, bucket_tags, set_bucket_tags, writes
 from harness.process import wait_until
 from harness.stores import MinIO
 
@@ -47,7 +47,8 @@ def test_a_write_after_complete_shows_until_the_source_is_switched_off_or_taken_
 ):
     bucket, proxy, cli = minio.bucket(versioned=True), start_proxy(minio), cli.within(ns)
     bucket.put("a")
-    move = ns.move(ns.pool(proxy), ns.pool(minio2), [bucket], stage="Drain", catchUpInterval="1s")
+    pools = ns.pool(proxy), ns.pool(minio2)
+    move = ns.move(*pools, [bucket], stage="Drain", catchUpInterval="1s")
     move.wait_phase("Complete")
     since = len(proxy.requests)
 
@@ -66,6 +67,11 @@ def test_a_write_after_complete_shows_until_the_source_is_switched_off_or_taken_
     shows(0)
     off.release()
     shows(2)
+    tags = bucket_tags(bucket)
     set_bucket_tags(bucket, {CLAIM_TAG: "back:target:copying"})
     shows(0)
     assert (bucket.shapes(), writes(proxy, since)) == ({"forgotten": "v1,M"}, [])
+
+    set_bucket_tags(bucket, tags)
+    move.delete()
+    ns.move(*pools, [bucket], stage="Drain").wait_blocker(key="forgotten")

@@ -18,7 +18,7 @@ use super::plan::When;
 use super::pool::{PoolArgs, patiently};
 use crate::api::blocker::{LifecycleBlocker, Phase};
 use crate::api::policy::LifecyclePolicy;
-use crate::executor::{Judge, Ranking, is_unconditional};
+use crate::executor::{Judge, Marks, Ranking, is_unconditional};
 use crate::history::{Entry, History, Upload};
 use crate::lifecycle::{Action, ActionKind, Op, Policy, RuleAction, UploadVerdict, Verdict, Why};
 use crate::store::{Bucket, Store};
@@ -110,6 +110,8 @@ struct Reading<'a> {
     store: &'a dyn Store,
     bucket: &'a Bucket,
     at: Timestamp,
+    /// When a move into the bucket was cut over. Older versions keep the ages that they came with.
+    cutover: Option<Timestamp>,
     history: History,
     uploads: Vec<Upload>,
 }
@@ -118,6 +120,7 @@ impl Reading<'_> {
     /// One line for each entry and upload, and what keeps the policy from deleting them.
     async fn judge(&self, resource: &LifecyclePolicy, policy: &Policy) -> anyhow::Result<(Vec<Line>, Vec<String>)> {
         let Self { store, bucket, at, .. } = *self;
+        let policy = &policy.clone().with_cutover(self.cutover);
         let relevant = policy.only(|action| self.history.key.starts_with(&action.filter.prefix));
         let ranking = patiently(async || Ranking::default().fresh(&relevant, store, bucket).await).await?;
         let mut judge = Judge::new(store, bucket, at, ranking.as_deref());
@@ -177,7 +180,8 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     } else {
         Vec::new()
     };
-    let reading = Reading { store, bucket: &bucket, at, history, uploads };
+    let cutover = patiently(async || Marks::read(store, &bucket.name).await).await?.cutover;
+    let reading = Reading { store, bucket: &bucket, at, cutover, history, uploads };
     let (mut entries, own_notes) = reading.judge(&resource, &policy).await?;
     ensure!(!entries.is_empty(), "bucket {} has nothing under the key {:?}", bucket.name, args.key);
 
