@@ -41,8 +41,8 @@ def test_keys_that_minio_would_not_list_stay_on_the_source_until_that_is_accepte
     assert "Drain is stopped by UnlistableOnTarget" in move.condition()["message"]
     assert '2 versions (4 B), such as "data/part-1", "data/part-2"' in finding(move, "UnlistableOnTarget")["message"]
     move.patch(stage="Drain")
-    move.wait(lambda status: status["phase"] in ("Blocked", "Retained"), "the drain to stop")
-    assert "UnlistableOnTarget" in move.condition()["message"]
+    move.wait_phase("Blocked")
+    assert "UnlistableOnTarget" in move.wait_blocker().status["message"]
     assert {"data/part-1", "data/part-2"} <= set(source.keys()) <= {"data", "data/part-1", "data/part-2"}
     move.patch(acceptFindings=accepting("UnlistableKeys UnlistableOnTarget"))
     move.wait_phase("Complete")
@@ -138,7 +138,7 @@ def test_a_target_with_no_kms_is_named_by_plan_and_gets_one_blocker(request, rou
     source = kms_minio.bucket(versioned=True)
     source.fill(["a", "b", "c"], ServerSideEncryption="aws:kms", SSEKMSKeyId="test")
     r = route(source, request.getfixturevalue(to))
-    move = r.reach("Plan", retryBudget={"attempts": 2})
+    move = r.reach("Plan", retryBudget={"attempts": 1})
     assert counts(move) == {"EncryptionNotSupported": 3}
     assert "EncryptionNotSupported" in move.condition()["message"]
     move.patch(stage="Copy")

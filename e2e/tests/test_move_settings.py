@@ -77,7 +77,10 @@ def test_minios_canned_policies_give_the_same_access_on_seaweedfs_and_back(route
         assert access["GET /site/index.html"] == 200
         r = route(source, seaweedfs)
         move = r.reach("Cutover", bucketConfig=["Policy"])
-        assert anonymous_access(r.target) == access, (canned, prefix)
+        assert ("AnonymousWrites" in findings(move.status)) == (canned == "public")
+        # This gateway has no identity named anonymous.
+        refused = {"PUT /site/new": 403, "DELETE /site/new": 403}
+        assert anonymous_access(r.target) == access | refused, (canned, prefix)
         assert not findings(move.status) & {"BucketConfigNotCopied", "BucketProtectionNotCopied"}
 
     carried = seaweedfs.s3.get_bucket_policy(Bucket=r.target.name)["Policy"]

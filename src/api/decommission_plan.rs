@@ -46,6 +46,7 @@ pub enum FindingName {
     ChecksumsNotCopied,
     StorageClassNotCopied,
     ObjectAclsNotCopied,
+    AnonymousWrites,
     ContentTypeReset,
     TargetDiffers,
     TargetOnlyKeys,

@@ -73,7 +73,7 @@ impl Task {
             };
             status.findings.retain(|finding| {
                 (claimed && (lasts(finding.name) || may_hide(finding)))
-                    || finding.name == FindingName::BucketProtectionNotCopied
+                    || matches!(finding.name, FindingName::BucketProtectionNotCopied | FindingName::AnonymousWrites)
             });
             // After a whole pass, the walk knows the keys better than the count does.
             let walked = !planning && status.last_pass.is_some();

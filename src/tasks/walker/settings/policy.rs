@@ -33,6 +33,22 @@ pub fn translate(document: &str, from: (Flavor, &str), to: (Flavor, &str)) -> Tr
     Translation { document: policy.to_string(), caveat }
 }
 
+/// Whether it allows everyone more than to get and to list.
+pub fn lets_anyone_write(document: &str) -> bool {
+    let mut policy = serde_json::from_str(document).unwrap_or_default();
+    let reads =
+        |action: &Value| action.as_str().is_some_and(|name| name.starts_with("s3:Get") || name.starts_with("s3:List"));
+    statements(&mut policy).any(|statement| {
+        statement.get("Effect") == Some(&json!("Allow"))
+            && statement.get("Principal").is_some_and(is_everyone)
+            && statement.get_mut("Action").is_some_and(|actions| !items(actions).iter().all(reads))
+    })
+}
+
+fn is_everyone(principal: &Value) -> bool {
+    [json!("*"), json!({"AWS": "*"}), json!({"AWS": ["*"]})].contains(principal)
+}
+
 /// Whether two policies say the same, in whatever form and order a store gives them back.
 pub fn same(one: &str, other: &str) -> bool {
     let read = |document| {
@@ -91,9 +107,8 @@ fn to_seaweedfs_form(statement: &mut Map<String, Value>, is_its_own: bool) -> Op
     if statement.contains_key("NotAction") {
         return Some("SeaweedFS has no NotAction");
     }
-    let everyone = [json!("*"), json!({"AWS": "*"}), json!({"AWS": ["*"]})];
     match statement.get_mut("Principal") {
-        Some(principal) if everyone.contains(principal) => *principal = json!("*"),
+        Some(principal) if is_everyone(principal) => *principal = json!("*"),
         Some(Value::Object(kinds)) if is_its_own => {
             let names = kinds.remove("AWS").unwrap_or_default();
             statement.insert("Principal".into(), names);

@@ -5,6 +5,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::policy::{self, Translation};
+use crate::api::Flavor;
 use crate::api::decommission::{BucketSetting, FindingName, Stage};
 use crate::store::{self, Bucket, BucketConfig, ErrorKind, StoreError};
 use crate::tasks::walker::Task;
@@ -191,9 +192,17 @@ impl Task {
 
     async fn bucket_policy(&self, source: &Bucket, target: Option<&Bucket>, tried: bool) -> store::Result<Standing> {
         let Some(policy) = self.job.source.bucket_config(&source.name, BucketConfig::Policy).await? else {
+            self.forget(FindingName::AnonymousWrites);
             return Ok(Standing::Settled);
         };
         let Translation { document, caveat } = self.policy_for_target(&policy);
+        let flavors = [&self.job.source, &self.job.target].map(|store| store.capabilities().flavor);
+        if flavors[1] == Flavor::SeaweedFS && flavors[0] != flavors[1] && policy::lets_anyone_write(&document) {
+            let message = "The bucket policy lets anyone write. SeaweedFS grants that only if its gateway has an identity named anonymous.";
+            self.note(FindingName::AnonymousWrites, message.into());
+        } else {
+            self.forget(FindingName::AnonymousWrites);
+        }
         let present = match target {
             Some(target) => self.job.target.bucket_config(&target.name, BucketConfig::Policy).await?,
             None => None,
