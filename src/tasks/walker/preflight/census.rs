@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Survey;
+use super::findings::is_terse;
 use crate::api::Flavor;
 use crate::api::decommission::{FindingName, PlanCounts, Stage};
 use crate::history::{Attributes, Doubt, Encryption, Entry, History, Versioning};
@@ -12,7 +13,8 @@ use crate::migration::loss;
 use crate::store::{self, Bucket, Expect, Write, in_reserved_folder};
 use crate::tasks::walker::{Job, concurrently};
 
-/// How many versions are asked for what no listing shows: at stage Plan, and on the way to a later stage.
+/// How many versions are asked for what no listing shows: at stage Plan, and on the way to a later stage
+/// or where hundreds of buckets may each hold a sample.
 const THOROUGH_SAMPLE: usize = 1000;
 const QUICK_SAMPLE: usize = 64;
 /// After this many failed requests, the rest of a sample is left unread. Copy reports what is wrong.
@@ -35,7 +37,7 @@ impl Sample {
     fn offer(&mut self, key: &str, version: &Entry) {
         let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one((key, &version.id));
         if self.versions.len() < self.room || self.versions.last_key_value().is_some_and(|(last, _)| hash < *last) {
-            self.versions.insert(hash, (key.to_owned(), version.clone()));
+            self.versions.insert(hash, (key.to_owned(), Entry { attributes: None, ..version.clone() }));
             if self.versions.len() > self.room {
                 self.versions.pop_last();
             }
@@ -88,7 +90,8 @@ impl<'a> Census<'a> {
             target.versioning = Versioning::Enabled;
         }
         // Copy reads every version's attributes anyway.
-        let (unread, any) = if thorough { (THOROUGH_SAMPLE, THOROUGH_SAMPLE) } else { (0, QUICK_SAMPLE) };
+        let any = if thorough && !is_terse(job) { THOROUGH_SAMPLE } else { QUICK_SAMPLE };
+        let unread = if thorough { any } else { 0 };
         let mut census = Self {
             job,
             source,
@@ -207,7 +210,7 @@ impl<'a> Census<'a> {
             let affected = counts.affected_by(kind);
             affected.versions += 1;
             affected.bytes += version.size.cast_signed();
-            if affected.examples.len() < MAX_EXAMPLES && !super::findings::is_terse(self.job) {
+            if affected.examples.len() < MAX_EXAMPLES && !is_terse(self.job) {
                 let example = key.chars().take(MAX_EXAMPLE_CHARS).collect();
                 if !affected.examples.contains(&example) {
                     affected.examples.push(example);

@@ -33,6 +33,7 @@ impl Task {
         let has_policies = with_expiry && !self.context.fence.policies.is_empty();
         let lister = store.bare_if(!(source.object_lock || has_policies || census.is_thorough()));
         loop {
+            let _turn = self.context.halt.race(self.context.control.admit()).await?;
             let page = lister.list(source, &range).await?;
             let due = if with_expiry { self.job.expiry.due(source, &page.histories).await? } else { Vec::new() };
             let expiring: BTreeSet<_> =
@@ -62,6 +63,7 @@ impl Task {
                     Some(Pass { left: vec![KeySpan { after: range.after.clone(), through: None }], ..pass.clone() });
             });
         }
+        let _turn = self.context.halt.race(self.context.control.admit()).await?;
         census.finish(&mut counts).await;
         self.context.halt.check()?;
         let mut next = None;
