@@ -170,11 +170,16 @@ def test_copies_are_stamped_and_buckets_are_claimed_beside_their_own_tags(route,
     move_id = bucket_tags(source)[CLAIM_TAG].split(":")[0]
     for stage, state in [("Copy", "copying"), ("Cutover", "cutover"), ("Drain", "done")]:
         r.advance(move, stage)
-        assert bucket_tags(source) == {"team": "storage", CLAIM_TAG: f"{move_id}:source:{state}"}
-        assert bucket_tags(r.target) == {"team": "storage", CLAIM_TAG: f"{move_id}:target:{state}"}
+        here, there = bucket_tags(source), bucket_tags(r.target)
+        assert ("sluice.dev/verified" in here) == (stage != "Copy")
+        assert ("sluice.dev/cutover" in there) == (stage != "Copy" and across[1].flavor != "MinIO")
+        here.pop("sluice.dev/verified", None)
+        there.pop("sluice.dev/cutover", None)
+        assert here == {"team": "storage", CLAIM_TAG: f"{move_id}:source:{state}"}
+        assert there == {"team": "storage", CLAIM_TAG: f"{move_id}:target:{state}"}
     metadata = {name.lower(): text for name, text in r.target.head("a")["Metadata"].items()}
-    format_, stamped_id, _, _, source_id = metadata[STAMP].split(";")
-    assert (format_, stamped_id, source_id) == ("v1", move_id, version)
+    format_, stamped_id, _, _, source_id, size, md5, _ = metadata[STAMP].split(";")
+    assert (format_, stamped_id, source_id, size, md5) == ("v2", move_id, version, "2", hashlib.md5(b"v1").hexdigest())
 
 
 def test_a_bucket_of_several_pages_loses_no_key(route, across):

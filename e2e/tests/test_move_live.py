@@ -93,7 +93,6 @@ def test_someone_elses_keys_on_the_target_are_untouched_and_block_only_their_own
     blocker.wait(lambda status: status["resolution"] == "Pending" and status["retryCount"] == 1)
     assert source.shapes() == {"a": "v1,v2", "clash": "v1,v2"}
     r.target.delete("clash", theirs)
-    blocker.resolve("Resume")
     move.wait_phase("Complete")
     assert r.target.shapes() == {"a": "v1,v2", "ab": "theirs", "clash": "v1,v2"}
 
@@ -135,37 +134,38 @@ def test_resume_never_covers_a_clients_write(route, across):
     source.put("a", "late")
     move.patch(stage="Drain")
     blocker = move.wait_blocker(reason="TargetConflict")
+    assert ("Set resolution to Resume" in blocker.status["message"]) == (r.target.store.flavor == "MinIO")
     blocker.resolve("Resume")
     if r.target.store.flavor == "MinIO":
         move.wait_phase("Complete")
         assert r.target.shape("a") == "v1,late,client"
     else:
-        blocker.wait(lambda status: "covering a later write" in status["message"])
+        blocker.wait(lambda status: status["retryCount"] == 1 and "Resume changes nothing" in status["message"])
         assert (source.shape("a"), r.target.shape("a")) == ("v1,late", "v1,client")
     assert r.target.get("a") == b"client"
 
 
-def test_a_version_whose_copy_was_deleted_stays_and_quarantine_ends_in_retained(route, across, operator):
+def test_a_late_write_that_is_quarantined_ends_in_retained(route, across, operator):
     source = across[0].bucket(versioned=True)
     source.fill(["a", "b"], "v1,v2")
     r = route(source, across[1])
     move = r.reach("Cutover")
-    r.target.delete("b", r.target.history("b")[0].version_id)
+    source.put("b", "late")
     move.patch(stage="Drain")
     blocker = move.wait_blocker(reason="TargetConflict", key="b")
     blocker.resolve("Quarantine", "the owner will look")
-    assert move.wait_phase("Retained")["progress"]["retainedVersions"] == 2
+    assert move.wait_phase("Retained")["progress"]["retainedVersions"] == 3
     assert [move.condition(name)["status"] for name in ("Ready", "Copied", "Drained")] == ["True", "False", "False"]
-    assert source.shapes() == {"b": "v1,v2"}
+    assert source.shapes() == {"b": "v1,v2,late"}
     assert [line["reason"] for line in operator.audit(audit="Quarantine", key="b")] == ["the owner will look"]
 
 
-def test_accept_lets_go_of_what_cutover_recorded_and_of_nothing_else(route, across):
+def test_drain_lets_go_of_what_cutover_recorded_and_of_nothing_else(route, across):
     source = across[0].bucket()
     source.fill(["deleted", "replaced", "kept"])
     r = route(source, across[1], proxied=True)
     report, location = r.report()
-    move = r.reach("Cutover", onTargetChange="Accept", report=location)
+    move = r.reach("Cutover", report=location)
     r.target.delete("deleted")
     r.target.put("replaced", "client")
     source.put("late")
@@ -183,15 +183,15 @@ def test_resume_copies_the_late_write_and_not_what_a_client_purged(route, minio,
     purged = source.write("a", "v1,v2")[0]
     r = route(source, minio2)
     report, location = r.report()
-    move = r.reach("Cutover", onTargetChange="Accept", report=location)
+    move = r.reach("Cutover", report=location)
     r.target.delete("a", purged)
     late = source.put("a", "late")
     move.patch(stage="Drain")
     move.wait_blocker(reason="TargetConflict").resolve("Resume")
     move.wait_phase("Complete")
     assert r.target.shapes() == {"a": "v2,late"}
-    assert move.status["progress"]["acceptedVersions"] == 1 and "but for 1 whose" in move.condition()["message"]
-    assert "Accept let 1 version go with no copy" in cli.within(r.ns)("verify", move.name).stdout
+    assert move.status["progress"]["acceptedVersions"] == 1 and "but for 1 that" in move.condition()["message"]
+    assert "1 version went with no copy" in cli.within(r.ns)("verify", move.name).stdout
     assert [line["outcome"] for line in records(report) if line["versionId"] == late] == ["copied"]
 
 
@@ -262,7 +262,7 @@ def test_a_client_that_works_all_through_the_move_loses_nothing(route, across, v
     for _ in range(60):
         client.act(source)
     r = route(source, across[1])
-    move = r.move("Copy", catchUpInterval="1s", onTargetChange="Accept", report=r.report()[1])
+    move = r.move("Copy", catchUpInterval="1s")
 
     def three_passes():
         seen = set()

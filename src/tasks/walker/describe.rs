@@ -5,7 +5,6 @@ use jiff::{SignedDuration, Timestamp};
 use super::Move;
 use super::causes::Cause;
 use super::trouble::Trouble;
-use crate::api::Flavor;
 use crate::api::blocker::Reason;
 use crate::api::decommission::FindingName;
 use crate::history::{Attributes, Encryption, Entry, Retention};
@@ -17,8 +16,6 @@ use crate::store::{Expect, Write};
 
 /// Retention that ends this soon could be in the past on arrival, and stores refuse that.
 const NEARLY_OVER: SignedDuration = SignedDuration::from_secs(2);
-/// AWS classes that serve reads at once. Any other class, or a MinIO tier's name, means nothing on the target.
-const PORTABLE_CLASSES: [&str; 4] = ["STANDARD_IA", "ONEZONE_IA", "INTELLIGENT_TIERING", "GLACIER_IR"];
 
 impl Move<'_> {
     pub(super) fn retention_to_carry(&self, attributes: &Attributes, now: Timestamp) -> Option<Retention> {
@@ -71,10 +68,7 @@ impl Move<'_> {
         if self.to().objection(&self.target, &write, entry.size).is_some() {
             write.attributes.metadata.remove(STAMP_NAME);
         }
-        write.storage_class = entry
-            .storage_class
-            .clone()
-            .filter(|class| flavors == (Flavor::Aws, Flavor::Aws) && PORTABLE_CLASSES.contains(&class.as_str()));
+        write.storage_class = entry.storage_class.clone().filter(|class| loss::keeps_class(flavors.0, flavors.1, class));
         Ok(write)
     }
 
