@@ -7,6 +7,7 @@ import pytest
 from harness.bucket import in_parallel
 from harness.moving import STAMP, writes
 from harness.namespace import rule
+from harness.proxy import Reply
 
 MIB = 1 << 20
 
@@ -149,10 +150,16 @@ def test_a_marker_that_arrives_after_cutover_hides_no_clients_write(route, minio
     source = minio.bucket(versioned=True)
     source.write("a", "v1,M")
     r = route(source, seaweedfs, proxied=True)
-    late = r.target_proxy.on("DeleteObject", "DeleteObjects", key="a", times=1).postpone()
+    held = []
+
+    def fail_and_keep(_, forward):
+        held.append(forward)
+        return Reply(500, [], b"<Error><Code>InternalError</Code></Error>")
+
+    r.target_proxy.on("DeleteObject", "DeleteObjects", key="a", times=1).handle(fail_and_keep)
     move = r.reach("Cutover")
     # The same bytes, so that no condition on the marker can tell.
     r.target.put("a", "v1")
-    late.deliver()
+    held[0]()
     finish(move)
     assert r.target.shape("a") == "v1,M,v1"
