@@ -276,9 +276,12 @@ pub struct SourceCheck {
     /// Digests of the entries that are in the record or on the source and not in both, and of those whose copies were damaged.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub exceptions: Vec<String>,
-    /// The most entries that the source can still hold that are no newer than the record.
+    /// How many entries that are no newer than the record the source should still hold, those in `removing` apart.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub entries: Option<i64>,
+    /// Digests of the entries whose removal was sent and not confirmed, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removing: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

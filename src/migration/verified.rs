@@ -20,7 +20,7 @@ const CELL_BYTES: usize = 6;
 const CHECK_BITS: u32 = 12;
 
 /// Stands for one source entry in a sketch.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Item(u64);
 
 impl Item {

@@ -114,8 +114,14 @@ impl Move<'_> {
         }
         self.review(Mode::Inspect, ledger).await?;
         let is_asked = self.is_asked_about_missing(ledger).await?;
+        let (was_open, is_resumed) = (ledger.open().count(), self.task.tracker.read(|status| status.pass.is_some()));
         let (Pass { mut tally, .. }, _) = self.pass(if is_asked { Mode::Inspect } else { Mode::Drain }, ledger).await?;
-        if !self.suspects_loss(0) && tally.missing_keys > 0 && !self.record_still_holds(&tally) {
+        // A key that was put off, or that has only now got its blocker, is not in the counts.
+        let is_counted = tally.deferred_keys == 0 && tally.causes.is_empty() && !self.suspects_loss(0);
+        if is_counted && tally.missing_keys > 0 && (is_resumed || ledger.open().count() != was_open) {
+            return Err(Stop::Again);
+        }
+        if is_counted && !is_resumed && ledger.open().count() == was_open && !self.record_still_holds(&tally) {
             return Err(Stop::Again);
         }
         if self.ask_about_missing(&tally, ledger).await? {
@@ -124,7 +130,7 @@ impl Move<'_> {
         if is_asked {
             return Err(Stop::Again);
         }
-        if tally.missing_keys > 0 {
+        if is_counted && tally.missing_keys > 0 {
             let changed_before = tally.changed_keys;
             (Pass { tally, .. }, _) = self.pass(Mode::Release, ledger).await?;
             tally.changed_keys += changed_before;

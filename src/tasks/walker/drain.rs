@@ -81,7 +81,7 @@ impl Move<'_> {
                 .await?;
         }
         let outcome = |Draining { source, going, tally, .. }| {
-            let old_entries = source.entries[going.len()..].iter().filter(|entry| self.is_old(entry)).count() as i64;
+            let old_entries = self.count_old(&source.key, &source.entries[going.len()..]);
             Tally { changed_keys: i64::from(!going.is_empty()), old_entries, ..tally }.into()
         };
         Ok(keys.into_iter().map(|key| key.map(outcome)).collect())
@@ -124,7 +124,8 @@ impl Move<'_> {
             return Err(Trouble::Stale("the listing shows no copy".into()));
         }
         for &(index, absence) in account.absent.iter().filter(|(index, _)| *index < free) {
-            account.verified[index] = self.excuse(&source.entries[index], absence, mode == Mode::Release);
+            let entry = &source.entries[index];
+            account.verified[index] = self.excuse(entry, absence, self.count_as_missing(key, entry, mode));
         }
         let locked = &source.entries[free..];
         let releases =
@@ -268,9 +269,12 @@ impl Move<'_> {
         for batch in queue.chunks(MAX_BATCH) {
             let batch: Vec<_> = batch.iter().filter(|(index, ..)| keys[*index].is_ok()).collect();
             let entries: Vec<_> = batch.iter().map(|(_, key, cleared)| (key.as_str(), cleared.entry())).collect();
+            self.expect_removal(&entries).await?;
             self.confirm().await?;
             let results = self.remove("RemoveFromSource", (from, &self.source), &entries, Replica::Spared).await;
-            let (mut versions, mut bytes, mut accepted, mut old) = (0, 0, 0, 0);
+            let gone = entries.iter().zip(&results).filter(|(_, result)| result.is_ok()).map(|(entry, _)| *entry);
+            self.confirm_removal(&gone.collect::<Vec<_>>());
+            let (mut versions, mut bytes, mut accepted) = (0, 0, 0);
             for ((index, _, cleared), result) in batch.into_iter().zip(results) {
                 let entry = cleared.entry();
                 let result = match result {
@@ -282,16 +286,13 @@ impl Move<'_> {
                 match result {
                     Ok(()) => {
                         versions += i64::from(!entry.is_marker());
-                        old += i64::from(self.is_old(entry));
                         bytes += entry.size.cast_signed();
                         accepted += i64::from(!entry.is_marker() && !cleared.has_copy());
                     }
                     Err(trouble) => keys[*index] = Err(trouble),
                 }
             }
-            self.task.tracker.update(|status| {
-                status.source_check.iter_mut().flat_map(|check| &mut check.entries).for_each(|entries| *entries -= old);
-                let progress = status.progress.get_or_insert_default();
+            self.task.tracker.count(|progress| {
                 progress.removed_versions += versions;
                 progress.removed_bytes += bytes;
                 progress.accepted_versions += accepted;

@@ -5,6 +5,7 @@
 use jiff::Timestamp;
 
 use super::Move;
+use super::causes::Cause;
 use super::look::{Look, target_history};
 use super::transfer::Carriage;
 use super::trouble::{During, Trouble};
@@ -46,11 +47,13 @@ pub struct LateChanges {
     /// Each with the positions of the version and of its copy.
     edits: Vec<(usize, usize, Edit)>,
     may_undo: bool,
+    /// Why the target would not take it.
+    objection: Option<String>,
 }
 
 impl LateChanges {
     pub fn may_be_carried(&self, consent: Consent) -> bool {
-        self.places.is_some() && (consent == Consent::Overrule || (consent == Consent::Carry && !self.may_undo))
+        self.places.is_some() && self.objection.is_none() && (consent == Consent::Overrule || (consent == Consent::Carry && !self.may_undo))
     }
 
     pub fn conflict(&self, source: &History, pool: &str) -> Trouble {
@@ -71,6 +74,7 @@ impl LateChanges {
             _ => "clients then read the source's newest version",
         };
         let advice = match self.places {
+            _ if let Some(objection) = &self.objection => format!("Resume changes nothing, since {objection}."),
             None => "Resume changes nothing, since a copy would cover a client's write or delete.".to_owned(),
             Some(_) if self.may_undo => format!("{RISK}: {effect}."),
             Some(_) => format!("Set resolution to Resume to carry it over: {effect}."),
@@ -116,7 +120,15 @@ impl Move<'_> {
             let is_on_top = places.iter().flatten().any(|(_, place)| *place == Place::OnTop);
             may_undo |= is_on_top && (is_emptied || lost_copies);
         }
-        Some(LateChanges { first, places, edits, may_undo })
+        let objection = late.iter().chain(edits.iter().map(|(index, ..)| index)).find_map(|&index| {
+            let entry = &look.source.entries[index];
+            match self.describe(key, entry, now) {
+                Ok(write) => self.to().objection(&self.target, &write, entry.size),
+                Err(Trouble::Common(Cause::Difference(finding), _)) => Some(format!("spec.acceptFindings lacks {finding:?}")),
+                Err(_) => Some("the version cannot be read".to_owned()),
+            }
+        });
+        Some(LateChanges { first, places, edits, may_undo, objection })
     }
 
     pub(super) async fn carry(&self, look: &mut Look, changes: LateChanges) -> Result<(), Trouble> {

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use kube::ResourceExt;
 
+use super::pass::Mode;
 use super::trouble::{During, Trouble};
 use super::{Move, Stop};
 use crate::api::Flavor;
@@ -17,6 +18,8 @@ use crate::tasks::ledger::{Failure, Ledger};
 
 /// Copies are missing in bulk from this many on, if they are also more than one in so many of the bucket's versions.
 const BULK: [(i64, i64); 2] = [(10, 3), (1000, 20)];
+/// Bounds memory. The rest are counted by the next step.
+const MAX_COUNTED: usize = 250_000;
 
 /// What is known of an entry with no copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,8 +46,11 @@ impl Move<'_> {
 
     pub(super) async fn absence(&self, source: &History, index: usize) -> Result<Absence, Trouble> {
         let (key, entry) = (&source.key, &source.entries[index]);
-        let check = self.task.tracker.read(|status| status.source_check.clone()).unwrap_or_default();
-        if check.exceptions.contains(&Item::of(key, entry).to_string()) {
+        let item = Item::of(key, entry).to_string();
+        let (record, is_exception) = self.task.tracker.read(|status| {
+            status.source_check.as_ref().map(|check| (check.record, check.exceptions.contains(&item))).unwrap_or_default()
+        });
+        if is_exception {
             return Ok(Absence::Late);
         }
         if let Some(report) = &self.report
@@ -60,7 +66,8 @@ impl Move<'_> {
                 may_be_ruled && self.task.job.expiry.would_hide(&self.source, &below, entry.written_by()).await?;
             return Ok(if is_ruled { Absence::Ruled } else { Absence::Late });
         }
-        Ok(match check.record {
+        Ok(match record {
+            _ if self.report.is_some() && self.task.tracker.read(|status| status.report_parts > 0) => Absence::Late,
             RecordState::Incomplete => Absence::Late,
             _ if self.may_have_been_hidden(key).await? => Absence::Late,
             RecordState::Holds => Absence::Verified,
@@ -86,6 +93,15 @@ impl Move<'_> {
         }
         let held = self.to().histories(&self.target, &above).await.during(self.to(), "list this key's folders", "")?;
         Ok(held.iter().any(|history| !history.entries.is_empty()))
+    }
+
+    /// Notes an entry as counted. Returns whether it may go: in a pass that releases, if the pass before counted it.
+    pub(super) fn count_as_missing(&self, key: &str, entry: &Entry, mode: Mode) -> bool {
+        let (mut counted, item) = (self.counted.lock(), Item::of(key, entry));
+        if mode == Mode::Drain && counted.len() < MAX_COUNTED {
+            counted.insert(item);
+        }
+        mode == Mode::Release && counted.contains(&item)
     }
 
     /// Adds to the versions whose copies this pass has found gone without trace. Returns whether they are too many.
@@ -138,15 +154,5 @@ impl Move<'_> {
         );
         ledger.raise(question(message)).await?;
         Ok(true)
-    }
-
-    /// Returns whether the source holds no more entries from before cutover than it should. If it does,
-    /// some have come to light since it was checked, and no entry's age says any more that Cutover saw it.
-    pub(super) fn record_still_holds(&self, tally: &Tally) -> bool {
-        self.task.tracker.update(|status| {
-            let check = status.source_check.get_or_insert_default();
-            let has_grown = check.entries.is_some_and(|entries| tally.old_entries > entries);
-            !has_grown || std::mem::replace(&mut check.record, RecordState::Incomplete) == RecordState::Incomplete
-        })
     }
 }

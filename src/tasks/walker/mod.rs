@@ -35,6 +35,7 @@ mod transfer;
 mod trouble;
 mod verify;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::time::Duration;
@@ -60,7 +61,7 @@ use crate::api::decommission::{BucketStatus, DecommissionSpec, FindingName, Move
 use crate::executor::FenceError;
 use crate::migration::claim;
 use crate::migration::pairing::{Pairing, Terms};
-use crate::migration::verified::Verified;
+use crate::migration::verified::{Item, Verified};
 use crate::store::{self, Bucket, Store};
 
 /// How soon a fault that is not one key's, or a wait for a person, is looked at again.
@@ -138,6 +139,8 @@ struct Move<'a> {
     bundler: Bundler,
     /// The versions whose copies this pass of Drain has found gone without trace.
     vanished: AtomicI64,
+    /// The entries that this step has counted as missing. No other may go without a copy.
+    counted: parking_lot::Mutex<BTreeSet<Item>>,
 }
 
 /// What is fixed for every key of the move `id` from one bucket to another.

@@ -194,7 +194,7 @@ impl Move<'_> {
             handled.tally.add(Tally {
                 skipped_keys: 1,
                 retained_versions: Tally::of(&look.source).versions,
-                old_entries: look.source.entries.iter().filter(|entry| self.is_old(entry)).count() as i64,
+                old_entries: self.count_old(look.key(), &look.source.entries),
                 ..Tally::default()
             });
         }

@@ -1,6 +1,7 @@
 //! Lists the source after cutover, and holds it against Cutover's record: for writers that were forgotten,
 //! and to know which entries Drain may let go when clients have deleted their copies.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::future::try_join_all;
@@ -8,14 +9,17 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::look::range_of;
 use super::{Move, Stop};
-use crate::api::decommission::{KeySpan, RecordState, SourceCheck};
+use crate::api::decommission::{KeySpan, RecordState, SourceCheck, Tally};
+use crate::history::Entry;
 use crate::migration::ranges;
-use crate::migration::verified::Verified;
+use crate::migration::verified::{Item, Verified};
 use crate::tasks::TaskError;
 use crate::tasks::ledger::Ledger;
 
 /// A store that lists whole seconds can give a write of the next second's first instant the time before it.
 const ROUNDING: SignedDuration = SignedDuration::from_secs(1);
+/// Keeps status small. One that is forgotten and removed again makes the count too low, which only asks a person.
+const MAX_UNCONFIRMED: usize = 1000;
 
 #[derive(Default)]
 struct Listing {
@@ -89,7 +93,8 @@ impl Move<'_> {
             let ahead = verified.newest().duration_since(self.from().now(&self.source.name).await?) + ROUNDING;
             self.task.context.halt.sleep(Duration::try_from(ahead.min(ROUNDING * 4)).unwrap_or_default()).await?;
             let Listing { old, .. } = self.list_source(ledger).await?;
-            check.entries = Some(old.entries);
+            // Only a store that takes times from the writer can gain an entry that looks old.
+            check.entries = self.from().capabilities().keeps_identity.then_some(old.entries);
             match verified.difference(&old) {
                 Some(items) => {
                     check.record = RecordState::Holds;
@@ -101,5 +106,60 @@ impl Move<'_> {
         }
         tracker.update(|status| (status.source_check, status.late_writes) = (Some(check), 0));
         Ok(tracker.save().await?)
+    }
+
+    /// Those of these entries that `SourceCheck::entries` is about, by their digests.
+    fn old_items<'e>(&self, entries: impl IntoIterator<Item = (&'e str, &'e Entry)>) -> Vec<String> {
+        let is_kept = self.task.tracker.read(|status| status.source_check.iter().any(|check| check.entries.is_some()));
+        let Some(horizon) = self.horizon().filter(|_| is_kept) else { return Vec::new() };
+        let old = entries.into_iter().filter(|(_, entry)| entry.time <= horizon);
+        old.map(|(key, entry)| Item::of(key, entry).to_string()).collect()
+    }
+
+    /// For `Tally::old_entries`.
+    pub(super) fn count_old(&self, key: &str, entries: &[Entry]) -> i64 {
+        let items = self.old_items(entries.iter().map(|entry| (key, entry)));
+        self.task.tracker.read(|status| {
+            let removing = status.source_check.as_ref().map_or(&[][..], |check| &check.removing);
+            items.iter().filter(|item| removing.binary_search(item).is_err()).count() as i64
+        })
+    }
+
+    /// Takes entries off the count before their removal is sent, so that neither a crash nor a lost reply leaves it too high.
+    pub(super) async fn expect_removal(&self, entries: &[(&str, &Entry)]) -> Result<(), TaskError> {
+        let items = self.old_items(entries.iter().copied());
+        if items.is_empty() {
+            return Ok(());
+        }
+        self.task.tracker.update(|status| {
+            let check = status.source_check.get_or_insert_default();
+            let new: Vec<_> = items.into_iter().filter(|item| check.removing.binary_search(item).is_err()).collect();
+            check.entries = check.entries.map(|entries| entries - new.len() as i64);
+            check.removing.truncate(MAX_UNCONFIRMED);
+            check.removing.extend(new);
+            check.removing.sort();
+        });
+        Ok(self.task.tracker.save().await?)
+    }
+
+    pub(super) fn confirm_removal(&self, entries: &[(&str, &Entry)]) {
+        let gone: BTreeSet<_> = self.old_items(entries.iter().copied()).into_iter().collect();
+        self.task.tracker.update(|status| {
+            status.source_check.iter_mut().for_each(|check| check.removing.retain(|item| !gone.contains(item)));
+        });
+    }
+
+    /// For a pass that has counted all that stays. Returns false, once, if the source holds more entries from before
+    /// cutover than it should: some have come since it was checked, and no entry's age says any more that Cutover saw it.
+    pub(super) fn record_still_holds(&self, tally: &Tally) -> bool {
+        self.task.tracker.update(|status| {
+            let check = status.source_check.get_or_insert_default();
+            let has_grown = check.entries.is_some_and(|entries| tally.old_entries > entries);
+            check.entries = check.entries.map(|_| tally.old_entries).filter(|_| !has_grown);
+            if has_grown {
+                (check.record, check.removing) = (RecordState::Incomplete, Vec::new());
+            }
+            !has_grown
+        })
     }
 }

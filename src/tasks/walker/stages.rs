@@ -158,7 +158,7 @@ async fn open<'a>(task: &'a Task, ledger: &mut Ledger) -> Result<Move<'a>, Stop>
     let (from, to) = ((job.source.as_ref(), &source), (job.target.as_ref(), &target));
     let terms = tracker.read(|status| terms(&id, from, to, &job.spec, status));
     let verified = tracker.read(|status| status.verified.as_deref().and_then(Verified::parse));
-    let (expiry_prepared, bundler, vanished) = Default::default();
+    let (expiry_prepared, bundler, vanished, counted) = Default::default();
     Ok(Move {
         task,
         source,
@@ -172,6 +172,7 @@ async fn open<'a>(task: &'a Task, ledger: &mut Ledger) -> Result<Move<'a>, Stop>
         expiry_prepared,
         bundler,
         vanished,
+        counted,
     })
 }
 
