@@ -114,14 +114,13 @@ impl Move<'_> {
         }
         self.review(Mode::Inspect, ledger).await?;
         let is_asked = self.is_asked_about_missing(ledger).await?;
-        let (was_open, is_resumed) = (ledger.open().count(), self.task.tracker.read(|status| status.pass.is_some()));
+        let set_aside = |ledger: &Ledger| ledger.unresolved().filter_map(|blocker| blocker.spec.key.clone()).collect::<Vec<_>>();
+        let (before, is_resumed) = (set_aside(ledger), self.task.tracker.read(|status| status.pass.is_some()));
         let (Pass { mut tally, .. }, _) = self.pass(if is_asked { Mode::Inspect } else { Mode::Drain }, ledger).await?;
         // A key that was put off, or that has only now got its blocker, is not in the counts.
         let is_counted = tally.deferred_keys == 0 && tally.causes.is_empty() && !self.suspects_loss(0);
-        if is_counted && tally.missing_keys > 0 && (is_resumed || ledger.open().count() != was_open) {
-            return Err(Stop::Again);
-        }
-        if is_counted && !is_resumed && ledger.open().count() == was_open && !self.record_still_holds(&tally) {
+        let is_whole = !is_resumed && set_aside(ledger) == before;
+        if is_counted && if is_whole { !self.record_still_holds(&tally) } else { tally.missing_keys > 0 } {
             return Err(Stop::Again);
         }
         if self.ask_about_missing(&tally, ledger).await? {
