@@ -45,7 +45,9 @@ def test_what_clients_do_to_the_target_stands_and_opens_no_blocker(route, across
         target.delete("purged", entry.version_id)
     if versioned:
         oldest = target.history("restored")[0].version_id
-        s3.copy_object(Bucket=target.name, Key="restored", CopySource=f"{target.name}/restored?versionId={oldest}")
+        again = {"Metadata": target.head("restored", oldest)["Metadata"], "MetadataDirective": "REPLACE"}
+        again["CopySource"] = f"{target.name}/restored?versionId={oldest}"
+        s3.copy_object(Bucket=target.name, Key="restored", **again)
         target.delete("restored", oldest)
         target.delete("undeleted", target.history("undeleted")[-1].version_id)
     left, mark = target.shapes(), len(r.target_proxy.requests)
