@@ -274,3 +274,18 @@ def test_a_client_that_works_all_through_the_move_loses_nothing(route, across, v
     client.works_during(r.target, lambda: r.advance(move, "Drain"))
     client.check(r.target)
     assert source.keys() == move.blockers(phase=None) == []
+
+
+def test_cutover_stops_at_a_deleted_key_that_hides_others_and_goes_on_once_it_is_gone(route, minio, seaweedfs, cli):
+    source, parts = minio.bucket(versioned=True), [f"data/part-{n}" for n in range(5)]
+    entries = source.write("data", "v1,M")
+    source.fill([*parts, "other"])
+    r = route(source, seaweedfs)
+    move = r.move("Cutover")
+    assert move.wait(lambda status: status["phase"] in ("Blocked", "CutOver"))["phase"] == "Blocked"
+    assert [blocker.spec["key"] for blocker in move.blockers()] == ["data"]
+    assert "hides" in cli.within(r.ns)("verify", move.name, check=False).stdout
+    for entry in entries:
+        source.delete("data", entry)
+    move.wait_phase("CutOver")
+    assert r.target.shapes() == dict.fromkeys([*parts, "other"], "v1")

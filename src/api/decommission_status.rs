@@ -247,6 +247,9 @@ pub struct BucketStatus {
     /// A person has said that the copies that are missing on the target were deleted by its clients.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub missing_accepted: bool,
+    /// The same for the missing copies that no record covers. It holds until those that were counted have gone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unrecorded_accepted: bool,
     /// Drain switched the source's versioning on, and suspends it when the source is empty.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub switched_versioning: bool,
@@ -276,6 +279,9 @@ pub struct SourceCheck {
     /// Digests of the entries that are in the record or on the source and not in both, and of those whose copies were damaged.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub exceptions: Vec<String>,
+    /// Digests of the keys that were quarantined. Cutover passed them over, so the record says nothing of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub skipped_keys: Vec<String>,
     /// How many entries that are no newer than the record the source should still hold, those in `removing` apart.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub entries: Option<i64>,

@@ -132,7 +132,7 @@ impl<'a> Pairing<'a> {
             replaces
                 || terms.is_adopted(held)
                 // SeaweedFS keeps no stamp on a folder object.
-                || (terms.adopted_time.is_some() && is_bare_folder(key, held))
+                || (terms.target == Flavor::SeaweedFS && terms.adopted_time.is_some() && is_bare_folder(key, held))
                 || equal.iter().any(|equal| equal.held_id == held.id)
                 || versions().any(|version| terms.same_bytes(version, held) == Some(true))
         };

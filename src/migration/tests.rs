@@ -314,7 +314,12 @@ fn an_unstamped_empty_folder_stands_as_a_copy_and_goes_only_from_a_target_with_n
     let (bare, none, fresh) = (folder(vec![empty]), folder(vec![]), terms(false));
     assert_eq!(plan(&bare, &bare, &fresh).unwrap().copies, [0]);
     assert_eq!(plan(&none, &bare, &fresh), Ok(SyncPlan::default()));
-    assert_eq!(plan(&none, &bare, &Terms { adopted_time: Some(at(5)), ..terms(false) }).unwrap().extras, [0]);
+    assert_eq!(
+        plan(&none, &bare, &Terms { target: Flavor::SeaweedFS, adopted_time: Some(at(5)), ..terms(false) })
+            .unwrap()
+            .extras,
+        [0]
+    );
     assert_eq!(plan(&folder(vec![noted]), &bare, &fresh).unwrap().writes, [(0, Place::OnTop)]);
 }
 

@@ -29,6 +29,11 @@ impl Item {
         Self::named(u64::from_be_bytes(bytes) >> (64 - 8 * CELL_BYTES as u32 + CHECK_BITS))
     }
 
+    /// Stands for a key as a whole.
+    pub fn of_key(key: &str) -> Self {
+        Self::of(key, &Entry::default())
+    }
+
     fn named(name: u64) -> Self {
         let hash = Self::hash(name);
         Self(name << CHECK_BITS | u64::from(u16::from_be_bytes([hash[ROWS], hash[ROWS + 1]]) >> (16 - CHECK_BITS)))

@@ -86,9 +86,13 @@ impl Comparison<'_> {
                 for keys in keys.chunks(crate::store::MAX_BATCH) {
                     others.extend(other_store.histories(other_bucket, keys).await?);
                 }
-                let (listed, others) = (&page.histories, &others);
+                let hiding = if side == 0 { store.hiding_keys(bucket, &keys).await? } else { None };
+                let (listed, others, hiding) = (&page.histories, &others, &hiding.unwrap_or_default());
                 let verdicts = concurrently(keys.len(), self.to.concurrency(), |at| async move {
                     match side {
+                        0 if hiding.contains(&listed[at].key) => {
+                            Ok(Some("it hides the keys under it from the source's listings".into()))
+                        }
                         0 => self.compare(listed[at].clone(), others[at].clone(), extent).await,
                         _ if others[at].entries.is_empty() => self.orphan(listed[at].clone()).await,
                         _ => Ok(None),

@@ -55,9 +55,16 @@ impl Move<'_> {
     /// Returns whether that leaves out some copies with no stamp, which another pass would take in.
     pub(super) fn adopt(&self, Pass { tally, target_time, .. }: &Pass) -> bool {
         let is_clean = tally.foreign_keys + tally.skipped_keys + tally.deferred_keys == 0;
-        let time: Option<Timestamp> = target_time.filter(|_| is_clean);
+        let time = target_time.filter(|_| is_clean);
+        let reach = time.map(|time| time.min(tally.newest_adopted_time.unwrap_or(Timestamp::UNIX_EPOCH)));
+        self.task.tracker.update(|status| status.adopted_time = status.adopted_time.max(reach));
+        self.note_target_only_keys(tally);
+        time.is_some() && tally.newest_adopted_time > time
+    }
+
+    /// For the tally of a whole pass.
+    pub(super) fn note_target_only_keys(&self, tally: &Tally) {
         let (adopted, is_settled) = self.task.tracker.update(|status| {
-            status.adopted_time = status.adopted_time.max(time);
             status.adopted_versions = status.adopted_versions.max(tally.adopted_versions);
             (status.adopted_versions, status.adopted_time.is_some())
         });
@@ -71,6 +78,5 @@ impl Move<'_> {
         } else {
             self.task.forget(FindingName::TargetOnlyKeys);
         }
-        time.is_some() && tally.newest_adopted_time > time
     }
 }

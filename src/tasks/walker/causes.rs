@@ -64,7 +64,11 @@ impl Move<'_> {
             && let Some(blocker) = cause.blocker(ledger).filter(|blocker| blocker.resolution() == Resolution::Resume)
         {
             let name = blocker.name_any();
-            self.task.tracker.update(|status| status.accepted_findings.push(finding));
+            self.task.tracker.update(|status| {
+                status.accepted_findings.push(finding);
+                // The pass begins again, for the keys that it has left behind.
+                status.pass.iter_mut().for_each(|pass| pass.left.clear());
+            });
             self.task.tracker.save().await?;
             ledger.resolve(&name).await?;
             // The next step takes the keys up, under terms that have the finding.

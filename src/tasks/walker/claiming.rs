@@ -1,5 +1,6 @@
 //! Reads and writes the claim tags, which say what move a pair of buckets is in and how far it has come.
 
+use jiff::SignedDuration;
 use sha2::{Digest, Sha256};
 
 use super::{Stop, Task};
@@ -7,6 +8,7 @@ use crate::api::decommission::FindingName;
 use crate::executor::FenceError;
 use crate::history::Tags;
 use crate::migration::claim::{CLAIM_TAG, CUTOVER_TAG, Claim, Side, State, VERIFIED_TAG, cutover_time};
+use crate::migration::verified::Verified;
 use crate::store::{self, ErrorKind, Store};
 
 /// One bucket's claim tag as found.
@@ -218,7 +220,10 @@ impl Task {
     pub(super) async fn adopt_cutover_record(&self) -> store::Result<()> {
         let [(from, source), (to, target)] = self.sides();
         let verified = tags_or_none(from, source).await?.remove(VERIFIED_TAG);
-        let time = cutover_time(&tags_or_none(to, target).await?);
+        // Where copies keep their times, none is much newer than the newest entry that was verified.
+        let newest = verified.as_deref().and_then(Verified::parse).filter(|_| to.capabilities().keeps_identity);
+        let newest = newest.and_then(|verified| verified.newest().checked_add(SignedDuration::from_secs(1)).ok());
+        let time = cutover_time(&tags_or_none(to, target).await?).or(newest);
         self.tracker.update(|status| {
             if verified.is_some() && verified != status.verified {
                 (status.verified, status.cutover_time, status.carried_edits) = (verified, time, Vec::new());

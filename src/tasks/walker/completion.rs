@@ -114,7 +114,8 @@ impl Move<'_> {
         }
         self.review(Mode::Inspect, ledger).await?;
         let is_asked = self.is_asked_about_missing(ledger).await?;
-        let set_aside = |ledger: &Ledger| ledger.unresolved().filter_map(|blocker| blocker.spec.key.clone()).collect::<Vec<_>>();
+        let set_aside =
+            |ledger: &Ledger| ledger.unresolved().filter_map(|blocker| blocker.spec.key.clone()).collect::<Vec<_>>();
         let (before, is_resumed) = (set_aside(ledger), self.task.tracker.read(|status| status.pass.is_some()));
         let (Pass { mut tally, .. }, _) = self.pass(if is_asked { Mode::Inspect } else { Mode::Drain }, ledger).await?;
         // A key that was put off, or that has only now got its blocker, is not in the counts.
@@ -133,6 +134,9 @@ impl Move<'_> {
             let changed_before = tally.changed_keys;
             (Pass { tally, .. }, _) = self.pass(Mode::Release, ledger).await?;
             tally.changed_keys += changed_before;
+        }
+        if tally.missing_keys == 0 {
+            self.task.tracker.update(|status| status.unrecorded_accepted = false);
         }
         Ok(tally)
     }
@@ -219,7 +223,7 @@ impl Move<'_> {
                 format!("{time}, or until any legal hold is released")
             });
             message += &format!(
-                " {} keys are locked until {until}. They are on the target too, and are removed once they are free.",
+                " {} keys are locked until {until}. They are on the target too, unless its clients have deleted them, and are removed once they are free.",
                 tally.locked_keys
             );
         }

@@ -73,7 +73,12 @@ impl Move<'_> {
     pub(super) async fn cutover_batch(&self, looks: Vec<Look>) -> Result<Vec<Outcome>, TaskError> {
         let now = self.to().now(&self.target.name).await?;
         let here = self.from().now(&self.source.name).await?;
-        let needs = self.each(looks.len(), |index| self.assess(looks[index].clone(), here, now)).await;
+        let assessing = self.each(looks.len(), |index| self.assess(looks[index].clone(), here, now));
+        let (mut needs, hiding) = tokio::join!(biased; assessing, self.hiding_keys(&looks));
+        for key in hiding? {
+            let need = looks.iter().zip(&mut needs).find(|(look, _)| look.key() == key);
+            need.into_iter().for_each(|(_, need)| *need = Err(self.hides_keys(&key)));
+        }
         let jobs: Vec<&Job> =
             needs.iter().filter_map(|need| if let Ok(Need::Work(job)) = need { Some(&**job) } else { None }).collect();
         let mut results = Vec::new();
@@ -155,12 +160,20 @@ impl Move<'_> {
                 records.push(Record::new(record::Outcome::Copied, source, key, entry, Some(copy)));
             }
         }
-        Handled { tally: Tally::of(&look.source), records, evidence: Some(Box::new(evidence)) }
+        Handled { tally: self.tally_before_cutover(look), records, evidence: Some(Box::new(evidence)) }
     }
 
     /// A copy may go if its source version is still there to be copied again, or answers 404. A listing that lacks it is not enough.
     async fn confirm_spare(&self, look: &Look, copy: &Entry, now: Timestamp) -> Result<(), Trouble> {
         let stamp = self.terms.stamp(look.key(), copy);
+        if stamp.is_none() && copy.attributes.as_ref().is_some_and(|attributes| attributes.legal_hold) {
+            let message = format!(
+                "The target must lose its version {:?} to equal the source, and someone has put a legal hold on it. \
+                 Release the hold, then set resolution to Retry.",
+                copy.id
+            );
+            return Err(Trouble::blocked(Reason::Rejected, &copy.id, message));
+        }
         if let Some(retention) = copy.attributes.as_ref().and_then(|attributes| attributes.retention_at(now)) {
             if retention.until.duration_since(now) < SOON {
                 return Err(Trouble::Deferred(format!(

@@ -68,7 +68,8 @@ impl Move<'_> {
         if self.to().objection(&self.target, &write, entry.size).is_some() {
             write.attributes.metadata.remove(STAMP_NAME);
         }
-        write.storage_class = entry.storage_class.clone().filter(|class| loss::keeps_class(flavors.0, flavors.1, class));
+        write.storage_class =
+            entry.storage_class.clone().filter(|class| loss::keeps_class(flavors.0, flavors.1, class));
         Ok(write)
     }
 

@@ -137,8 +137,14 @@ impl Move<'_> {
             last_release_time: releases().max(),
             ..Tally::default()
         };
+        if !account.absent.is_empty() && first_of_clients(&account.copies, &self.pairing(&look)).is_none() {
+            let unexcused = account.absent.iter().filter(|(index, _)| account.verified[*index].is_none());
+            tally.vanished_versions = unexcused.filter(|(index, _)| !source.entries[*index].is_marker()).count() as i64;
+        }
         let Some(going) = account.verified[..free].iter().cloned().collect::<Option<Vec<_>>>() else {
-            tally.add(self.count_missing(&look, &account, free));
+            let unrecorded =
+                account.those(Absence::Unrecorded).into_iter().filter(|index| *index < free).count() as i64;
+            (tally.missing_keys, tally.unrecorded_entries) = (1, unrecorded);
             return Ok(Draining { source: look.source, going: Vec::new(), records: Vec::new(), tally });
         };
         self.check_window(source, &source.entries[..free])?;
@@ -164,18 +170,6 @@ impl Move<'_> {
             account.verified.push(verified);
         }
         Ok(account)
-    }
-
-    fn count_missing(&self, look: &Look, account: &Account, free: usize) -> Tally {
-        let missing = || account.absent.iter().filter(|(index, _)| *index < free);
-        let has_traces = first_of_clients(&account.copies, &self.pairing(look)).is_some();
-        let is_vanished = |(index, _): &&(usize, Absence)| !has_traces && !look.source.entries[*index].is_marker();
-        Tally {
-            missing_keys: 1,
-            vanished_versions: missing().filter(is_vanished).count() as i64,
-            unrecorded_entries: missing().filter(|(_, absence)| *absence == Absence::Unrecorded).count() as i64,
-            ..Tally::default()
-        }
     }
 
     /// For the entries that go and whose fate Cutover's records do not tell.

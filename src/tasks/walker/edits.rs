@@ -23,7 +23,9 @@ impl Move<'_> {
         }
         let mut wanted = self.terms.carried(key, ours).into_owned();
         wanted.retention = self.retention_to_carry(&wanted, now);
+        // A hold on a version that the move did not write is someone else's.
         wanted.legal_hold &= self.target.object_lock;
+        wanted.legal_hold |= theirs.legal_hold && self.terms.stamp(key, copy).is_none();
         editable::edits(&wanted, theirs, now)
     }
 
@@ -45,23 +47,23 @@ impl Move<'_> {
             && version.attributes.as_ref().is_some_and(|own| own.headers.contains_key("content-type"))
     }
 
-    fn stamped_with(&self, key: &str, copy: &Entry) -> Editable {
-        self.terms.stamp(key, copy).and_then(|_| Original::on(copy)).map(|own| own.editable).unwrap_or_default()
+    fn stamped_with(&self, key: &str, copy: &Entry) -> Option<Editable> {
+        self.terms.stamp(key, copy).and_then(|_| Original::on(copy)).map(|own| own.editable)
     }
 
     /// The item of `status.carriedEdits` for a version whose tags or lock are no longer those in its copy's stamp.
     pub(super) fn carried_edit(&self, key: &str, version: &Entry, copy: &Entry) -> Option<String> {
         let now = Editable::of(version.attributes.as_ref()?);
-        (now != self.stamped_with(key, copy)).then(|| format!("{}:{now}", Item::of(key, version)))
+        (now != self.stamped_with(key, copy).unwrap_or_default()).then(|| format!("{}:{now}", Item::of(key, version)))
     }
 
-    /// The version's tags and lock at cutover.
-    pub(super) fn baseline(&self, key: &str, version: &Entry, copy: &Entry) -> Editable {
+    /// The version's tags and lock at cutover, if they are known.
+    pub(super) fn baseline(&self, key: &str, version: &Entry, copy: &Entry) -> Option<Editable> {
         let name = format!("{}:", Item::of(key, version));
         let carried = self
             .task
             .tracker
             .read(|status| status.carried_edits.iter().find_map(|item| item.strip_prefix(&name)?.parse().ok()));
-        carried.unwrap_or_else(|| self.stamped_with(key, copy))
+        carried.or_else(|| self.stamped_with(key, copy))
     }
 }

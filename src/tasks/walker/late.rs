@@ -53,14 +53,19 @@ pub struct LateChanges {
 
 impl LateChanges {
     pub fn may_be_carried(&self, consent: Consent) -> bool {
-        self.places.is_some() && self.objection.is_none() && (consent == Consent::Overrule || (consent == Consent::Carry && !self.may_undo))
+        self.places.is_some()
+            && self.objection.is_none()
+            && (consent == Consent::Overrule || (consent == Consent::Carry && !self.may_undo))
     }
 
     pub fn conflict(&self, source: &History, pool: &str) -> Trouble {
         let entry = &source.entries[self.first];
         let is_edit = self.places.as_ref().is_some_and(Vec::is_empty);
         let (what, unwanted) = match (is_edit, entry.is_marker()) {
-            (true, _) => ("The tags or the lock of this version were edited on the source after cutover", "undo it"),
+            (true, _) => (
+                "This version has tags or a lock that its copy lacks, and may have got them after cutover",
+                "make them equal",
+            ),
             (_, true) => ("This delete marker was written to the source after cutover", "delete the marker by its id"),
             _ => (
                 "This version was written to the source after cutover, could not be listed before, or has lost a damaged copy",
@@ -102,8 +107,11 @@ impl Move<'_> {
             let (Some(ours), Some(theirs)) = (&version.attributes, &copy.attributes) else { continue };
             for edit in self.edits(key, version, copy, now) {
                 let baseline = self.baseline(key, version, copy);
-                if baseline.is_behind(Editable::of(ours), &edit) {
-                    may_undo |= matches!(edit, Edit::Tags(_)) && !baseline.has_same_tags(Editable::of(theirs));
+                // With no baseline, whatever the source has and the copy lacks may be either side's doing.
+                if baseline.unwrap_or_default().is_behind(Editable::of(ours), &edit) {
+                    let is_untouched = |baseline: Editable| baseline.has_same_tags(Editable::of(theirs));
+                    may_undo |=
+                        baseline.is_none_or(|baseline| matches!(edit, Edit::Tags(_)) && !is_untouched(baseline));
                     edits.push((index, position, edit));
                 }
             }
@@ -124,7 +132,9 @@ impl Move<'_> {
             let entry = &look.source.entries[index];
             match self.describe(key, entry, now) {
                 Ok(write) => self.to().objection(&self.target, &write, entry.size),
-                Err(Trouble::Common(Cause::Difference(finding), _)) => Some(format!("spec.acceptFindings lacks {finding:?}")),
+                Err(Trouble::Common(Cause::Difference(finding), _)) => {
+                    Some(format!("spec.acceptFindings lacks {finding:?}"))
+                }
                 Err(_) => Some("the version cannot be read".to_owned()),
             }
         });

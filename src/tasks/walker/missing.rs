@@ -20,6 +20,9 @@ use crate::tasks::ledger::{Failure, Ledger};
 const BULK: [(i64, i64); 2] = [(10, 3), (1000, 20)];
 /// Bounds memory. The rest are counted by the next step.
 const MAX_COUNTED: usize = 250_000;
+/// A Resume accepts what its blocker's message has said.
+const IN_BULK: &str = "which is so many that it may have lost data";
+const NO_RECORD: &str = "and this move has no record to show that they once had one";
 
 /// What is known of an entry with no copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +51,11 @@ impl Move<'_> {
         let (key, entry) = (&source.key, &source.entries[index]);
         let item = Item::of(key, entry).to_string();
         let (record, is_exception) = self.task.tracker.read(|status| {
-            status.source_check.as_ref().map(|check| (check.record, check.exceptions.contains(&item))).unwrap_or_default()
+            status
+                .source_check
+                .as_ref()
+                .map(|check| (check.record, check.exceptions.contains(&item)))
+                .unwrap_or_default()
         });
         if is_exception {
             return Ok(Absence::Late);
@@ -67,12 +74,20 @@ impl Move<'_> {
             return Ok(if is_ruled { Absence::Ruled } else { Absence::Late });
         }
         Ok(match record {
-            _ if self.report.is_some() && self.task.tracker.read(|status| status.report_parts > 0) => Absence::Late,
+            _ if self.was_skipped(key) || self.has_whole_report().await? => Absence::Late,
             RecordState::Incomplete => Absence::Late,
             _ if self.may_have_been_hidden(key).await? => Absence::Late,
             RecordState::Holds => Absence::Verified,
+            // With no true time of cutover, it may as well be a straggler's.
+            RecordState::Unknown if self.verified.is_none() && self.terms.cutover_time.is_none() => Absence::Late,
             RecordState::Unknown => Absence::Unrecorded,
         })
+    }
+
+    /// A report that was set after cutover has none of Cutover's records.
+    async fn has_whole_report(&self) -> Result<bool, Trouble> {
+        let Some(report) = &self.report else { return Ok(false) };
+        Ok(!report.copied(0).await.during(report.store(), "read the report", "")?.is_empty())
     }
 
     /// The entry's copy is damaged, so Cutover's word for it no longer counts: whoever deletes that copy wants a new one.
@@ -92,7 +107,7 @@ impl Move<'_> {
             return Ok(false);
         }
         let held = self.to().histories(&self.target, &above).await.during(self.to(), "list this key's folders", "")?;
-        Ok(held.iter().any(|history| !history.entries.is_empty()))
+        Ok(held.iter().any(|history| !history.entries.is_empty() || self.was_skipped(&history.key)))
     }
 
     /// Notes an entry as counted. Returns whether it may go: in a pass that releases, if the pass before counted it.
@@ -123,7 +138,11 @@ impl Move<'_> {
         if blocker.resolution() != Resolution::Resume {
             return Ok(true);
         }
-        self.task.tracker.update(|status| status.missing_accepted = true);
+        let said = |words| blocker.status.as_ref().is_some_and(|status| status.message.contains(words));
+        self.task.tracker.update(|status| {
+            status.missing_accepted |= said(IN_BULK);
+            status.unrecorded_accepted = said(NO_RECORD);
+        });
         self.task.tracker.save().await?;
         ledger.resolve(&name).await?;
         Ok(false)
@@ -132,21 +151,18 @@ impl Move<'_> {
     /// Opens the one blocker for the missing copies that a pass has counted, or closes it. Returns whether it is open.
     pub(super) async fn ask_about_missing(&self, tally: &Tally, ledger: &mut Ledger) -> Result<bool, Stop> {
         let (pool, tracker) = (self.to().name(), &self.task.tracker);
-        let found = if self.suspects_loss(0) {
-            format!(
-                "The copies of at least {} versions are gone from pool {pool}, which is so many that it may have lost data.",
-                self.vanished.load(Ordering::Relaxed)
-            )
-        } else if tally.unrecorded_entries > 0 && tracker.read(|status| !status.missing_accepted) {
-            format!(
-                "{} versions and markers from before cutover have no copy on pool {pool}, and this move has no record to show \
-                 that they once had one.",
-                tally.unrecorded_entries
-            )
-        } else {
+        let vanished = self.vanished.load(Ordering::Relaxed);
+        let in_bulk = (self.suspects_loss(0))
+            .then(|| format!("The copies of at least {vanished} versions are gone from pool {pool}, {IN_BULK}."));
+        let unrecorded = (tally.unrecorded_entries > 0 && tracker.read(|status| !status.unrecorded_accepted)).then(|| {
+            let count = tally.unrecorded_entries;
+            format!("At least {count} versions and markers from before cutover have no copy on pool {pool}, {NO_RECORD}.")
+        });
+        let found = in_bulk.into_iter().chain(unrecorded).collect::<Vec<_>>().join(" ");
+        if found.is_empty() {
             ledger.resolve(&ledger.name(&question(String::new()))).await?;
             return Ok(false);
-        };
+        }
         let message = format!(
             "{found} Drain has stopped and the source keeps them; `sluice verify` names them. If clients deleted or replaced \
              them, set resolution to Resume: they are then removed from the source too, and are on neither pool. If the \

@@ -15,6 +15,7 @@ mod describe;
 mod drain;
 mod edits;
 mod fence;
+mod hidden;
 mod late;
 mod look;
 mod missing;

@@ -42,11 +42,11 @@ impl Move<'_> {
             let (mut listing, mut range) = (Listing::default(), range_of(span));
             loop {
                 let page = self.task.patiently(|| lister.list(&self.source, &range)).await?;
-                for history in &page.histories {
+                for history in page.histories.iter().filter(|history| !ledger.is_quarantined(&history.key)) {
                     for entry in &history.entries {
                         match entry.time <= horizon {
                             true => listing.old.add(&history.key, entry),
-                            false => listing.newer += i64::from(!ledger.is_quarantined(&history.key)),
+                            false => listing.newer += 1,
                         }
                     }
                 }
@@ -87,7 +87,10 @@ impl Move<'_> {
         if tracker.read(|status| status.source_check.is_some()) {
             return Ok(());
         }
-        let mut check = SourceCheck::default();
+        let quarantined = ledger.unresolved().filter_map(|blocker| blocker.spec.key.as_deref());
+        let quarantined = quarantined.filter(|key| ledger.is_quarantined(key));
+        let skipped_keys = quarantined.map(|key| Item::of_key(key).to_string()).collect();
+        let mut check = SourceCheck { skipped_keys, ..SourceCheck::default() };
         if let Some(verified) = &self.verified {
             // From then on, whatever is written is newer than the record.
             let ahead = verified.newest().duration_since(self.from().now(&self.source.name).await?) + ROUNDING;
@@ -108,11 +111,19 @@ impl Move<'_> {
         Ok(tracker.save().await?)
     }
 
+    pub(super) fn was_skipped(&self, key: &str) -> bool {
+        self.task.tracker.read(|status| {
+            let mut skipped = status.source_check.iter().flat_map(|check| &check.skipped_keys);
+            skipped.any(|skipped| *skipped == Item::of_key(key).to_string())
+        })
+    }
+
     /// Those of these entries that `SourceCheck::entries` is about, by their digests.
     fn old_items<'e>(&self, entries: impl IntoIterator<Item = (&'e str, &'e Entry)>) -> Vec<String> {
         let is_kept = self.task.tracker.read(|status| status.source_check.iter().any(|check| check.entries.is_some()));
         let Some(horizon) = self.horizon().filter(|_| is_kept) else { return Vec::new() };
-        let old = entries.into_iter().filter(|(_, entry)| entry.time <= horizon);
+        let old =
+            entries.into_iter().filter(|(_, entry)| entry.time <= horizon).filter(|(key, _)| !self.was_skipped(key));
         old.map(|(key, entry)| Item::of(key, entry).to_string()).collect()
     }
 

@@ -43,6 +43,7 @@ pub async fn step(task: &Task, ledger: &mut Ledger) -> Result<(), Stop> {
     let ended = match (moving.state, task.job.spec.stage) {
         (State::Copying, stage) => {
             moving.fit_target().await?;
+            moving.review_hidden_keys().await?;
             let copied_once = task.tracker.read(|status| status.last_pass.is_some());
             if stage >= Stage::Cutover && copied_once && task.may_begin(Stage::Cutover).is_ok() {
                 moving.cut_over(ledger).await
@@ -254,6 +255,7 @@ impl Move<'_> {
                 let first = std::mem::replace(&mut pass, self.pass(Mode::Copy, ledger).await?.0).tally;
                 pass.tally.copied_versions += first.copied_versions;
                 pass.tally.copied_bytes += first.copied_bytes;
+                pass.tally.newest_adopted_time = pass.tally.newest_adopted_time.max(first.newest_adopted_time);
                 self.adopt(&pass);
             }
             let Pass { start_time, tally, .. } = pass;
@@ -319,6 +321,8 @@ impl Move<'_> {
         let _gate = context.halt.race(context.gate.lock()).await?;
         let (Pass { tally, .. }, evidence) = self.pass(Mode::Cutover, ledger).await?;
         blocked(ledger)?;
+        self.note_target_only_keys(&tally);
+        self.task.may_begin(Stage::Cutover)?;
         if let Some(why) = tally.deferred_because {
             return Err(Stop::waiting(MovePhase::CuttingOver, "WaitingForSource", why, RECHECK));
         }

@@ -106,7 +106,7 @@ impl Move<'_> {
         let goes = match absence {
             Absence::Ruled => true,
             Absence::Verified => counted,
-            Absence::Unrecorded => counted && self.task.tracker.read(|status| status.missing_accepted),
+            Absence::Unrecorded => counted && self.task.tracker.read(|status| status.unrecorded_accepted),
             Absence::Late => false,
         };
         goes.then(|| Cleared { entry: entry.clone(), has_copy: false })
