@@ -94,9 +94,11 @@ impl Move<'_> {
         self.distrust(key, entry).await?;
         let message = format!(
             "The copy {:?} on pool {} has other bytes than this version, so the source is kept. Set resolution to Retry to \
-             check again. To replace the copy, delete it from the target, Retry, and Resume the conflict that then opens.",
+             check again. To replace the copy, delete it from the target if its ETag is still {:?}, Retry, and \
+             Resume the conflict that then opens.",
             copy.id,
-            self.to().name()
+            self.to().name(),
+            copy.etag
         );
         Err(Trouble::blocked(Reason::VerificationFailed, &entry.id, message))
     }
