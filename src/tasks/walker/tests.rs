@@ -8,6 +8,8 @@ use crate::api::blocker::Resolution;
 use crate::api::decommission::Stage;
 use crate::halt::Halt;
 use crate::history::Versioning;
+use crate::migration::claim::{CUTOVER_TAG, VERIFIED_TAG};
+use crate::migration::stamp::{STAMP_NAME, Stamp};
 use crate::store::ErrorKind;
 use crate::store::memory::{EPOCH, Fault, Memory, Op};
 use crate::tasks::expiry::SourcePolicies;
@@ -16,12 +18,16 @@ use crate::tasks::plane::Plane;
 const B: &str = "bucket";
 
 fn start_copy(source: &Memory, target: &Memory) -> Arc<Plane<BucketStatus>> {
+    start(source, target, Stage::Copy, BucketStatus::new(B, B), Halt::default())
+}
+
+fn start(source: &Memory, target: &Memory, stage: Stage, status: BucketStatus, halt: Halt) -> Arc<Plane<BucketStatus>> {
     let plane = Plane::new(source);
-    let context = plane.context(Halt::default());
+    let context = plane.context(halt);
     let job = Job {
-        spec: DecommissionSpec { stage: Stage::Copy, ..DecommissionSpec::between("old", "new") },
+        spec: DecommissionSpec { stage, ..DecommissionSpec::between("old", "new") },
         created: EPOCH,
-        status: BucketStatus::new(B, B),
+        status,
         source: source.store(),
         target: target.store(),
         report: None,
@@ -54,4 +60,74 @@ async fn a_resumed_key_whose_write_lands_late_is_not_copied_twice() {
     tokio::time::sleep(Duration::from_secs(60)).await;
     assert_eq!(target.shape(B, "key"), "v1,M");
     assert_eq!(plane.records.lock().status.phase, MovePhase::InSync);
+}
+
+async fn a_while() {
+    tokio::time::sleep(Duration::from_secs(300)).await;
+}
+
+async fn reach(source: &Memory, target: &Memory, stage: Stage, status: BucketStatus) -> BucketStatus {
+    let halt = Halt::default();
+    let plane = start(source, target, stage, status, halt.clone());
+    a_while().await;
+    halt.set();
+    assert_eq!(plane.open_blockers(), []);
+    plane.records.lock().status.clone()
+}
+
+/// A move at this stage as release 0.1.0 left it: v1 stamps, and no record of what Cutover verified.
+async fn begun_by_the_first_release(stage: Stage) -> (Memory, Memory, BucketStatus) {
+    let (source, target) = (Memory::new("old", Flavor::MinIO), Memory::new("new", Flavor::SeaweedFS));
+    source.make_bucket(B, Versioning::Enabled);
+    ["a", "b"].into_iter().for_each(|key| source.write_shape(B, key, "v1,M,v2"));
+    let status = reach(&source, &target, stage, BucketStatus::new(B, B)).await;
+    for (key, entries) in target.contents(B) {
+        for copy in entries.iter().map(|stored| &stored.entry).filter(|entry| !entry.is_marker()) {
+            let v1 = Stamp::on(&key, copy).unwrap().to_string();
+            target.edit(B, &key, &copy.id, |own| drop(own.metadata.insert(STAMP_NAME.into(), v1))).unwrap();
+        }
+    }
+    for store in [&source, &target] {
+        let mut tags = store.tags_of(B);
+        tags.retain(|name, _| name != VERIFIED_TAG && name != CUTOVER_TAG);
+        store.set_tags_of(B, tags);
+    }
+    (source, target, BucketStatus { verified: None, adopted_time: None, ..status })
+}
+
+#[tokio::test(start_paused = true)]
+async fn copies_with_v1_stamps_are_not_made_again() {
+    for stage in [Stage::Copy, Stage::Cutover] {
+        let (source, target, status) = begun_by_the_first_release(stage).await;
+        let copies = target.contents(B);
+        assert_eq!(reach(&source, &target, Stage::Drain, status).await.phase, MovePhase::Complete);
+        assert_eq!((target.contents(B), source.contents(B).len()), (copies, 0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_no_record_of_cutover_a_clients_delete_asks_once() {
+    let (source, target, status) = begun_by_the_first_release(Stage::Cutover).await;
+    target.delete_version(B, "a", &target.entries(B, "a")[0].entry.id).unwrap();
+    let plane = start(&source, &target, Stage::Drain, status, Halt::default());
+    a_while().await;
+    let [blocker] = plane.open_blockers().try_into().unwrap();
+    assert_eq!((&blocker.spec.key, source.shape(B, "a")), (&None, "v1,M,v2".into()));
+    plane.answer(&blocker, Resolution::Resume);
+    a_while().await;
+    assert_eq!((plane.records.lock().status.phase, target.shape(B, "a")), (MovePhase::Complete, "M,v2".into()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_source_that_cannot_be_asked_for_hidden_keys_stops_cutover_until_it_can() {
+    let [source, target] = ["old", "new"].map(|name| Memory::new(name, Flavor::MinIO));
+    source.make_bucket(B, Versioning::Enabled);
+    source.write_shape(B, "data", "v1,M");
+    source.set_may_inspect(false);
+    let plane = start(&source, &target, Stage::Cutover, BucketStatus::new(B, B), Halt::default());
+    a_while().await;
+    assert_eq!(plane.records.lock().status.reason, "FindingsNotAccepted");
+    source.set_may_inspect(true);
+    a_while().await;
+    assert_eq!(plane.records.lock().status.phase, MovePhase::CutOver);
 }
