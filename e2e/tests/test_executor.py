@@ -146,6 +146,10 @@ def test_the_executor_obeys_quarantines_the_guard_and_the_endpoint_list(ns, mini
     assert bucket.shapes() == {"a": "v1,v2,v3"}
     assert allowing(minio.endpoint) == ("DONE", "")
 
+    desk.policy.patch(guard={"maxVersions": 0})
+    bucket.write("a", "v4")
+    assert desk.executor.delete(desk.request("a")) == ("NOOP_RESOLVED", "STALE_POLICY")
+
 
 def test_only_a_client_with_a_certificate_is_served_and_a_renewal_needs_no_restart(bare_ns, start_executor):
     executor = start_executor("pool")

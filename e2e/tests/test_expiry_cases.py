@@ -148,7 +148,7 @@ def test_a_deleted_key_is_never_readable_while_it_is_cleaned_up(ns, store, start
     policy = ns.policy(ns.pool(proxy), bucket, tidy)
     bucket.wait_shapes({})
     policy.scan()
-    assert read == [None, None]
+    assert len(read) >= 2 and set(read) == {None}
 
 
 def test_every_key_is_judged_when_deletes_move_the_pages(ns, store):

@@ -133,6 +133,9 @@ pub struct ScanProgress {
 pub struct Clearance {
     /// The rule, as in actions.
     pub rule_hash: String,
+    /// When its count began.
+    #[serde(default)]
+    pub count_time: Timestamp,
     /// The versions that its count listed, which guard.maxPercent is taken of.
     #[serde(default)]
     pub versions: i64,

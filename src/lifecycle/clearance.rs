@@ -14,6 +14,8 @@ use crate::api::policy::{Guard, PolicySpec};
 use crate::api::policy_status::{Clearance, CountProgress, MAX_WAVES, PolicyStatus, RuleTally};
 
 const WEEK: Duration = DAY.saturating_mul(7);
+/// An approval that no count has used for this long is void. A monthly load keeps its own.
+const DISUSE: Duration = DAY.saturating_mul(32);
 /// A Resume allows waves of up to this many times the one that was asked about.
 const HEADROOM: i64 = 2;
 /// A clearance lasts at least as long as its count took, up to this.
@@ -142,6 +144,20 @@ impl Permits {
         sums.into_keys().collect()
     }
 
+    pub fn is_overspent(&self, rule: RuleHash, guard: &Guard, now: Timestamp) -> bool {
+        self.terms.get(&rule).is_some_and(|it| expired_today(it, now) > limit(guard, it.versions).max(it.approved))
+    }
+
+    /// Takes up new terms, and keeps what was spent under those that are still the same count's.
+    pub fn follow(&mut self, mut live: Self) {
+        for (rule, terms) in &mut live.terms {
+            if let Some(own) = self.terms.get(rule).filter(|own| own.count_time == terms.count_time) {
+                (terms.expired, terms.expired_since_time) = (own.expired, own.expired_since_time);
+            }
+        }
+        *self = live;
+    }
+
     pub fn spend(&mut self, rule: RuleHash, versions: i64, now: Timestamp) {
         let Some(terms) = self.terms.get_mut(&rule).filter(|_| versions > 0) else { return };
         let before = expired_today(terms, now);
@@ -164,8 +180,7 @@ impl Permits {
         let (wave, versions) = (taken + tally.due.versions + tally.soon, count.versions + taken);
         let plain = limit(guard, versions);
         let allowed = match earlier {
-            // An approval that has long been of no use says nothing about this wave.
-            Some(terms) if terms.recount_time.is_some_and(|time| later(time, WEEK) < now) => 0,
+            Some(terms) if terms.recount_time.is_some_and(|time| later(time, DISUSE) < now) => 0,
             Some(terms) => terms.approved,
             None if self.cleared.contains(&rule) => tally.due.versions.saturating_mul(HEADROOM),
             None => 0,
@@ -181,7 +196,14 @@ impl Permits {
         // An approval is looked at again after a week, and ends when the waves are back under the guard's own limit.
         let review = (approved > 0 && pace.date.is_none_or(|date| date <= now)).then(|| later(now, WEEK));
         let recount_time = lapse.into_iter().chain(review).min();
-        let terms = Clearance { rule_hash: rule.to_string(), versions, approved, recount_time, ..Clearance::default() };
+        let terms = Clearance {
+            rule_hash: rule.to_string(),
+            count_time: count.start_time,
+            versions,
+            approved,
+            recount_time,
+            ..Clearance::default()
+        };
         let when = pace.date.filter(|date| *date > now).map(|date| date.strftime(" by %F").to_string());
         let when = when.unwrap_or_default();
         let excess = match guard.max_percent {

@@ -146,6 +146,13 @@ struct Call {
     reply: oneshot::Sender<Outcome>,
 }
 
+#[derive(Default)]
+struct BucketState {
+    undeletes: Arc<Undeletes>,
+    /// By policy name. What this server has deleted counts against the guard's terms, whoever asked for it.
+    permits: BTreeMap<String, Permits>,
+}
+
 struct Desk {
     authority: Arc<dyn Authority>,
     audit: Arc<dyn Audit>,
@@ -153,7 +160,7 @@ struct Desk {
     queues: Mutex<BTreeMap<PolicyRef, Vec<Call>>>,
     rankings: Mutex<BTreeMap<PolicyRef, Ranking>>,
     /// Each is locked for a batch, so that two policies never work on one key at once.
-    buckets: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<Arc<Undeletes>>>>>,
+    buckets: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<BucketState>>>>,
     calls: Semaphore,
 }
 
@@ -230,10 +237,13 @@ impl Desk {
         let later = |error: StoreError| Outcome::RetryLater(error.to_string());
         let bucket = store.bucket(&asked.bucket).await.map_err(later)?;
         let gate = self.buckets.lock().entry(asked.bucket.clone()).or_default().clone();
-        let undeletes = gate.lock().await;
+        let BucketState { undeletes, permits } = &mut *gate.lock().await;
         let cutover = Marks::read(store.as_ref(), &asked.bucket).await.map_err(later)?.cutover;
         let (whole, now) = (whole.with_cutover(cutover), store.now(&asked.bucket).await.map_err(later)?);
+        let permits = permits.entry(asked.name.clone()).or_default();
+        permits.follow(Permits::of(&grant.spec, &grant.status, cutover));
         let policy = grant.allowed(&whole, cutover, now);
+        let policy = policy.only(|action| !permits.is_overspent(action.hash, &grant.spec.guard, now));
         let orders = calls.iter().map(|call| &call.order).filter(|order| !grant.sets_aside(&order.key));
         let orders: Vec<_> = orders.cloned().collect();
         let ranked = policy.only(|action| orders.iter().any(|order| order.action == action.id()));
@@ -265,6 +275,10 @@ impl Desk {
                 Err(_) => {}
             }
         };
+        for (order, _) in orders.iter().zip(&executed.outcomes).filter(|(_, outcome)| **outcome == Outcome::Done) {
+            let is_version = matches!(&order.target, Target::Entry { witness, .. } if !witness.etag.is_empty());
+            permits.spend(order.action.0, is_version.into(), now);
+        }
         let stale = executed.interruption == Some(Interruption::Fence(FenceError::Changed));
         let settle = |outcome| if stale && matches!(outcome, Outcome::RetryLater(_)) { STALE } else { outcome };
         let mut outcomes = executed.outcomes.into_iter().map(settle);

@@ -27,7 +27,7 @@ impl Exposed {
         self.removal.as_ref().is_some_and(|result| result.is_ok() || in_doubt(result))
     }
 
-    /// Under a shield, answers that are certain leave nothing to find out.
+    /// A shield can come down unseen once every answer is certain.
     fn needs_look(&self) -> bool {
         self.shield.as_ref().is_none_or(|(_, raised)| in_doubt(raised) || self.removal.as_ref().is_some_and(in_doubt))
     }
@@ -36,6 +36,11 @@ impl Exposed {
     fn may_land(&self, live: &History) -> bool {
         self.shield.as_ref().is_some_and(|(id, raised)| in_doubt(raised) && live.entry(id).is_none())
             || (self.removal.as_ref().is_some_and(in_doubt) && live.entry(&self.step.entry.id).is_some())
+    }
+
+    /// A script that removes every marker removes a shield too.
+    fn is_shielded_in(&self, live: &History) -> bool {
+        self.shield.as_ref().is_some_and(|(id, _)| !self.may_be_gone() || live.entry(id).is_some())
     }
 
     fn is_overtaken(&self, live: &History) -> bool {
@@ -63,9 +68,13 @@ impl Run<'_> {
             let live = self.look(store.as_ref(), &open).await;
             let (mut shielded, mut waiting) = (Vec::new(), Vec::new());
             for it in open {
-                match live.get(&it.history.key).filter(|live| settled || !it.may_land(live)) {
+                let live = live.get(&it.history.key).filter(|live| settled || !it.may_land(live));
+                if live.is_some_and(|live| it.covers_in(live) < it.above().len()) {
+                    self.local.principal.undeletes.note();
+                }
+                match live {
                     None if it.needs_look() => waiting.push(it),
-                    Some(live) if it.shield.is_none() => {
+                    Some(live) if !it.is_shielded_in(live) => {
                         if !self.mend(store.as_ref(), &it, live, last).await {
                             waiting.push(it);
                         }
@@ -81,18 +90,19 @@ impl Run<'_> {
         }
         for it in open {
             tracing::warn!(key = ?it.history.key, "cannot look at a key after removing one of its versions");
-            // The next look at the key takes its shield away.
-            let unfinished = Outcome::RetryLater("the store stopped answering while a version was removed".into());
-            self.outcomes[it.step.order] = Some(unfinished);
+            if it.shield.is_some() {
+                // The next look at the key takes its shield away.
+                let unfinished = Outcome::RetryLater("the store stopped answering while a version was removed".into());
+                self.outcomes[it.step.order] = Some(unfinished);
+            } else {
+                self.local.principal.audit.record(&Act { audit: "Unchecked", ..self.act(&it.step) });
+            }
         }
     }
 
     /// Empty if the store does not answer.
     async fn look(&self, store: &dyn Store, open: &[Exposed]) -> BTreeMap<String, History> {
-        let mut keys: Vec<_> = open.iter().filter(|it| it.needs_look()).map(|it| it.history.key.clone()).collect();
-        if keys.is_empty() {
-            return BTreeMap::new();
-        }
+        let mut keys: Vec<_> = open.iter().map(|it| it.history.key.clone()).collect();
         keys.sort();
         keys.dedup();
         let histories = store.histories(self.batch.bucket, &keys).await.unwrap_or_default();
@@ -116,9 +126,6 @@ impl Run<'_> {
     /// Returns false if it is worth another try.
     async fn mend(&mut self, store: &dyn Store, it: &Exposed, live: &History, last: bool) -> bool {
         let principal = &self.local.principal;
-        if it.covers_in(live) < it.above().len() {
-            principal.undeletes.note();
-        }
         if !it.is_overtaken(live) {
             return true;
         }
@@ -144,8 +151,11 @@ impl Run<'_> {
         if !it.is_overtaken(&live) {
             return Ok(());
         }
+        if let Some(doubt) = &live.doubt {
+            return Err(StoreError::new(ErrorKind::Unavailable, doubt.to_string()));
+        }
         let Some((bytes, attributes)) = &it.copy else {
-            return refusal("it is over 1 MiB or could not be read, so Sluice held no copy");
+            return refusal("Sluice held no copy of it");
         };
         let in_place = store.capabilities().keeps_identity && live.versioning == Versioning::Enabled;
         let takes_slot = live.versioning != Versioning::Enabled && live.entries.iter().any(Entry::is_null);

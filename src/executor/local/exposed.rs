@@ -110,9 +110,11 @@ impl Run<'_> {
             self.local.principal.undeletes.note();
         }
         let Some(version) = live.entry(&it.step.entry.id) else { return Some(Noop::Gone) };
-        let retagged = |judged: &Entry| live.entry(&judged.id).is_some_and(|entry| is_retagged(judged, entry));
-        let changed = (version.time, &version.etag) != (it.step.entry.time, &it.step.entry.etag)
-            || it.history.entries.iter().any(retagged)
+        let differs = |judged: &Entry| {
+            live.entry(&judged.id).is_some_and(|entry| entry.time != judged.time || is_retagged(judged, entry))
+        };
+        let changed = version.etag != it.step.entry.etag
+            || it.history.entries.iter().any(differs)
             || it.shield.as_ref().is_some_and(|(id, _)| live.entry(id).is_none());
         (uncovered || changed).then_some(Noop::Changed)
     }

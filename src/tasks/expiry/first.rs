@@ -53,7 +53,8 @@ struct Member {
 struct Standing {
     policy: Policy,
     permits: Permits,
-    /// The cleared rules whose terms have run out, until they are counted again.
+    /// The rules that failed a count or whose terms have run out. What they have due is moved: a bucket that the
+    /// move has half emptied could pass a count that the whole one failed.
     spent: BTreeSet<RuleHash>,
     /// The guard's blockers whose Resume has been acted on.
     resumed: BTreeSet<String>,
@@ -123,31 +124,27 @@ impl SourcePolicies {
         let (source, store) = (&member.source, self.store.as_ref());
         let blockers = self.context.control.blockers(&source.subject).await?;
         let Standing { policy, permits, spent, resumed, ranking, .. } = &mut *member.standing.lock().await;
-        // A bucket that the move has half emptied could pass a count that the whole one failed.
         let held = blockers.iter().any(|blocker| blocker.held_rule(source.generation).is_some());
         let answered =
             blockers.iter().filter(|it| it.guards(source.generation) && it.resolution() == Resolution::Resume);
-        if !held && answered.filter(|blocker| resumed.insert(blocker.name_any())).count() > 0 {
-            // With no terms, the count lets a rule take what is due now.
-            for action in policy.actions().iter().filter(|action| permits.cleared.insert(action.hash)) {
-                permits.terms.remove(&action.hash);
+        for blocker in answered.filter(|blocker| !held && resumed.insert(blocker.name_any())) {
+            let named = permits.terms.iter().filter(|(_, terms)| terms.blocker == blocker.name_any());
+            let first = blocker.spec.rule_hash.as_ref().and_then(|hash| hash.parse().ok());
+            for rule in named.map(|(rule, _)| *rule).chain(first) {
+                permits.cleared.insert(rule);
+                spent.remove(&rule);
             }
         }
         let now = store.now(&bucket.name).await?;
-        spent.extend(
-            permits.cleared.iter().filter(|rule| permits.lacks_terms(**rule) || permits.has_lapsed(**rule, now)),
-        );
-        let wanted = |rule| spent.contains(&rule) || !(held || permits.cleared.contains(&rule));
-        if let Some(mut count) = Count::new(policy, &source.spec.guard, now, wanted) {
+        spent.extend(permits.cleared.iter().filter(|rule| permits.has_lapsed(**rule, now)));
+        let is_new = |rule| !(held || spent.contains(&rule) || permits.cleared.contains(&rule));
+        if let Some(mut count) = Count::new(policy, &source.spec.guard, now, is_new) {
             let newest = ranking.fresh(policy, store, bucket).await?;
             while !count.step(store, bucket, newest.as_deref()).await? {}
             for ruling in count.rulings(permits, store.now(&bucket.name).await?) {
-                spent.remove(&ruling.hash);
                 permits.terms.insert(ruling.hash, ruling.terms);
-                match ruling.excess {
-                    None => permits.cleared.insert(ruling.hash),
-                    Some(_) => permits.cleared.remove(&ruling.hash),
-                };
+                let rules = if ruling.excess.is_some() { &mut *spent } else { &mut permits.cleared };
+                rules.insert(ruling.hash);
             }
         }
         Ok(())
@@ -211,7 +208,6 @@ impl SourcePolicies {
             let now = self.store.now(&bucket.name).await?;
             let standing = &mut *member.standing.lock().await;
             let tolls = work.iter().map(|work| (work.rule.hash, work.toll));
-            // What such a rule has due is moved, unless the next pass counts it and lets it go on.
             standing.spent.extend(standing.permits.short_of(tolls, &member.source.spec.guard, now));
             standing.activate();
             work.retain(|work| !standing.spent.contains(&work.rule.hash));

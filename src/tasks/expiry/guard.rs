@@ -1,7 +1,5 @@
 //! The guard at work: counts a rule again when a wave comes due, lets it go on or holds it, and takes the answer.
 
-use std::collections::BTreeSet;
-
 use kube::ResourceExt;
 
 use super::census::{Count, Ruling};
@@ -20,18 +18,37 @@ impl Runner {
         self.ledger.open().filter(|blocker| blocker.guards(self.book.generation))
     }
 
-    /// Whether the guard has asked about this generation, and nobody has asked for a new count.
-    pub fn guard_waits(&self) -> bool {
-        self.guard_blockers().next().is_some() && !self.guard_blockers().any(LifecycleBlocker::is_answered)
+    /// Whether the blocker's message is about this rule. One that is not named after its rules is about them all.
+    fn asks_about(&self, blocker: &LifecycleBlocker, rule: RuleHash) -> bool {
+        let unsalted = || Failure {
+            spec: blocker.spec.clone(),
+            salt: String::new(),
+            message: String::new(),
+            last_error: String::new(),
+        };
+        match self.book.permits.terms.get(&rule) {
+            Some(terms) => terms.blocker == blocker.name_any(),
+            None => self.ledger.name(&unsalted()) == blocker.name_any(),
+        }
     }
 
-    fn guard_holds_a_rule(&self) -> bool {
-        self.policy.actions().iter().any(|action| action.enabled && !self.book.is_active(action))
+    fn held_rules(&self) -> impl Iterator<Item = RuleHash> {
+        let held = self.policy.actions().iter().filter(|action| action.enabled && !self.book.is_active(action));
+        held.map(|action| action.hash)
+    }
+
+    fn has_asked(&self) -> bool {
+        self.held_rules().all(|rule| self.guard_blockers().any(|blocker| self.asks_about(blocker, rule)))
+    }
+
+    /// Whether the guard has asked about every rule that it holds, and nobody has asked for a new count.
+    pub fn guard_waits(&self) -> bool {
+        self.has_asked() && !self.guard_blockers().any(LifecycleBlocker::is_answered)
     }
 
     /// A guard's blocker that was deleted while no task ran comes back only by a count.
     pub fn count_if_unasked(&mut self) {
-        if self.guard_holds_a_rule() && self.guard_blockers().next().is_none() && self.book.status.scan.is_none() {
+        if !self.has_asked() && self.book.status.scan.is_none() {
             self.restart_scan();
         }
     }
@@ -40,7 +57,8 @@ impl Runner {
     pub fn check_terms(&mut self, wanted: impl IntoIterator<Item = (RuleHash, i64)>) -> Result<(), Trouble> {
         let permits = &self.book.permits;
         let short = permits.short_of(wanted, &self.spec.guard, self.now);
-        if short.is_empty() || short.is_subset(&self.just_counted) {
+        if short.is_subset(&self.just_counted) {
+            self.just_counted.retain(|rule| !short.contains(rule));
             return Ok(());
         }
         let lapsed = |rule| permits.cleared.contains(&rule) && permits.has_lapsed(rule, self.now);
@@ -70,7 +88,7 @@ impl Runner {
             let rulings = count.rulings(&self.book.permits, self.now);
             self.enact(&rulings, true).await?;
             self.book.status.recount = None;
-            self.just_counted = rulings.iter().map(|ruling| ruling.hash).collect();
+            self.just_counted.extend(rulings.iter().map(|ruling| ruling.hash));
         } else {
             self.book.status.recount = Some(count.progress.clone());
             self.recount = Some(count);
@@ -161,9 +179,9 @@ impl Runner {
     }
 
     pub async fn answer_guard(&mut self, blocker: &LifecycleBlocker) -> Result<(), Trouble> {
-        if self.guard_holds_a_rule() && blocker.guards(self.book.generation) {
+        if self.held_rules().next().is_some() && blocker.guards(self.book.generation) {
             match blocker.resolution() {
-                Resolution::Resume => self.resume_rules(&blocker.name_any()).await?,
+                Resolution::Resume => self.resume_rules(blocker).await?,
                 Resolution::Retry => {
                     // The count answers the blocker when it ends.
                     if !self.is_counting() {
@@ -177,24 +195,17 @@ impl Runner {
         Ok(self.ledger.resolve(&blocker.name_any()).await?)
     }
 
-    /// Clears every rule but those that another blocker asks about.
-    async fn resume_rules(&mut self, name: &str) -> Result<(), Trouble> {
-        let others: BTreeSet<_> = self.guard_blockers().map(ResourceExt::name_any).filter(|it| it != name).collect();
+    async fn resume_rules(&mut self, blocker: &LifecycleBlocker) -> Result<(), Trouble> {
         let mut permits = self.book.permits.clone();
-        for action in self.policy.actions().iter().filter(|action| action.enabled) {
-            let terms = permits.terms.get_mut(&action.hash);
-            if terms.as_ref().is_some_and(|terms| others.contains(&terms.blocker)) {
-                continue;
-            }
-            if let Some(terms) = terms.filter(|_| permits.cleared.insert(action.hash)) {
+        for rule in self.held_rules().filter(|rule| self.asks_about(blocker, *rule)) {
+            permits.cleared.insert(rule);
+            if let Some(terms) = permits.terms.get_mut(&rule) {
                 // However long the answer took, it holds for the count that follows.
                 terms.recount_time = terms.recount_time.map(|time| time.max(self.now));
-                terms.blocker.clear();
             }
-            permits.cleared.insert(action.hash);
         }
         self.restart_scan();
-        if others.is_empty() {
+        if self.held_rules().all(|rule| permits.cleared.contains(&rule)) {
             self.book.status.held_by_guard = Backlog::default();
         }
         self.permit(permits).await

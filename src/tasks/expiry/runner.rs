@@ -90,7 +90,7 @@ pub struct Runner {
     pub ranking: Ranking,
     pub scan: Option<Scan>,
     pub recount: Option<Count>,
-    /// The rules that were counted in the last turn, so that each count is followed by some work.
+    /// The rules that were just counted. Each may send one batch whatever its terms, so a count leads to some work.
     pub just_counted: BTreeSet<RuleHash>,
     pub unreported: Vec<Failure>,
     /// No routine scan begins before this.

@@ -123,6 +123,37 @@ async fn a_resume_lets_only_the_rules_that_its_blocker_names_go_on() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_resume_does_not_clear_a_rule_that_was_never_counted() {
+    let mut rig = Rig::plain();
+    rig.load("a", 20);
+    rig.load("b", 20);
+    pass("3d").await;
+    let a = "guard: {maxVersions: 10}, rules: [{id: a, filter: {prefix: a}, expiration: {days: 1}}";
+    rig.apply(&format!("{a}]")).await;
+    rig.stop().await;
+    rig.plane.answer(&rig.blocker(), Resolution::Resume);
+    // The same generation, as when the blocker opens before the new rule's count has ended.
+    rig.spec =
+        crate::lifecycle::tests::spec(&format!("{a}, {{id: b, filter: {{prefix: b}}, expiration: {{days: 1}}}}]"));
+    rig.start().await;
+    assert_eq!((rig.state(), rig.blocker().spec.rule_id), (held(20), Some("b".into())));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_monthly_load_is_asked_about_once() {
+    let mut rig = Rig::plain();
+    rig.apply(&guarded("expiration: {days: 3}")).await;
+    for month in 0..3 {
+        rig.fill(20);
+        pass("30d").await;
+        if month == 0 {
+            rig.answer(&rig.blocker(), Resolution::Resume).await;
+        }
+        assert_eq!(rig.state(), active(0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_rule_that_was_cleared_with_no_terms_takes_what_is_due_unasked() {
     let mut rig = Rig::plain();
     rig.apply(&guarded("expiration: {days: 1}")).await;

@@ -95,6 +95,18 @@ async fn an_undelete_that_cannot_be_saved_opens_a_blocker() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_client_that_removes_the_shield_too_is_reported() {
+    let mut rig = Rig::with_covered(Flavor::MinIO, "a", 1, "M").await;
+    rig.before(Op::Remove, |store| {
+        for marker in &store.entries(B, "a")[1..] {
+            store.delete_version(B, "a", &marker.entry.id).unwrap();
+        }
+    });
+    rig.apply(&rule(NONCURRENT)).await;
+    assert_eq!(rig.blocker().spec.reason, Reason::UndeleteOvertaken);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_executor_stands_back_for_as_long_as_undeletes_go_on() {
     let mut rig = Rig::with_covered(Flavor::SeaweedFS, "a b c d e", LARGE, "M").await;
     rig.store.set_page_size(2);
