@@ -49,6 +49,15 @@ def test_keys_that_minio_would_not_list_stay_on_the_source_until_that_is_accepte
     assert (source.keys(), r.target.get("data/part-1")) == ([], b"v1")
 
 
+def test_plan_names_a_deleted_key_that_hides_others_on_minio(route, minio, minio2):
+    source = minio.bucket(versioned=True)
+    source.fill(["data", "gone"], "v1,M")
+    source.put("data/part-1")
+    move = route(source, minio2).reach("Plan")
+    assert "Cutover is stopped by UnlistableKeys" in move.condition()["message"]
+    assert '1, such as "data".' in finding(move, "UnlistableKeys")["message"]
+
+
 def test_plans_summary_names_what_stops_any_bucket(ns, minio, minio2):
     plain, ruled = minio.bucket(), minio.bucket()
     native = {"ID": "old", "Status": "Enabled", "Filter": {"Prefix": "tmp/"}, "Expiration": {"Days": 30}}

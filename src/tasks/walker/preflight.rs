@@ -10,7 +10,7 @@ use super::summary::{advice, outstanding};
 use super::{RECHECK, Stop, Task};
 use crate::api::Flavor;
 use crate::api::decommission::{BucketStatus, Finding, FindingName, MovePhase, Pass, PlanCounts, Stage};
-use crate::history::History;
+use crate::history::{Entry, History};
 use crate::store::Bucket;
 
 /// The two buckets as preflight found them.
@@ -26,6 +26,12 @@ pub struct Survey<'a> {
 /// An empty `dir/`, whose loss to a racing write of the same thing loses nothing.
 pub fn is_folder_marker(history: &History) -> bool {
     history.key.ends_with('/') && history.entries.iter().all(|entry| entry.size == 0)
+}
+
+/// A deleted key whose name could well be a folder's. On MinIO it would hide what that folder holds.
+pub fn may_hide_a_folder(history: &History) -> bool {
+    let name = history.key.rsplit('/').next().unwrap_or_default();
+    history.current().is_some_and(Entry::is_marker) && !name.is_empty() && !name.contains('.')
 }
 
 /// Whether the walk notes this finding, or it tells of a change that has since been made. A fresh look would lose it.
@@ -54,7 +60,9 @@ impl Task {
             let pass = Pass { stage: Stage::Plan, start_time: self.context.control.now(), ..Pass::default() };
             tracker.update(|status| {
                 (status.plan, status.planned_for, status.pass) = (Some(PlanCounts::default()), planned_for, Some(pass));
-                status.findings.retain(|finding| !finding.name.is_of_keys());
+                status
+                    .findings
+                    .retain(|finding| !finding.name.is_of_keys() && finding.name != FindingName::UnlistableKeys);
             });
         }
         if tracker.read(|status| status.pass.as_ref().is_some_and(|pass| pass.stage == Stage::Plan)) {
@@ -67,7 +75,7 @@ impl Task {
         tracker.update(|status| {
             status.found_late &= stage >= Stage::Cutover;
             let claimed = status.claim.is_some();
-            // Of a MinIO source, only the walk finds out that keys may be hidden.
+            // Of a MinIO source, the walk has the last word on hidden keys.
             let may_hide = |finding: &Finding| {
                 from.flavor == Flavor::MinIO && finding.name == FindingName::UnlistableKeys && finding.stops.is_some()
             };

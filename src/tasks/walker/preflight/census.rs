@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::Survey;
 use super::findings::is_terse;
+use super::{Survey, may_hide_a_folder};
 use crate::api::Flavor;
 use crate::api::decommission::{FindingName, PlanCounts, Stage};
 use crate::history::{Attributes, Doubt, Encryption, Entry, History, Versioning};
@@ -171,6 +171,22 @@ impl<'a> Census<'a> {
                 }
             }
         }
+    }
+
+    /// Notes the keys of a page that keep others out of the source's listings. Beyond Plan, Cutover looks for itself.
+    pub async fn add_hiding(&self, histories: &[History], counts: &mut PlanCounts) -> store::Result<()> {
+        if !self.is_thorough() {
+            return Ok(());
+        }
+        let keys: Vec<_> = histories.iter().map(|history| history.key.clone()).collect();
+        let known = self.job.source.hiding_keys(self.source, &keys).await?;
+        for history in histories {
+            let hides = known.as_ref().map_or_else(|| may_hide_a_folder(history), |keys| keys.contains(&history.key));
+            if let Some(current) = history.current() {
+                self.tally(hides.then_some(FindingName::UnlistableKeys), &history.key, current, counts);
+            }
+        }
+        Ok(())
     }
 
     /// Asks for the samples.

@@ -51,6 +51,7 @@ impl Task {
                 let stays_unversioned = store.versioning(&once_versioned, &history.key) != Versioning::Enabled;
                 counts.unversioned_keys += i64::from(stays_unversioned && !is_folder_marker(history));
             }
+            census.add_hiding(&page.histories, &mut counts).await?;
             if source.object_lock {
                 counts.retain_versions += self.count_retained(source, &page.histories).await?;
             }

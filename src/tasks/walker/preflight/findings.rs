@@ -24,8 +24,9 @@ impl Task {
         let mut found = self.risks(survey, &counts, status.found_late);
         let remarks = self.remarks(survey, &counts).into_iter().filter(|(_, message)| !message.is_empty());
         found.extend(remarks.map(|(name, message)| (name, None, message)));
-        found.extend(self.unlistable_keys());
-        found.extend(counts.affected.iter().map(|affected| self.counted(affected, &counts)));
+        found.extend(self.unlistable_keys(&counts));
+        let counted = counts.affected.iter().filter(|affected| affected.name != UnlistableKeys);
+        found.extend(counted.map(|affected| self.counted(affected, &counts)));
         found
     }
 
@@ -147,7 +148,17 @@ impl Task {
         ]
     }
 
-    fn unlistable_keys(&self) -> Option<Found> {
+    fn unlistable_keys(&self, counts: &PlanCounts) -> Option<Found> {
+        if let Some(hiding) = counts.affected.iter().find(|affected| affected.name == UnlistableKeys) {
+            let message = format!(
+                "Keys that hide those under them from MinIO's listings: {}{}. Without admin:InspectData, these are the \
+                 deleted keys that may. Delete all their entries by id, or accept that hidden keys reach the target only in Drain.",
+                hiding.versions,
+                such_as(&hiding.examples)
+            );
+            // The count may be old by the time of Cutover, which looks again and stops by itself.
+            return Some((UnlistableKeys, (self.job.spec.stage == Stage::Plan).then_some(Stage::Cutover), message));
+        }
         let (from, to) = (self.job.source.capabilities(), self.job.target.capabilities());
         let message = sentences(&[
             (
@@ -161,7 +172,7 @@ impl Task {
             ),
             (
                 from.flavor == Flavor::MinIO && !is_terse(&self.job),
-                "Plan's counts leave such keys out. If a is deleted and may hide keys, Cutover stops and names it.",
+                "Plan's counts leave such keys out. Cutover stops at a key that hides others, and names it.",
             ),
             (
                 to.flavor == Flavor::MinIO && !is_terse(&self.job),
@@ -184,10 +195,7 @@ impl Task {
         if unseen > 0 {
             message += &format!(" in a sample of {} out of {}", counts.copy_versions - unseen, counts.copy_versions);
         }
-        if !examples.is_empty() {
-            message += &format!(", such as \"{}\"", examples.join("\", \""));
-        }
-        message += ".";
+        message += &format!("{}.", such_as(examples));
         if !is_terse(&self.job) {
             message += &format!(" {explanation}");
         }
@@ -230,6 +238,10 @@ fn meaning(name: FindingName) -> (Option<Stage>, String) {
         kind => return (Some(Stage::Cutover), format!("{} Accept this to copy them so.", loss::explain(kind))),
     };
     (stops, explanation.to_owned())
+}
+
+fn such_as(examples: &[String]) -> String {
+    if examples.is_empty() { String::new() } else { format!(", such as \"{}\"", examples.join("\", \"")) }
 }
 
 /// Joins those that apply.
