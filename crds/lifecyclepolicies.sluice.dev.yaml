@@ -577,6 +577,11 @@ spec:
                     blocker:
                       description: The LifecycleBlocker that asked about it.
                       type: string
+                    countTime:
+                      default: "1970-01-01T00:00:00Z"
+                      description: When its count began.
+                      format: date-time
+                      type: string
                     expired:
                       default: 0
                       description: >-

@@ -104,6 +104,7 @@ spec:
                       - ChecksumsNotCopied
                       - StorageClassNotCopied
                       - ObjectAclsNotCopied
+                      - AnonymousWrites
                       - ContentTypeReset
                       - TargetDiffers
                       - TargetOnlyKeys
@@ -362,6 +363,7 @@ spec:
                         - ChecksumsNotCopied
                         - StorageClassNotCopied
                         - ObjectAclsNotCopied
+                        - AnonymousWrites
                         - ContentTypeReset
                         - TargetDiffers
                         - TargetOnlyKeys
@@ -457,6 +459,7 @@ spec:
                             - ChecksumsNotCopied
                             - StorageClassNotCopied
                             - ObjectAclsNotCopied
+                            - AnonymousWrites
                             - ContentTypeReset
                             - TargetDiffers
                             - TargetOnlyKeys
@@ -749,6 +752,7 @@ spec:
                                 - ChecksumsNotCopied
                                 - StorageClassNotCopied
                                 - ObjectAclsNotCopied
+                                - AnonymousWrites
                                 - ContentTypeReset
                                 - TargetDiffers
                                 - TargetOnlyKeys
@@ -970,8 +974,8 @@ spec:
                       properties:
                         entries:
                           description: >-
-                            The most entries that the source can still hold that are no newer than the
-                            record.
+                            How many entries that are no newer than the record the source should still
+                            hold, those in `removing` apart.
                           format: int64
                           nullable: true
                           type: integer
@@ -991,6 +995,18 @@ spec:
                           - Incomplete
                           - Unknown
                           type: string
+                        removing:
+                          description: Digests of the entries whose removal was sent and not confirmed, in order.
+                          items:
+                            type: string
+                          type: array
+                        skipped_keys:
+                          description: >-
+                            Digests of the keys that were quarantined. Cutover passed them over, so the
+                            record says nothing of them.
+                          items:
+                            type: string
+                          type: array
                       required:
                       - record
                       type: object
@@ -1015,6 +1031,11 @@ spec:
                     targetName:
                       description: The target bucket.
                       type: string
+                    unrecordedAccepted:
+                      description: >-
+                        The same for the missing copies that no record covers. It holds until those
+                        that were counted have gone.
+                      type: boolean
                     uploading:
                       description: The uploads that the move may have open on the target.
                       items:
@@ -1162,6 +1183,7 @@ spec:
                       - ChecksumsNotCopied
                       - StorageClassNotCopied
                       - ObjectAclsNotCopied
+                      - AnonymousWrites
                       - ContentTypeReset
                       - TargetDiffers
                       - TargetOnlyKeys
@@ -1285,6 +1307,7 @@ spec:
                           - ChecksumsNotCopied
                           - StorageClassNotCopied
                           - ObjectAclsNotCopied
+                          - AnonymousWrites
                           - ContentTypeReset
                           - TargetDiffers
                           - TargetOnlyKeys
