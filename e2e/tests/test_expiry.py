@@ -157,7 +157,8 @@ def test_a_key_is_visited_when_it_falls_due_and_not_before(ns, store, start_prox
     ns.policy(ns.pool(proxy), bucket, rule(expiration={"after": "8s"}))
     bucket.wait_shapes({"a": "v1,M"})
     version, marker = bucket.history("a")
-    assert marker.time - version.time >= timedelta(seconds=8)
+    # On MinIO the marker is dated one tick before the look that found the key due.
+    assert marker.time + timedelta(milliseconds=1) - version.time >= timedelta(seconds=8)
     assert len(proxy.seen(*DELETES)) == 1
 
 

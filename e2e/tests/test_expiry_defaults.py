@@ -45,7 +45,7 @@ def test_the_guards_count_goes_on_from_its_checkpoint(ns, minio, start_proxy, op
     operator.start()
     held.release()
     policy.wait_condition("Ready")
-    assert proxy.seen(*LISTINGS, bucket=bucket.name)[before].query["prefix"] == "b/"
+    assert proxy.seen(*LISTINGS, bucket=bucket.name)[before].query["key-marker"] == "a/1"
     assert bucket.shapes() == {"a/1": "v1,M", "b/1": "v1,M"}
 
 
