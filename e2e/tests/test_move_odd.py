@@ -106,12 +106,12 @@ def test_a_key_that_the_target_would_rename_is_rejected_and_its_double_is_intact
     assert (source.shapes(), r.target.shapes()) == ({"a\\b": "back,M"}, {"a/b": "forward"})
 
 
-def test_a_version_with_no_room_for_the_stamp_is_rejected(route, minio, minio2):
+def test_a_version_with_no_room_for_the_stamp_moves_between_minios(route, minio, minio2):
     source = minio.bucket(versioned=True)
     source.put("full", Metadata={"m": "x" * 2000})
     r = route(source, minio2)
-    r.move("Drain").wait_blocker(reason="Rejected", key="full")
-    assert (source.keys(), r.target.keys()) == (["full"], [])
+    r.reach("Drain")
+    assert (source.keys(), r.target.head("full")["Metadata"]) == ([], {"m": "x" * 2000})
 
 
 def test_a_key_that_minio_hides_keeps_the_move_from_completing_until_it_has_arrived(route, minio, store):
@@ -119,7 +119,7 @@ def test_a_key_that_minio_hides_keeps_the_move_from_completing_until_it_has_arri
     source.write("a/b", "v1,v2")
     source.write("a", "v1")
     r = route(source, store)
-    move = r.move("Drain")
+    move = r.move("Drain", accept="UnlistableKeys")
     move.wait_blocker(reason="TargetConflict", key="a/b").resolve("Resume")
     move.wait_phase("Complete")
     assert (source.keys(), r.target.get("a"), r.target.get("a/b")) == ([], b"v1", b"v2")
@@ -132,7 +132,7 @@ def test_a_key_that_the_target_hides_is_copied_once_and_verified(route, seaweedf
     source.write("a", "v1")
     source.write("a/b", "v1,M,v2")
     r = route(source, minio)
-    r.reach("Drain")
+    r.reach("Drain", accept="UnlistableOnTarget")
     r.target.delete("a", r.target.history("a")[0].version_id)
     assert (source.keys(), r.target.shapes()) == ([], {"a/b": "v1,M,v2"})
 

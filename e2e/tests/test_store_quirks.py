@@ -94,7 +94,7 @@ def test_keys_in_reserved_folders_move_out_of_seaweedfs_and_back_through_its_fil
     other = minio.bucket(versioned=True)
     other.fill(keys, "v1,v2")
     back = route(other, seaweedfs, filer=True)
-    back.reach("Drain")
+    back.reach("Drain", accept="UnlistableOnTarget")
     assert [back.target.get(key) for key in keys] == [b"v2"] * 4
 
 
