@@ -97,7 +97,8 @@ impl<'a> Census<'a> {
             source,
             target,
             flavors: (job.source.capabilities().flavor, job.target.capabilities().flavor),
-            can_encrypt: job.target.can_encrypt().await.unwrap_or_default(),
+            // Beyond Plan, Copy is about to find out for certain.
+            can_encrypt: if thorough { job.target.can_encrypt().await.unwrap_or_default() } else { Some(true) },
             stems: Vec::new(),
             unread: Sample::of(unread),
             unread_folders: Sample::of(unread),
