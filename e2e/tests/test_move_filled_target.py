@@ -114,7 +114,9 @@ def test_a_bucket_with_locked_versions_comes_back(route, across):
 
 
 @pytest.mark.parametrize("retained", [False, True])
-def test_a_lock_edit_costs_a_seaweedfs_copy_its_type_only_where_it_cannot_be_made_anew(route, minio, seaweedfs, retained):
+def test_a_lock_edit_costs_a_seaweedfs_copy_its_type_only_where_it_cannot_be_made_anew(
+    route, minio, seaweedfs, retained
+):
     source = minio.bucket(lock=True)
     lock = {"ObjectLockMode": "GOVERNANCE", "ObjectLockRetainUntilDate": datetime.now(UTC) + timedelta(hours=1)}
     source.put("a", ContentType="text/x-report", **(lock if retained else {}))

@@ -77,7 +77,7 @@ impl Move<'_> {
         let (mut needs, hiding) = tokio::join!(biased; assessing, self.hiding_keys(&looks));
         for key in hiding? {
             let need = looks.iter().zip(&mut needs).find(|(look, _)| look.key() == key);
-            need.into_iter().for_each(|(_, need)| *need = Err(self.hides_keys(&key)));
+            need.into_iter().for_each(|(look, need)| *need = Err(self.hides_keys(look)));
         }
         let jobs: Vec<&Job> =
             needs.iter().filter_map(|need| if let Ok(Need::Work(job)) = need { Some(&**job) } else { None }).collect();

@@ -2,17 +2,11 @@
 
 use super::Move;
 use super::look::Look;
+use super::preflight::may_hide_a_folder;
 use super::trouble::Trouble;
 use crate::api::blocker::Reason;
 use crate::api::decommission::{FindingName, Stage};
-use crate::history::Entry;
 use crate::tasks::TaskError;
-
-/// A deleted key whose name could well be a folder's.
-fn is_suspect(look: &Look) -> bool {
-    let name = look.key().rsplit('/').next().unwrap_or_default();
-    look.source.current().is_some_and(Entry::is_marker) && !name.is_empty() && !name.contains('.')
-}
 
 impl Move<'_> {
     /// Those of these source keys that hide others, in order.
@@ -20,10 +14,10 @@ impl Move<'_> {
         if self.task.accepts(FindingName::UnlistableKeys) {
             return Ok(Vec::new());
         }
-        let held = looks.iter().filter(|look| !look.source.entries.is_empty());
+        let held = looks.iter().filter(|look| !look.source.entries.is_empty() || look.source.free_versions > 0);
         let keys: Vec<_> = held.map(|look| look.key().to_owned()).collect();
         let found = self.task.patiently(|| self.from().hiding_keys(&self.source, &keys)).await?;
-        if let (None, Some(look)) = (&found, looks.iter().find(|look| is_suspect(look))) {
+        if let (None, Some(look)) = (&found, looks.iter().find(|look| may_hide_a_folder(&look.source))) {
             let message = format!(
                 "The source has deleted keys such as {:?}, and MinIO lists no key under a folder of the same name. Grant the \
                  pool's keys admin:InspectData so that Sluice can look for them, or accept that any reach the target only in Drain.",
@@ -48,12 +42,18 @@ impl Move<'_> {
         Ok(())
     }
 
-    pub(super) fn hides_keys(&self, key: &str) -> Trouble {
+    pub(super) fn hides_keys(&self, look: &Look) -> Trouble {
+        let key = look.key();
+        if look.source.entries.is_empty() {
+            return Trouble::Deferred(format!(
+                "the source lists no key under {key:?} until it has deleted that key's transitioned data from its tier."
+            ));
+        }
         let message = format!(
             "While {key:?} has any version or marker, pool {} does not list the keys under {:?}, so the target lacks them. \
              Save what you need of {key:?} and delete all of its entries from the source by id; the blocker then closes by \
              itself. Or list UnlistableKeys in spec.acceptFindings, and they reach the target only in Drain. Resume and Retry \
-             only look again.",
+             only look again. Quarantine also leaves those keys behind.",
             self.from().name(),
             format!("{key}/")
         );
