@@ -57,6 +57,9 @@ class Request:
     @property
     def op(self) -> str:
         """The S3 operation, such as PutObject, GetObjectTagging or GetBucketVersioning."""
+        # MinIO keeps this name for its own APIs.
+        if self.bucket == "minio":
+            return "MinioAdmin"
         for (method, has_key, parameter), name in OPERATIONS.items():
             if (method, has_key) == (self.method, bool(self.key)) and parameter in self.query:
                 return name
