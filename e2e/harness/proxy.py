@@ -74,7 +74,7 @@ class Request:
         """The key in the path, or those in the body of DeleteObjects."""
         if self.op == "DeleteObjects":
             return [node.text or "" for node in ElementTree.fromstring(self.body).findall(".//{*}Key")]
-        return [self.key] if self.key else []
+        return [self.key] if self.key and self.op != "MinioAdmin" else []
 
 
 @dataclass
