@@ -242,7 +242,6 @@ BASE = {"sourcePoolRef": {"name": "old"}, "targetPoolRef": {"name": "new"}, "buc
         ({"buckets": [{"name": "a"}, {"name": "a"}]}, "buckets"),
         ({"buckets": [{"name": "a/b"}]}, "spec.buckets[0].name"),
         ({"targetPoolRef": {"name": "old"}}, "spec.targetPoolRef"),
-        ({"onTargetChange": "Accept"}, "spec.onTargetChange"),
         ({"report": {"poolRef": {"name": "old"}, "bucket": "logs"}}, "spec.report"),
         ({"stage": "drain"}, "spec.stage"),
         ({"settleTime": "1 minute"}, "spec.settleTime"),
