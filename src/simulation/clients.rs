@@ -7,6 +7,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use md5::{Digest, Md5};
 
+use super::Sabotage;
 use super::check::{self, Cause, body_of};
 use super::rules::{FILTER_TAG, SPARE_TAG};
 use super::scenario::FOLDER_KEY;
@@ -120,7 +121,12 @@ fn write_like(world: &World, key: &str, model: &Stored, body: Bytes) {
     let Some(attributes) = model.entry.attributes.as_deref() else { return };
     world.count("client writes with a copy's metadata");
     let attributes = Attributes { retention: None, legal_hold: false, ..attributes.clone() };
-    let _ = world.store(Side::Target).write_with(BUCKET, key, &[body], attributes);
+    let target = world.store(Side::Target);
+    if let Ok(entry) = target.write_with(BUCKET, key, &[body], attributes)
+        && Sabotage::ReuseTheEtag.is_on()
+    {
+        target.tamper(BUCKET, key, &entry.id, |stored| stored.entry.etag.clone_from(&model.entry.etag));
+    }
 }
 
 /// A request that the store refuses changes nothing, and the client lets it go.
@@ -138,6 +144,10 @@ fn act(world: &World, side: Side, key: &'static str) {
         return undelete(world, side, key);
     }
     match dice.below(if side == Side::Target { 16 } else { 12 }) {
+        _ if side == Side::Target && Sabotage::ReuseTheEtag.is_on() => {
+            let same_size = (0..3).map(|_| body_of(key, world.serial())).find(|body| body.len() == top.body.len());
+            same_size.into_iter().for_each(|body| write_like(world, key, top, body));
+        }
         0 | 1 | 8 => drop(store.delete(BUCKET, key)),
         2 | 3 => remove(world, side, key, &chosen.entry.id),
         4 | 5 => retag(world, side, key, &chosen.entry.id),

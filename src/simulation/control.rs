@@ -166,6 +166,10 @@ impl Audit for Access {
     fn record(&self, act: &Act<'_>) {
         check::on_audit(self.world(), &self.actor, act);
     }
+
+    fn intend(&self, acts: &[Act<'_>]) {
+        acts.iter().for_each(|act| check::on_intent(self.world(), &self.actor, act));
+    }
 }
 
 pub struct Sink<S> {

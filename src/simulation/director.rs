@@ -166,6 +166,7 @@ impl Director<'_> {
             Event::Client => (0..dice.within(1..=2)).for_each(|_| clients::work(world)),
             Event::Answer if scenario.obedient => people::follow_advice(world),
             Event::Answer => people::answer_at_random(world),
+            Event::NextStage if people::accept_findings(world) => {}
             Event::NextStage => people::edit_move(world, |spec| {
                 spec.suspend = false;
                 spec.stage = match spec.stage {
@@ -203,6 +204,7 @@ impl Director<'_> {
             Event::Outage => {
                 let (part, time) = (dice.below(3) as usize, dice.millis(1000..=25_000));
                 note!(world, "{} is down for {time:?}", ["the source", "the target", "the API server"][part]);
+                check::on_interruption(world);
                 world.faults.lock().outages[part] = Some(Instant::now() + time);
             }
             Event::Backup => {
@@ -330,6 +332,7 @@ impl Director<'_> {
                 false => people::answer_with_care(world),
             }
             if world.scenario.moves {
+                people::accept_findings(world);
                 people::release_half_claim(world);
             }
             let look = Instant::now() + CALM_LOOK_GAP;

@@ -6,8 +6,9 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::check::{self, Promise};
-use super::clients;
-use super::world::{Detail, Side, World, note};
+use super::world::{BUCKET, Detail, Side, World, note};
+use super::{Sabotage, clients};
+use crate::migration::claim::VERIFIED_TAG;
 use crate::store::ErrorKind;
 use crate::store::memory::{Call, Fault, Op, Phase};
 use crate::tasks::control::ControlError;
@@ -43,6 +44,11 @@ pub const API_SERVER: usize = 2;
 impl Faults {
     pub fn is_writing(&self, replica: u64) -> bool {
         self.writing.get(&replica).is_some_and(|until| *until >= Instant::now())
+    }
+
+    fn hold_up(&mut self, delay: Duration) -> Fault {
+        self.last_arrival = self.last_arrival.max(Some(Instant::now() + delay));
+        Fault::Late(delay)
     }
 
     fn is_down(&self, part: usize) -> bool {
@@ -82,6 +88,11 @@ pub fn on_call(world: &World, side: Option<Side>, call: &Call) -> Fault {
     }
     let Some(side) = side else { return fault };
     let replica = check::on_call(world, side, call, fault);
+    if Sabotage::LoseTheRecord.is_on() && (side, *op) == (Side::Source, Op::BucketTags) {
+        let mut tags = world.store(side).tags_of(BUCKET);
+        tags.remove(VERIFIED_TAG);
+        world.store(side).set_tags_of(BUCKET, tags);
+    }
     if let (Phase::Before, Fault::Delay(delay), true) = (phase, fault, op.is_write()) {
         let mut faults = world.faults.lock();
         let until = faults.writing.entry(replica).or_insert_with(Instant::now);
@@ -101,7 +112,11 @@ fn before(world: &World, side: Option<Side>, call: &Call) -> (Fault, Option<&'st
     let (cued, writes) = (faults.tick(world), call.op.is_write());
     let befalls = |rate| dice.below(1000) < rate;
     let deletes = matches!(call.op, Op::Remove | Op::Hide);
-    let (fault, name) = if faults.calm {
+    let (fault, name) = if Sabotage::PutNothingBack.is_on() && call.op == Op::Put && side == Some(Side::Source) {
+        return (Fault::Fail(ErrorKind::Rejected), None);
+    } else if Sabotage::IgnoreWriteExpiry.is_on() && call.op == Op::PutMarker && dice.percent(50) {
+        return (faults.hold_up(Duration::from_secs(120)), None);
+    } else if faults.calm {
         return (Fault::None, None);
     } else if side.is_some_and(|side| faults.is_down(side as usize)) {
         (Fault::Fail(ErrorKind::Unreachable), "fault: store is down")
@@ -109,8 +124,7 @@ fn before(world: &World, side: Option<Side>, call: &Call) -> (Fault, Option<&'st
         (Fault::Fail(ErrorKind::AccessDenied), "fault: access denied")
     } else if writes && (befalls(weather.late) || (cued && faults.crash_is_next && dice.percent(50))) {
         let delay = dice.millis(1..=dice.pick(&[15_000, 15_000, 15_000, 60_000, 300_000]));
-        faults.last_arrival = faults.last_arrival.max(Some(Instant::now() + delay));
-        (Fault::Late(delay), "fault: late write")
+        (faults.hold_up(delay), "fault: late write")
     } else if cued {
         return (Fault::Delay(MOMENT), None);
     } else if befalls(weather.errors) {

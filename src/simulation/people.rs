@@ -10,7 +10,7 @@ use super::scenario::MIDNIGHT;
 use super::world::{BUCKET, Side, World, note};
 use super::{check, clients};
 use crate::api::blocker::{LifecycleBlocker, Phase, Reason, Resolution, SubjectRef};
-use crate::api::decommission::{BucketStatus, DecommissionSpec};
+use crate::api::decommission::{AcceptedFinding, BucketStatus, DecommissionSpec, FindingName};
 use crate::api::policy_status::PolicyStatus;
 use crate::migration::claim::CLAIM_TAG;
 
@@ -88,6 +88,28 @@ pub fn edit_move(world: &World, edit: impl FnOnce(&mut DecommissionSpec)) {
     });
 }
 
+/// Accepts the findings that stop the move, and tells whether there were any.
+pub fn accept_findings(world: &World) -> bool {
+    let status = world.cluster.lock().moving.as_ref().map(|moving| moving.status.clone());
+    let Some(status) = status.filter(|status| status.reason == "FindingsNotAccepted") else { return false };
+    let names = status.findings.iter().map(|finding| finding.name);
+    let named: Vec<_> = names.filter(|name| status.message.contains(&format!("{name:?}"))).collect();
+    accept(world, named);
+    true
+}
+
+fn accept(world: &World, names: Vec<FindingName>) {
+    note!(world, "person accepts {names:?}");
+    world.accepted.lock().extend(&names);
+    edit_move(world, |spec| {
+        for finding in names.into_iter().map(|name| AcceptedFinding { name, bucket: "*".into() }) {
+            if !spec.accept_findings.contains(&finding) {
+                spec.accept_findings.push(finding);
+            }
+        }
+    });
+}
+
 /// The blockers that wait for a person.
 pub fn waiting(world: &World) -> Vec<LifecycleBlocker> {
     let waits =
@@ -127,7 +149,11 @@ pub fn answer_at_random(world: &World) {
 /// Resumes what can be resumed, and sets aside a key that someone has disturbed and that Resume did not help.
 pub fn answer_with_care(world: &World) {
     for blocker in waiting(world) {
-        let tried = blocker.status.as_ref().is_some_and(|status| status.retry_count > 0);
+        if uncover_hidden_keys(world, &blocker) {
+            continue;
+        }
+        let answers = blocker.spec.key.as_ref().and_then(|key| world.checker.lock().answers.get(key).copied());
+        let tried = answers > Some(4) || blocker.status.as_ref().is_some_and(|status| status.retry_count > 0);
         let disturbed = blocker.spec.key.as_deref().is_some_and(|key| world.checker.lock().is_disturbed(key));
         let hopeless = tried && disturbed && blocker.spec.reason != Reason::AccessDenied;
         answer(world, &blocker, if hopeless { Resolution::Quarantine } else { Resolution::Resume });
@@ -142,29 +168,50 @@ pub fn advises_resume(blocker: &LifecycleBlocker) -> bool {
     message(blocker).contains("Set resolution to Resume")
 }
 
+fn delete(world: &World, side: Side, key: &str, id: &str) {
+    note!(world, "person deletes a version of {key}, as a blocker advises");
+    world.checker.lock().person_acts = true;
+    clients::remove(world, side, key, id);
+    world.checker.lock().person_acts = false;
+}
+
+/// Takes one of the two ways that a blocker names past a key that hides others. Neither needs an answer.
+fn uncover_hidden_keys(world: &World, blocker: &LifecycleBlocker) -> bool {
+    let names_both = message(blocker).contains("list UnlistableKeys in spec.acceptFindings");
+    let Some(key) = blocker.spec.key.as_deref().filter(|_| names_both) else { return false };
+    if world.dice.percent(50) {
+        accept(world, vec![FindingName::UnlistableKeys]);
+    } else {
+        check::disturb(world, key, check::Cause::Straggler);
+        let entries = world.store(Side::Source).entries(BUCKET, key);
+        entries.iter().for_each(|stored| delete(world, Side::Source, key, &stored.entry.id));
+    }
+    true
+}
+
 /// Does what each blocker's message says, with no thought. A key that this does not help is set aside.
 pub fn follow_advice(world: &World) {
     for blocker in waiting(world) {
+        if uncover_hidden_keys(world, &blocker) {
+            continue;
+        }
         let (text, spec) = (message(&blocker), &blocker.spec);
         let Some(key) = spec.key.as_deref().filter(|_| !advises_resume(&blocker)) else {
             answer(world, &blocker, Resolution::Resume);
             continue;
         };
-        let tries = blocker.status.as_ref().map_or(0, |status| status.retry_count);
-        if tries > 2 && world.checker.lock().is_disturbed(key) && spec.reason != Reason::AccessDenied {
+        let tries = world.checker.lock().answers.get(key).copied().unwrap_or(0);
+        if tries > 4 && world.checker.lock().is_disturbed(key) && spec.reason != Reason::AccessDenied {
             answer(world, &blocker, Resolution::Quarantine);
             continue;
         }
-        let delete = |side, id: &str| {
-            note!(world, "person deletes a version of {key}, as {} advises", blocker.name_any());
-            world.checker.lock().person_acts = true;
-            clients::remove(world, side, key, id);
-            world.checker.lock().person_acts = false;
-        };
+        let delete = |side, id: &str| delete(world, side, key, id);
         if text.contains("delete it from the target") {
-            let mut ids = world.store(Side::Target).entries(BUCKET, key).into_iter().map(|stored| stored.entry.id);
-            ids.find(|id| text.contains(&format!("{id:?}"))).inspect(|id| delete(Side::Target, id));
-        } else if text.contains("delete it from the source") {
+            let names = |word: &String| text.contains(&format!("{word:?}"));
+            let mut held = world.store(Side::Target).entries(BUCKET, key).into_iter().map(|stored| stored.entry);
+            let meant = held.find(|entry| names(&entry.id) && (!text.contains("ETag") || names(&entry.etag)));
+            meant.inspect(|entry| delete(Side::Target, &entry.id));
+        } else if text.contains("by its id on the source") && world.dice.percent(50) {
             spec.version_id.iter().for_each(|id| delete(Side::Source, id));
         }
         let resumes = text.contains("then set resolution to Resume");

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinHandle};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::check::Promise;
+use super::check::{self, Promise};
 use super::cluster::Lease;
 use super::faults::ask_api;
 use super::jobs::{self, Order, Shift};
@@ -157,6 +157,7 @@ impl Replica {
         } else {
             note!(self.world, "replica r{} has lost the {side:?} Lease", self.id);
             self.world.count("Leases lost");
+            check::on_interruption(&self.world);
         }
     }
 

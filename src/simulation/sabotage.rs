@@ -12,6 +12,12 @@ pub enum Sabotage {
     CountAFreeVersionAsAMarker,
     /// The stores apply a write however late it arrives.
     IgnoreWriteExpiry,
+    /// Expiry's writes are refused, and its word of that is not heard.
+    PutNothingBack,
+    /// The source loses Cutover's record of what it verified.
+    LoseTheRecord,
+    /// A client's other bytes get the ETag of the copy that they replace, so its stamp seems to fit them.
+    ReuseTheEtag,
 }
 
 thread_local! {

@@ -17,6 +17,7 @@ use crate::store::memory::EPOCH;
 /// Every run passes this midnight or starts soon after it, so that `days` and `date` rules fall due during it.
 pub const MIDNIGHT: Timestamp = EPOCH;
 pub const FOLDER_KEY: &str = "dir/";
+pub const HIDING_KEY: &str = "b";
 pub const NESTED_KEY: &str = "b/x";
 pub const RESERVED_KEY: &str = "app.versions/1";
 pub const UNVERSIONED_PREFIX: &str = "tmp/";
@@ -159,6 +160,9 @@ pub fn furnish(world: &Arc<World>) {
     }
 
     source.change_log(scenario.filers, None);
+    if !scenario.filers.is_empty() {
+        source.set_lists_every_key(true);
+    }
     for (key, flavor) in [(NESTED_KEY, Flavor::MinIO), (RESERVED_KEY, Flavor::SeaweedFS)] {
         if scenario.keys.contains(&key) && scenario.flavors.contains(&flavor) {
             check::disturb(world, key, Cause::OddKey);

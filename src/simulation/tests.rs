@@ -6,9 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::check::{Promise, Violation};
+use super::dice::Dice;
 use super::run;
 use super::sabotage::Sabotage;
+use super::scenario::Scenario;
 use super::world::{Counts, Detail};
+use crate::api::Flavor;
+use crate::history::Versioning;
 
 const DEFAULT_SEEDS: Range<u64> = 0..2000;
 /// A run of many seeds stops once this many have failed, unless `SLUICE_SIM_FAILURES` says otherwise.
@@ -84,9 +88,18 @@ fn a_seed_gives_the_same_trace_every_time() {
 
 /// Some seed must pass as the product is, and break this promise once it is sabotaged.
 fn is_caught(sabotage: Sabotage, promise: Promise) {
-    let caught = DEFAULT_SEEDS.into_iter().find_map(|seed| {
+    is_caught_as(sabotage, promise, "", |_| true);
+}
+
+/// The same, in these words. Only the seeds whose scenario can show it are run.
+fn is_caught_as(sabotage: Sabotage, promise: Promise, words: &str, can_show: fn(&Scenario) -> bool) {
+    let seeds = (0..).filter(|seed| can_show(&Scenario::draw(&Dice::new(*seed))));
+    let caught = seeds.take(DEFAULT_SEEDS.count()).find_map(|seed| {
         let violation = sabotage.during(|| run(seed, Detail::Nothing)).violation?;
-        (violation.promise == promise && run(seed, Detail::Nothing).violation.is_none()).then_some((seed, violation))
+        (violation.promise == promise
+            && violation.what.contains(words)
+            && run(seed, Detail::Nothing).violation.is_none())
+        .then_some((seed, violation))
     });
     let (seed, violation) = caught.unwrap_or_else(|| panic!("no seed shows that {sabotage:?} breaks {promise:?}"));
     println!("{sabotage:?} is caught by seed {seed}: {violation}");
@@ -120,4 +133,32 @@ fn catches_complete_by_a_counter() {
 #[test]
 fn catches_a_free_version_counted_as_a_marker() {
     is_caught(Sabotage::CountAFreeVersionAsAMarker, Promise::OnlyWhatIsDue);
+}
+
+#[test]
+fn catches_the_loss_of_a_restored_version() {
+    is_caught_as(Sabotage::PutNothingBack, Promise::ReadsDoNotChange, "restored and read", |it| {
+        it.restores && !it.moves && it.flavors[0] != Flavor::MinIO
+    });
+}
+
+#[test]
+fn catches_a_blocker_for_a_clients_delete() {
+    is_caught_as(Sabotage::LoseTheRecord, Promise::Finishes, "TargetConflict", |it| {
+        it.moves && !it.reports && it.weather.races > 100
+    });
+}
+
+#[test]
+fn catches_a_rewrite_taken_for_a_copy() {
+    is_caught_as(Sabotage::ReuseTheEtag, Promise::Finishes, "VerificationFailed", |it| {
+        it.moves && it.versioning == Versioning::Unversioned && it.weather.races > 100
+    });
+}
+
+#[test]
+fn catches_a_write_that_lands_after_cutover() {
+    is_caught_as(Sabotage::IgnoreWriteExpiry, Promise::ReadsDoNotChange, "the target is the clients'", |it| {
+        it.moves && it.restores && it.flavors[1] == Flavor::Generic
+    });
 }

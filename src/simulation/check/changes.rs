@@ -8,10 +8,13 @@ use super::cluster::is_held_by_guard;
 use super::ending::is_hidden;
 use super::oracle::{Deed, Key};
 use super::reads::{self, read};
+use super::undeletes::{self, Overtaken};
 use super::{Cause, Checker, Moment, Promise, Request, Role, Violation};
 use super::{body_of, has_cut_over, name, number, same, shape};
 use crate::api::Flavor;
 use crate::history::Versioning;
+use crate::lifecycle::is_shield;
+use crate::migration::stamp::STAMP_NAME;
 use crate::simulation::rules::{Kind, Policy, Rule};
 use crate::simulation::world::{Side, World, note};
 use crate::store::memory::{Effect, Mutation, Stored};
@@ -31,9 +34,15 @@ pub fn on_mutation(world: &World, side: Side, mutation: &Mutation) {
     if key.ends_with('/') && stored.entry.is_marker() {
         checker.befall(key, Cause::OddKey);
     }
-    let verdict = match by_client {
-        true => by_a_client(checker, side, mutation, cut_over),
-        false => judge(world, checker, side, mutation, cut_over),
+    let expires = |checker: &Checker| side == Side::Source || checker.actors[&**actor].order.role == Role::Policy;
+    let verdict = if by_client {
+        by_a_client(checker, side, mutation, cut_over)
+    } else if expires(checker) && is_shield(&stored.entry) {
+        return undeletes::on_shield(world, checker, side, mutation);
+    } else if expires(checker) && *effect == Effect::Added && !stored.entry.is_marker() {
+        undeletes::on_put_back(world, checker, side, mutation)
+    } else {
+        judge(world, checker, side, mutation, cut_over)
     };
     if let Err(violation) = verdict {
         world.fail(violation);
@@ -46,7 +55,9 @@ fn by_a_client(checker: &mut Checker, side: Side, mutation: &Mutation, cut_over:
     reads::on_clients_change(checker, side, mutation);
     match (side, effect) {
         // A mirror tool's object is one more copy of the source's.
-        (Side::Target, Effect::Added) if !cut_over && !checker.has(key, Cause::Intruder) => {}
+        (Side::Target, Effect::Added) if !cut_over && !checker.has(key, Cause::Intruder) => {
+            checker.mirrored.push(stored.clone())
+        }
         (Side::Target, Effect::Added) => checker.theirs.push(stored.clone()),
         (Side::Source, Effect::Added) if cut_over => checker.strays.push(stored.clone()),
         (Side::Target, Effect::Removed) if checker.person_acts => {
@@ -112,7 +123,14 @@ fn judge(world: &World, checker: &mut Checker, side: Side, mutation: &Mutation, 
     let replaced = removed && stored.entry.is_null() && (now.versioning == Versioning::Suspended || !by_rule);
     let rewritten = side == Side::Target && position(&now.entries, stored).is_some();
     if (removed && !replaced && !rewritten) || (by_rule && *effect == Effect::Added) {
-        *checker.actors.get_mut(&*mutation.actor).unwrap().unaudited.entry(key.clone()).or_default() += 1;
+        let actor = checker.actors.get_mut(&*mutation.actor).unwrap();
+        *actor.unaudited.entry(key.clone()).or_default() += 1;
+        let intended = actor.intended.entry(key.clone()).or_default();
+        *intended -= 1;
+        if *intended < 0 {
+            let what = format!("{} changes {}/{key} with no intent line", mutation.actor, side.pool());
+            return Err(Promise::NothingIsDropped.broken(what));
+        }
     }
     let version = number(stored).map(|written| (key.clone(), written));
     let was_read = checker.since(side, key, 0).iter().rev().nth(1).and_then(|moment| read(&moment.entries));
@@ -129,13 +147,25 @@ fn judge(world: &World, checker: &mut Checker, side: Side, mutation: &Mutation, 
         }
         Warrant::Overtook => {
             world.count("undeletes overtaken");
-            checker.overtaken.extend(version.clone());
+            let lost = |(key, number)| Overtaken { key, number, at: Instant::now(), reported: false };
+            checker.overtaken.extend(version.clone().map(lost));
             checker.deleted.extend(version);
         }
         Warrant::Copy if side == Side::Source => world.count("entries drained"),
-        Warrant::Copy if *effect == Effect::Added => world.count("entries copied"),
+        Warrant::Copy if *effect == Effect::Added => {
+            world.count("entries copied");
+            let mut held = checker.since(Side::Source, key, 0).iter().flat_map(|moment| &moment.entries);
+            let is_stamped = stored.entry.attributes.as_ref().is_some_and(|it| it.metadata.contains_key(STAMP_NAME));
+            let origin = held.find(|it| is_stamped && !cut && number(it) == number(stored));
+            let time = origin.map(|it| it.entry.time + Duration::from_secs(it.entry.whole_seconds.into()));
+            checker.origins.extend(time.map(|time| (stored.clone(), time)));
+        }
         // A straggler's overwrite, carried to an unversioned target, overwrites there too.
-        Warrant::Copy if removed && cut => checker.deleted.extend(version),
+        Warrant::Copy if removed && cut => {
+            let overwritten = stored.entry.is_null() && checker.entries(side, key).iter().any(|it| it.entry.is_null());
+            checker.discarded.extend(version.clone().filter(|_| overwritten));
+            checker.deleted.extend(version);
+        }
         Warrant::Copy => {}
         Warrant::Window(window) => {
             note!(world, "{window}");
@@ -181,8 +211,14 @@ impl Change<'_> {
         matches!(self.world.flavor(self.side), Flavor::SeaweedFS | Flavor::Aws)
     }
 
-    fn key<'k>(&self, name: &'k str, moment: &'k Moment) -> Key<'k> {
-        Key { name, entries: &moment.entries, versioning: moment.versioning, now: self.mutation.time }
+    fn key<'k>(&'k self, name: &'k str, moment: &'k Moment) -> Key<'k> {
+        Key {
+            name,
+            entries: &moment.entries,
+            versioning: moment.versioning,
+            now: self.mutation.time,
+            origins: &self.checker.origins,
+        }
     }
 
     /// The first rule and state in which the deed that `deed_in` gives was due.
@@ -269,7 +305,7 @@ impl Change<'_> {
         };
         self.side == self.checker.clients_side()
             && told.is_some()
-            && read(self.was()) == told
+            && (read(self.was()) == told || number(self.entry()) == told)
             && read(self.after) != told
             && self.find_rule(as_current).is_none()
     }
@@ -289,9 +325,12 @@ impl Change<'_> {
         let uncovered = read(self.after).is_some()
             && self.mutation.effect == Effect::Removed
             && self.was().last().is_some_and(|top| same(top, self.entry()));
+        let unseen = |top: &Stored| self.before.first().is_some_and(|moment| position(&moment.entries, top).is_none());
         match uncovered {
             false => Ok(warrant),
-            true if self.was_raced() => Ok(Warrant::Window("window: a client removes the entry above")),
+            true if self.after.last().is_some_and(unseen) => {
+                Ok(Warrant::Window("window: a backdated write lands under an entry that is being removed"))
+            }
             true => Err(self.broken(Promise::ReadsDoNotChange, "an old version resurfaces")),
         }
     }
@@ -299,10 +338,10 @@ impl Change<'_> {
     fn by_drain(&self) -> Result<Warrant, Violation> {
         let (entry, key) = (self.entry(), &self.mutation.key);
         let handed_over = self.checker.since(Side::Target, key, self.checker.cutover.unwrap_or_default());
-        let was_raised = self.checker.raised.contains(key);
+        let was_resumed = self.checker.resumed.contains(key);
         let Some(written) = number(entry) else {
             let unheeded = position(&self.checker.strays, entry).is_some()
-                && !was_raised
+                && !was_resumed
                 && handed_over.iter().all(|moment| read(&moment.entries).is_some());
             return match unheeded {
                 true => Err(self.broken(Promise::NothingIsDropped, "a straggler's delete is dropped")),
@@ -312,16 +351,25 @@ impl Change<'_> {
         let is_copy = |stored: &Stored| number(stored) == Some(written) && stored.body == body_of(key, written);
         let seen = self.checker.since(Side::Target, key, self.request.listed[Side::Target as usize]);
         let discarded = self.checker.discarded.contains(&(key.clone(), written));
+        if discarded {
+            self.world.count("entries drained whose copy a client had discarded");
+        }
         if discarded || seen.iter().any(|moment| moment.entries.iter().any(is_copy)) {
             let tags = |moments: &[Moment]| -> Vec<_> {
                 let held = moments.iter().flat_map(|moment| &moment.entries).filter(|it| number(it) == Some(written));
                 held.filter_map(|it| Some(it.entry.attributes.as_ref()?.tags.clone())).collect()
             };
-            let (ours, theirs) = (tags(self.before), tags(handed_over));
-            if !discarded && !was_raised && !ours.iter().any(|tags| theirs.contains(tags)) {
+            let (ours, theirs) =
+                (tags(self.checker.since(Side::Source, key, self.request.described)), tags(handed_over));
+            if !discarded && !was_resumed && !ours.iter().any(|tags| theirs.contains(tags)) {
                 return Err(self.broken(Promise::NothingIsDropped, "a straggler's tags are dropped"));
             }
             return self.unless_it_uncovers(Warrant::Copy);
+        }
+        let is_intruders = |top: &Stored| top.entry.is_null() && position(&self.checker.theirs, top).is_some();
+        let was_replaced = handed_over.first().and_then(|moment| moment.entries.last()).is_some_and(is_intruders);
+        if was_replaced && self.checker.has_held(Side::Target, key, written) {
+            return Ok(Warrant::Window("window: a copy is overwritten after Cutover's last look"));
         }
         let unversioned = super::versioning(self.world, Side::Source, key) == Versioning::Unversioned;
         if unversioned && !self.honours_conditions() && self.was_raced() {
@@ -340,8 +388,10 @@ impl Change<'_> {
         };
         // Before cutover a marker on the target means nothing.
         let theirs = harmed.iter().find(|it| is_theirs(it) && (cut_over || !it.entry.is_marker()));
+        // An overwrite is judged by its removal.
         let undoes = cut_over
             && effect != Effect::Edited
+            && !(effect == Effect::Added && entry.is_null() && self.was().iter().any(|it| it.entry.is_null()))
             && read(self.was()) != read(self.after)
             && self.checker.is_clients_doing(key, self.was());
         if cut_over && !self.checker.resumed.contains(key) {
@@ -369,6 +419,14 @@ impl Change<'_> {
         let written = number(stored).filter(|_| effect == Effect::Added);
         let returns = written.is_some_and(|written| self.checker.discarded.contains(&(key.clone(), written)));
         if (undoes || returns) && !self.checker.overruled.contains(key) {
+            let is_discarded =
+                |it: &Stored| number(it).is_some_and(|it| self.checker.discarded.contains(&(key.clone(), it)));
+            if self.was().is_empty()
+                && self.before.last().is_some_and(|moment| moment.versioning == Versioning::Enabled)
+                && !self.checker.entries(Side::Source, key).iter().any(is_discarded)
+            {
+                return Ok(Warrant::Window("window: a client's removal by id has left no trace on either pool"));
+            }
             return match self.was_raced() && (!self.honours_conditions() || read(self.was()).is_none()) {
                 true => Ok(Warrant::Window(UNGUARDED)),
                 false => Err(self.broken(Promise::ReadsDoNotChange, "an advised answer undoes a client's change")),
@@ -378,7 +436,8 @@ impl Change<'_> {
         if stored.body != body_of(key, written) || !self.checker.has_held(Side::Source, key, written) {
             return Err(self.broken(Promise::OnlyWhatIsCopied, "the copy has other bytes"));
         }
-        if self.after.iter().filter(|it| number(it) == Some(written) && !is_theirs(it)).count() > 1 {
+        let is_ours = |it: &Stored| !is_theirs(it) && position(&self.checker.mirrored, it).is_none();
+        if self.after.iter().filter(|it| number(it) == Some(written) && is_ours(it)).count() > 1 {
             return match entry.is_null() && is_hidden(self.world, Side::Target, key) {
                 true => Ok(Warrant::Window(HIDDEN)),
                 false => Err(self.broken(Promise::StepsCanBeRepeated, "a duplicate")),

@@ -8,6 +8,7 @@ use crate::api::decommission::{BucketStatus, MovePhase, Stage};
 use crate::migration::claim::CLAIM_TAG;
 use crate::simulation::people;
 use crate::simulation::rules::{Kind, Policy, Rule};
+use crate::simulation::scenario::{HIDING_KEY, NESTED_KEY, RESERVED_KEY};
 use crate::simulation::world::{BUCKET, Side, World};
 use crate::store::memory::{Call, Op};
 
@@ -93,7 +94,7 @@ pub fn on_policy(world: &World, uid: &str, policy: &Policy) {
         let keys =
             checker.past.iter().filter(|((side, _), _)| *side == policy.side).filter_map(|((_, name), moments)| {
                 let moment = moments.last()?;
-                let key = Key { name, entries: &moment.entries, versioning: moment.versioning, now };
+                let key = Key { name, entries: &moment.entries, versioning: moment.versioning, now, origins: &[] };
                 let is_version = |deed| !matches!(deed, Deed::Remove(at) if key.entries[at].entry.is_marker());
                 key.deeds()
                     .any(|deed| is_version(deed) && key.allows(&cautious, rule, deed, &|_| 0))
@@ -115,6 +116,7 @@ pub(super) fn is_held_by_guard(world: &World, checker: &Checker, side: Side, uid
 
 pub fn on_answer(world: &World, blocker: &LifecycleBlocker, resolution: Resolution) {
     let (checker, spec) = (&mut *world.checker.lock(), &blocker.spec);
+    spec.key.iter().for_each(|key| *checker.answers.entry(key.clone()).or_default() += 1);
     match (resolution, spec.reason) {
         (Resolution::Quarantine, _) => spec.key.iter().for_each(|key| checker.befall(key, Cause::Quarantine)),
         (Resolution::Resume, Reason::TargetConflict) => {
@@ -127,23 +129,26 @@ pub fn on_answer(world: &World, blocker: &LifecycleBlocker, resolution: Resoluti
 }
 
 pub fn on_blocker(world: &World, old: Option<&LifecycleBlocker>, new: &LifecycleBlocker) {
-    let (checker, spec) = (&mut *world.checker.lock(), &new.spec);
+    let (checker, spec) = (world.checker.lock(), &new.spec);
     let what = format!("{:?} blocker of {} for {:?}", spec.reason, spec.subject_ref.name, spec.key);
     let answer = old.map(LifecycleBlocker::resolution).unwrap_or_default();
     let is_moves_key = spec.key.is_some() && spec.subject_ref.kind == "PoolDecommission";
     let was_open = old.is_some_and(|old| old.phase() != Phase::Resolved);
+    let key = spec.key.as_deref().unwrap_or_default();
+    let is_set_aside = old.is_some_and(|old| old.phase() == Phase::Quarantined)
+        && answer == Resolution::Quarantine
+        && !checker.entries(Side::Source, key).is_empty();
     match new.phase() {
         Phase::Quarantined if answer != Resolution::Quarantine => {
             world.fail(Promise::NothingIsDropped.broken(format!("nobody quarantined the {what}")));
         }
-        Phase::Resolved if is_moves_key && was_open && !matches!(answer, Resolution::Retry | Resolution::Resume) => {
-            world.fail(Promise::NothingIsDropped.broken(format!("nobody answered the {what}")));
+        // An open one may close itself: the move cannot end with its key neither moved nor set aside.
+        Phase::Resolved if is_moves_key && is_set_aside => {
+            world.fail(Promise::NothingIsDropped.broken(format!("nobody lifted the quarantine of the {what}")));
         }
         Phase::Open if !was_open => {
             world.count("blockers opened");
-            let key = spec.key.as_deref().unwrap_or_default();
             let tight = world.scenario.attempts < 30;
-            checker.raised.extend(spec.key.clone().filter(|_| is_moves_key));
             let any = |causes: &[Cause]| causes.iter().any(|cause| checker.has(key, *cause));
             let is_odd = any(&[Cause::OddKey, Cause::Confused(Side::Source), Cause::Window]);
             let is_foreign = any(&[Cause::Straggler, Cause::Intruder, Cause::Mirror, Cause::Quarantine]);
@@ -153,8 +158,19 @@ pub fn on_blocker(world: &World, old: Option<&LifecycleBlocker>, new: &Lifecycle
                 Reason::AccessDenied => checker.denied.contains(key),
                 Reason::RetryBudgetExhausted => tight,
                 Reason::VerificationFailed => tight || is_odd || is_foreign || any(&[Cause::Rot]),
-                Reason::Rejected if !is_moves_key => is_odd || any(&[Cause::Confused(Side::Target)]),
-                _ => is_odd || is_foreign || any(&[Cause::Rot]),
+                Reason::Rejected if spec.subject_ref.kind == "LifecyclePolicy" => {
+                    is_odd || any(&[Cause::Confused(Side::Target)])
+                }
+                Reason::Rejected if spec.key.is_none() => {
+                    checker.has(NESTED_KEY, Cause::OddKey) || checker.has(RESERVED_KEY, Cause::OddKey)
+                }
+                Reason::TargetConflict if key == HIDING_KEY && checker.has(NESTED_KEY, Cause::OddKey) => true,
+                Reason::UndeleteOvertaken => checker.uncovered.contains(key),
+                // Copies are missing, and Drain cannot tell that clients removed them: they are many, or it lost its place.
+                Reason::TargetConflict if spec.key.is_none() => {
+                    !checker.discarded.is_empty() && (checker.status_was_lost || checker.discarded.len() >= 10)
+                }
+                Reason::TargetConflict | Reason::Rejected => is_odd || is_foreign || any(&[Cause::Rot]),
             };
             if !has_cause {
                 let message = new.status.as_ref().map_or("", |status| &status.message);

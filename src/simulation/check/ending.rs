@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 use jiff::SignedDuration;
 
 use super::oracle::{self, Deed, Key};
-use super::{Cause, Promise, Violation, name, number, reads, shape, versioning};
+use super::{Cause, Promise, Violation, name, number, reads, shape, undeletes, versioning};
 use crate::api::Flavor;
 use crate::api::blocker::{LifecycleBlocker, Phase};
 use crate::api::decommission::{FindingName, MovePhase};
 use crate::history::{Entry, Versioning};
 use crate::migration::claim::CLAIM_TAG;
 use crate::simulation::cluster::{Cluster, PolicyResource};
-use crate::simulation::scenario::{NESTED_KEY, RESERVED_KEY};
+use crate::simulation::scenario::{HIDING_KEY, NESTED_KEY, RESERVED_KEY};
 use crate::simulation::world::{BUCKET, REPORTS, Side, World, note};
 use crate::store::memory::Stored;
 
@@ -68,20 +68,19 @@ fn is_quarantined(cluster: &Cluster, uid: &str, key: &str) -> bool {
     cluster.blockers_of(uid).any(|it| it.phase() == Phase::Quarantined && it.spec.key.as_deref() == Some(key))
 }
 
-/// MinIO does not list `b/x` while `b` exists, and SeaweedFS lists nothing in a folder that it takes for its own.
+/// MinIO does not list `b/x` while `b` exists, and SeaweedFS lists nothing in a folder that it takes for its own,
+/// unless its filer is named.
 pub(super) fn is_hidden(world: &World, side: Side, key: &str) -> bool {
     match world.flavor(side) {
-        Flavor::MinIO => key == NESTED_KEY && !world.store(side).entries(BUCKET, "b").is_empty(),
-        Flavor::SeaweedFS => key == RESERVED_KEY,
+        Flavor::MinIO => key == NESTED_KEY && !world.store(side).entries(BUCKET, HIDING_KEY).is_empty(),
+        Flavor::SeaweedFS => key == RESERVED_KEY && (side == Side::Target || world.scenario.filers.is_empty()),
         Flavor::Aws | Flavor::Generic => false,
     }
 }
 
-/// Whether the source never lists the key, and a person has accepted that such keys stay behind.
+/// Whether the source does not list the key, and a person has accepted that such keys stay behind.
 pub(super) fn is_given_up(world: &World, key: &str) -> bool {
-    world.flavor(Side::Source) == Flavor::SeaweedFS
-        && is_hidden(world, Side::Source, key)
-        && world.accepted.lock().contains(&FindingName::UnlistableKeys)
+    is_hidden(world, Side::Source, key) && world.accepted.lock().contains(&FindingName::UnlistableKeys)
 }
 
 /// Work that is still owed, if there is any.
@@ -113,13 +112,20 @@ pub fn unfinished(world: &World) -> Option<String> {
     cluster.policies.iter().find_map(|policy| overdue(world, &cluster, policy))
 }
 
+fn hides_a_version(entries: &[Stored]) -> bool {
+    entries
+        .split_last()
+        .is_some_and(|(top, below)| top.entry.is_marker() && below.iter().any(|it| !it.entry.is_marker()))
+}
+
 /// Something that the policy should have deleted.
 fn overdue(world: &World, cluster: &Cluster, resource: &PolicyResource) -> Option<String> {
     let (policy, uid) = (&*resource.meaning, &resource.subject.uid);
     let (store, flavor) = (world.store(policy.side), world.flavor(policy.side));
     let (contents, now) = (store.contents(BUCKET), store.time());
+    let origins = &world.checker.lock().origins.clone();
     let keys: Vec<_> = (contents.iter())
-        .map(|(name, entries)| Key { name, entries, versioning: versioning(world, policy.side, name), now })
+        .map(|(name, entries)| Key { name, entries, versioning: versioning(world, policy.side, name), now, origins })
         .collect();
     let set_aside = |key: &str| is_quarantined(cluster, uid, key);
     // SeaweedFS can leave a disturbed key in a state that Sluice refuses to judge.
@@ -128,6 +134,8 @@ fn overdue(world: &World, cluster: &Cluster, resource: &PolicyResource) -> Optio
     };
     for key in keys.iter().filter(|key| !set_aside(key.name) && !is_doubtful(key.name)) {
         let is_safe = |deed| match (flavor, deed) {
+            // Were the current entry removed by its id just then, what this marker hides would come back.
+            (_, Deed::Remove(at)) if at + 2 == key.entries.len() && hides_a_version(&key.entries[..=at]) => false,
             _ if policy.allow_unconditional => true,
             _ if key.versioning == Versioning::Enabled => flavor != Flavor::Generic || deed != Deed::Hide,
             (Flavor::SeaweedFS | Flavor::Aws, _) => {
@@ -150,8 +158,10 @@ fn overdue(world: &World, cluster: &Cluster, resource: &PolicyResource) -> Optio
 }
 
 pub fn at_the_end(world: &World) {
-    let verdict =
-        reads::all_read_as_told(world).and_then(|()| nothing_is_lost(world)).and_then(|()| all_is_audited(world));
+    let verdict = undeletes::none_is_lost(world)
+        .and_then(|()| reads::all_read_as_told(world))
+        .and_then(|()| nothing_is_lost(world))
+        .and_then(|()| all_is_audited(world));
     if let Err(violation) = verdict.and_then(|()| if world.scenario.moves { the_move_is_tidy(world) } else { Ok(()) }) {
         world.fail(violation);
     }
@@ -194,7 +204,11 @@ fn the_move_is_tidy(world: &World) -> Result<(), Violation> {
     let is_recorded = |key: &str, entry: &Entry| {
         records.iter().any(|it| it["key"] == key && it["versionId"] == *entry.id && it["hash"] == *entry.etag)
     };
-    for (key, entries) in source.contents(BUCKET).iter().filter(|(key, _)| !checker.raised.contains(*key)) {
+    for (key, entries) in source
+        .contents(BUCKET)
+        .iter()
+        .filter(|(key, _)| !checker.resumed.contains(*key) && !checker.has(key, Cause::Quarantine))
+    {
         let is_held = |stored: &&Stored| stored.entry.attributes.as_ref().is_some_and(|it| it.legal_hold);
         let copies = || checker.since(Side::Target, key, 0).iter().flat_map(|moment| &moment.entries);
         let is_lost = |version: &&Stored| {

@@ -1,11 +1,12 @@
 //! The checkers. They watch every call, every change to a store and every write to the cluster, and share no logic
-//! with the tasks. This file keeps the record; `changes`, `cluster`, `reads` and `ending` judge it.
+//! with the tasks. This file keeps the record; the others judge it.
 
 mod changes;
 mod cluster;
 mod ending;
 mod oracle;
 mod reads;
+mod undeletes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -13,11 +14,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use jiff::Timestamp;
 use tokio::time::Instant;
 
 pub use self::changes::on_mutation;
 pub use self::cluster::{on_answer, on_blocker, on_phase, on_policy};
 pub use self::ending::{at_the_end, has_cut_over, unfinished};
+use super::Sabotage;
 use super::jobs::Order;
 use super::rules::{Policy, Rule};
 use super::world::{BUCKET, Side, World, note};
@@ -136,6 +139,8 @@ struct Actor {
     sent: Vec<(Instant, Side, String, Arc<Request>)>,
     /// Removals and markers that took effect, less audit lines, for each key.
     unaudited: BTreeMap<String, i64>,
+    /// Intent lines, less the acts that have taken effect, for each key.
+    intended: BTreeMap<String, i64>,
 }
 
 impl Actor {
@@ -145,6 +150,11 @@ impl Actor {
         let last = self.listings.iter().rfind(|(on, reach, _)| *on == side && covers(reach));
         last.map_or(self.started, |(.., step)| *step)
     }
+
+    fn described(&self, side: Side, key: &str) -> u64 {
+        let mut listings = self.listings.iter().rev().filter(|(on, reach, _)| *on == side && reach.covers(key));
+        listings.nth(1).map_or(self.started, |(.., step)| *step)
+    }
 }
 
 /// What stood when a write was sent.
@@ -152,6 +162,8 @@ impl Actor {
 struct Request {
     /// For each side, when the sender last listed the key.
     listed: [u64; 2],
+    /// When it listed the key before that. Its last look before a removal need not read tags.
+    described: u64,
     policies: Policies,
     after_cutover: bool,
 }
@@ -166,20 +178,24 @@ pub struct Checker {
     pub uploaded: BTreeSet<&'static str>,
     /// The keys that Sluice has at some time had no right to delete.
     pub denied: BTreeSet<&'static str>,
+    /// How often each key has been answered.
+    pub answers: BTreeMap<String, u64>,
     /// The change under way is a person's, on a blocker's advice.
     pub person_acts: bool,
     past: BTreeMap<(Side, String), Vec<Moment>>,
     actors: BTreeMap<String, Actor>,
     told: BTreeMap<String, reads::Told>,
     causes: BTreeMap<String, BTreeSet<Cause>>,
-    /// The keys that the move has opened a blocker for.
-    raised: BTreeSet<String>,
     /// The keys whose conflicts a person has resumed.
     resumed: BTreeSet<String>,
     /// Those of them whose blocker did not advise it.
     overruled: BTreeSet<String>,
     /// What clients wrote to the target.
     theirs: Vec<Stored>,
+    /// What a mirror tool wrote there.
+    mirrored: Vec<Stored>,
+    /// The copies made before cutover, each with the time of its source version.
+    origins: Vec<(Stored, Timestamp)>,
     /// What stragglers wrote to the source after cutover.
     strays: Vec<Stored>,
     /// Versions that a client or a rule removed, by key and number.
@@ -187,7 +203,11 @@ pub struct Checker {
     /// Those that a client or a rule removed from the target after cutover.
     discarded: BTreeSet<(String, u64)>,
     /// Versions that a rule took just after a client had restored them, and that are not yet put back.
-    overtaken: BTreeSet<(String, u64)>,
+    overtaken: Vec<undeletes::Overtaken>,
+    /// The keys whose current entry a client has removed by its id.
+    uncovered: BTreeSet<String>,
+    /// When a replica crashed or lost its Lease, or a store went down.
+    interruptions: Vec<Instant>,
     /// Each entry that the move took from the source, with its key and whether a rule allowed that.
     taken: Vec<(String, Stored, bool)>,
     /// Entries that are due as part of a whole history.
@@ -280,6 +300,7 @@ pub fn on_start(world: &World, actor: &str, replica: u64, order: &Order, fence: 
         batch: None,
         sent: Vec::new(),
         unaudited: BTreeMap::new(),
+        intended: BTreeMap::new(),
     };
     world.checker.lock().actors.insert(actor.to_owned(), started);
 }
@@ -288,20 +309,41 @@ pub fn on_fence_read(world: &World, actor: &str) {
     world.checker.lock().actors.get_mut(actor).unwrap().fenced = (world.serial(), live_policies(world));
 }
 
-/// A replica that dies cannot write its audit lines. `None` stands for all of them.
+/// A replica that dies leaves its intent lines without their outcomes. `None` stands for all of them.
 pub fn on_crash(world: &World, replica: Option<u64>) {
+    on_interruption(world);
     for actor in world.checker.lock().actors.values_mut().filter(|actor| replica.is_none_or(|id| id == actor.replica)) {
         actor.replica = 0;
     }
+}
+
+pub fn on_interruption(world: &World) {
+    world.checker.lock().interruptions.push(Instant::now());
 }
 
 pub fn on_status_lost(world: &World) {
     world.checker.lock().status_was_lost = true;
 }
 
+/// The key, if the line is about a removal or a marker.
+fn deletes<'a>(act: &Act<'a>) -> Option<&'a str> {
+    act.key.filter(|_| act.upload_id.is_none() && !matches!(act.audit, "Quarantine" | "PutBack" | "Overtaken"))
+}
+
+pub fn on_intent(world: &World, actor: &str, act: &Act<'_>) {
+    if let Some(key) = deletes(act) {
+        *world.checker.lock().actors.get_mut(actor).unwrap().intended.entry(key.to_owned()).or_default() += 1;
+    }
+}
+
 pub fn on_audit(world: &World, actor: &str, act: &Act<'_>) {
-    if let Some(key) = act.key.filter(|_| act.upload_id.is_none() && act.audit != "Quarantine") {
-        *world.checker.lock().actors.get_mut(actor).unwrap().unaudited.entry(key.to_owned()).or_default() -= 1;
+    let checker = &mut *world.checker.lock();
+    if let Some(key) = deletes(act) {
+        *checker.actors.get_mut(actor).unwrap().unaudited.entry(key.to_owned()).or_default() -= 1;
+    }
+    if act.audit == "Overtaken" && !Sabotage::PutNothingBack.is_on() {
+        note!(world, "{actor} reports an overtaken undelete of {:?}: {:?}", act.key, act.reason);
+        checker.overtaken.iter_mut().filter(|it| Some(&*it.key) == act.key).for_each(|it| it.reported = true);
     }
 }
 
@@ -329,10 +371,11 @@ pub fn on_call(world: &World, side: Side, call: &Call, fault: Fault) -> u64 {
                 if actor.fenced.0 > actor.listed(side, None) {
                     policies.extend(actor.fenced.1.iter().cloned());
                 }
-                Arc::new(Request { listed: [0; 2], policies, after_cutover })
+                Arc::new(Request { listed: [0; 2], described: 0, policies, after_cutover })
             });
             let listed = [Side::Source, Side::Target].map(|side| actor.listed(side, Some(call.key)));
-            let request = Arc::new(Request { listed, ..Request::clone(&request) });
+            let request =
+                Arc::new(Request { listed, described: actor.described(side, call.key), ..Request::clone(&request) });
             if deletes {
                 actor.batch = Some((now, request.clone()));
             }

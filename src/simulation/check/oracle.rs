@@ -2,6 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::same;
 use crate::history::{Attributes, Entry, Versioning};
 use crate::simulation::rules::{Age, FILTER_TAG, Kind, Policy, Rule, SPARE_TAG, SPARED_FOLDER};
 use crate::store::memory::Stored;
@@ -23,6 +24,8 @@ pub struct Key<'a> {
     pub entries: &'a [Stored],
     pub versioning: Versioning,
     pub now: Timestamp,
+    /// The copies that keep their age, each with the time of its source version.
+    pub origins: &'a [(Stored, Timestamp)],
 }
 
 fn has(entry: &Entry, test: impl Fn(&Attributes) -> bool) -> bool {
@@ -43,6 +46,13 @@ pub fn is_old(age: Age, written: Timestamp, whole_seconds: bool, now: Timestamp)
 }
 
 impl Key<'_> {
+    /// When the entry's age begins, and whether that is known only to the second.
+    fn born(&self, at: usize) -> (Timestamp, bool) {
+        let stored = &self.entries[at];
+        let origin = self.origins.iter().find(|(copy, time)| same(copy, stored) && *time <= stored.entry.time);
+        origin.map_or((stored.entry.time, stored.entry.whole_seconds), |(_, time)| (*time, false))
+    }
+
     fn is_spared(&self, policy: &Policy) -> bool {
         (policy.spares_folder && self.name.starts_with(SPARED_FOLDER))
             || (policy.spares_tag && self.entries.iter().any(|it| has(&it.entry, |it| it.tags.contains_key(SPARE_TAG))))
@@ -57,14 +67,15 @@ impl Key<'_> {
     /// The time of the current version, if it competes for a place among the rule's newest objects.
     pub fn rank(&self, policy: &Policy, rule: &Rule) -> Option<Timestamp> {
         let top = &self.entries.last()?.entry;
-        (!top.is_marker() && self.matches(rule, top) && !self.is_spared(policy)).then_some(top.time)
+        (!top.is_marker() && self.matches(rule, top) && !self.is_spared(policy))
+            .then(|| self.born(self.entries.len() - 1).0)
     }
 
     /// `newer` counts the other objects that rank above this time.
     pub fn allows(&self, policy: &Policy, rule: &Rule, deed: Deed, newer: &dyn Fn(Timestamp) -> usize) -> bool {
         let Some(top_at) = self.entries.len().checked_sub(1).filter(|_| !self.is_spared(policy)) else { return false };
         let entry = |at: usize| &self.entries[at].entry;
-        let aged = |at: usize| is_old(rule.age, entry(at).time, entry(at).whole_seconds, self.now);
+        let aged = |at: usize| is_old(rule.age, self.born(at).0, self.born(at).1, self.now);
         let owed = |at: usize| !entry(at).is_marker() && has(entry(at), |it| it.replication_owed);
         let free = |at: usize| !is_locked(entry(at), self.now) && !owed(at);
         let (top, top_is_due) = (entry(top_at), self.matches(rule, entry(top_at)) && aged(top_at));
@@ -80,7 +91,9 @@ impl Key<'_> {
                     (Versioning::Enabled | Versioning::Suspended, Deed::Hide) => !owed(top_at),
                     _ => false,
                 };
-                fits && !top.is_marker() && top_is_due && (keep_newest == 0 || newer(top.time) >= keep_newest)
+                fits && !top.is_marker()
+                    && top_is_due
+                    && (keep_newest == 0 || newer(self.born(top_at).0) >= keep_newest)
             }
             (Kind::AllVersions | Kind::UnderMarker, Deed::Remove(_)) => {
                 top.is_marker() == (rule.kind == Kind::UnderMarker) && top_is_due && (0..=top_at).all(free)

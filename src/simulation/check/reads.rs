@@ -2,7 +2,9 @@
 //!
 //! The clients' bucket is the source until the source's tag says cutover, and the target from then on.
 
+use super::ending::{is_given_up, is_hidden};
 use super::{Cause, Checker, Promise, Violation, number, same};
+use crate::simulation::scenario::HIDING_KEY;
 use crate::simulation::world::{Side, World};
 use crate::store::memory::{Effect, Mutation, Stored};
 
@@ -64,6 +66,9 @@ pub(super) fn on_clients_change(checker: &mut Checker, side: Side, mutation: &Mu
     if *effect == Effect::Removed && !was_top() {
         return;
     }
+    if *effect == Effect::Removed {
+        checker.uncovered.insert(key.clone());
+    }
     let told = checker.told.entry(key.clone()).or_default();
     match on_time {
         true => told.earlier.clear(),
@@ -81,8 +86,10 @@ pub(super) fn hand_over(world: &World, checker: &mut Checker, key: &str) -> Resu
     let found = read(entries);
     let put_there = entries.last().is_some_and(|top| checker.theirs.iter().any(|theirs| same(theirs, top)));
     let only_mirrored = checker.has(key, Cause::Mirror) && checker.entries(Side::Source, key).is_empty();
-    let left_behind = checker.has(key, Cause::Quarantine) || super::ending::is_given_up(world, key);
-    let excused = put_there || only_mirrored || left_behind || checker.has(key, Cause::Window);
+    let is_under_quarantine = is_hidden(world, Side::Source, key) && checker.has(HIDING_KEY, Cause::Quarantine);
+    let left_behind = checker.has(key, Cause::Quarantine) || is_under_quarantine || is_given_up(world, key);
+    let is_owed = checker.overtaken.iter().any(|it| it.key == key);
+    let excused = is_owed || put_there || only_mirrored || left_behind || checker.has(key, Cause::Window);
     let told = checker.told.entry(key.to_owned()).or_default();
     let wanted = std::mem::replace(&mut told.read, found);
     told.handed_over = found;
@@ -95,11 +102,6 @@ pub(super) fn hand_over(world: &World, checker: &mut Checker, key: &str) -> Resu
 
 pub(super) fn all_read_as_told(world: &World) -> Result<(), Violation> {
     let checker = world.checker.lock();
-    if let Some((key, lost)) = checker.overtaken.first() {
-        return Err(
-            Promise::ReadsDoNotChange.broken(format!("v{lost} of {key} is lost, which a client restored and read"))
-        );
-    }
     for (key, told) in &checker.told {
         let found = read(checker.entries(checker.clients_side(), key));
         if found != told.read {
