@@ -228,5 +228,6 @@ impl Ledger {
 fn reopen(status: &mut BlockerStatus) {
     status.phase = Phase::Open;
     status.resolution = Resolution::Pending;
+    status.resolution_reason.clear();
     status.resolved_time = None;
 }

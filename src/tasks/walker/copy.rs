@@ -24,6 +24,7 @@ use crate::tasks::expiry_first::Due;
 const SHORT_HISTORY: usize = 16;
 /// A batch is copied from this many places at once, since stores lock and throttle by folder.
 const STRANDS: usize = 32;
+const OUT_OF_ORDER: &str = "its copies must be put in order, which waits for Cutover.";
 
 fn is_small(history: &History) -> bool {
     history.entries.len() <= SHORT_HISTORY && history.entries.iter().all(|entry| entry.size <= MAX_BUNDLED_BYTES)
@@ -186,6 +187,9 @@ impl Move<'_> {
         if let Some(tally) = self.plainly_in_sync(&look, now) {
             return Ok(tally.into());
         }
+        if self.is_torn(&mut look).await? {
+            return Err(Trouble::Behind(OUT_OF_ORDER.into()));
+        }
         look.certain()?;
         read_attributes(self.to(), &self.target, &mut look.target, 0).await?;
         let pairing = self.pairing(&look);
@@ -198,7 +202,7 @@ impl Move<'_> {
         }
         let plan = self.plan(&look, now)?;
         if plan.rebuild {
-            return Err(Trouble::Behind("its copies must be put in order, which waits for Cutover.".into()));
+            return Err(Trouble::Behind(OUT_OF_ORDER.into()));
         }
         read_attributes(self.from(), &self.source, &mut look.source, plan.copies.len()).await?;
         tally.add(self.transfer(&look.source, &plan.writes, look.target, carriage).await?);

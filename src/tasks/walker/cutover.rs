@@ -117,9 +117,12 @@ impl Move<'_> {
                 return Ok(Need::Nothing(Box::new(Tally::of(&look.source).into())));
             }
         }
-        look.certain()?;
+        let is_torn = self.is_torn(&mut look).await?;
+        if !is_torn {
+            look.certain()?;
+        }
         self.read_all_attributes(&mut look).await?;
-        let mut plan = self.plan(&look, now)?;
+        let mut plan = if is_torn { SyncPlan::rebuild(&look.source, &look.target) } else { self.plan(&look, now)? };
         let edits = self.pending_edits(&look, &plan, now);
         if plan.is_settled() && edits.is_empty() {
             return Ok(Need::Nothing(Box::new(self.witness(&look, &plan, here))));

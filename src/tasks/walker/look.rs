@@ -7,7 +7,7 @@ use super::trouble::{During, Trouble};
 use super::{Move, concurrently};
 use crate::api::blocker::Reason;
 use crate::api::decommission::KeySpan;
-use crate::history::{Doubt, History, NULL_ID, Versioning};
+use crate::history::{Doubt, Entry, History, NULL_ID, Versioning};
 use crate::migration::pairing::{Equal, copy_id};
 use crate::store::{self, Bucket, KeyRange, MAX_BATCH, Store};
 
@@ -86,9 +86,8 @@ pub async fn read_attributes(
     for (at, found) in unread.into_iter().zip(found) {
         let entry = &mut entries[at];
         // A store may not give the ETag of a version that it cannot decrypt.
-        let same = |live: &crate::history::Entry| {
-            !live.is_marker() && (live.etag == entry.etag || live.etag.is_empty() || !entry.is_null())
-        };
+        let same =
+            |live: &Entry| !live.is_marker() && (live.etag == entry.etag || live.etag.is_empty() || !entry.is_null());
         entry.attributes = found
             .during(store, "read this version's attributes", &entry.id)?
             .filter(same)
@@ -191,6 +190,21 @@ impl Move<'_> {
         let is_unlisted = listed.doubt == Some(Doubt::Unlisted);
         let target = with_unlisted_copies(self.to(), &self.target, &source, listed).await?;
         Ok(Look { exact: true, is_unlisted, ..Look::listed(source, target) })
+    }
+
+    /// Before cutover: whether the target contradicts itself on a key of which it has only our copies. SeaweedFS does
+    /// if it dies between storing a version and making it current. Such a key is copied anew.
+    pub(super) async fn is_torn(&self, look: &mut Look) -> Result<bool, Trouble> {
+        if !look.has_muddled_target() || look.source.doubt.is_some() || look.target.entries.len() > MAX_BATCH {
+            return Ok(false);
+        }
+        let is_read = read_attributes(self.to(), &self.target, &mut look.target, 0).await;
+        if let Err(Trouble::Stale(_)) = is_read {
+            return Ok(false);
+        }
+        is_read?;
+        let is_ours = |held: &Entry| held.is_marker() || self.terms.stamp(look.key(), held).is_some();
+        Ok(look.target.entries.iter().all(is_ours))
     }
 
     pub(super) async fn read_all_attributes(&self, look: &mut Look) -> Result<(), Trouble> {

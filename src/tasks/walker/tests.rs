@@ -131,3 +131,19 @@ async fn a_source_that_cannot_be_asked_for_hidden_keys_stops_cutover_until_it_ca
     a_while().await;
     assert_eq!(plane.records.lock().status.phase, MovePhase::CutOver);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_that_seaweedfs_lists_and_does_not_serve_is_made_anew() {
+    let (source, target) = (Memory::new("old", Flavor::MinIO), Memory::new("new", Flavor::SeaweedFS));
+    source.make_bucket(B, Versioning::Enabled);
+    source.write_shape(B, "a", "v1,v2");
+    let status = reach(&source, &target, Stage::Copy, BucketStatus::new(B, B)).await;
+    // Taking a current null version away leaves SeaweedFS with no current one.
+    target.configure(B, |bucket| bucket.versioning = Versioning::Suspended);
+    target.write(B, "a", "null");
+    target.delete_version(B, "a", "null").unwrap();
+    target.configure(B, |bucket| bucket.versioning = Versioning::Enabled);
+    assert_eq!(target.get(B, "a"), None);
+    assert_eq!(reach(&source, &target, Stage::Drain, status).await.phase, MovePhase::Complete);
+    assert_eq!((target.shape(B, "a"), target.get(B, "a").unwrap().body), ("v1,v2".into(), "v2".into()));
+}
