@@ -80,7 +80,10 @@ pub(super) fn is_hidden(world: &World, side: Side, key: &str) -> bool {
 
 /// Whether the source does not list the key, and a person has accepted that such keys stay behind.
 pub(super) fn is_given_up(world: &World, key: &str) -> bool {
-    is_hidden(world, Side::Source, key) && world.accepted.lock().contains(&FindingName::UnlistableKeys)
+    // A free version hides keys as any entry does.
+    let may_be_hidden = key == NESTED_KEY && world.store(Side::Source).free_versions(BUCKET) > 0;
+    (may_be_hidden || is_hidden(world, Side::Source, key))
+        && world.accepted.lock().contains(&FindingName::UnlistableKeys)
 }
 
 /// Work that is still owed, if there is any.
