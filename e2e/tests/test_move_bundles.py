@@ -73,7 +73,8 @@ def test_a_version_that_minio_would_unpack_is_rejected(route, seaweedfs, minio):
     source = seaweedfs.bucket(versioned=True)
     source.put("archive.tar", Metadata={"snowball-auto-extract": "true"})
     r = route(source, minio)
-    assert "unpack" in r.move("Copy").wait_blocker(reason="Rejected", key="archive.tar").status["message"]
+    message = r.move("Copy").wait_blocker(reason="Rejected").status["message"]
+    assert "unpack" in message and "ReservedMetadata" in message
     assert r.target.keys() == []
 
 

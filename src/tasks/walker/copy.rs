@@ -86,12 +86,14 @@ impl Move<'_> {
         let stamps_listed = versions().all(|version| version.attributes.is_some());
         let (walked_before, has_adopted) =
             self.task.tracker.read(|status| (status.last_pass.is_some(), status.adopted_versions > 0));
+        // Who wrote each version matters until a pass has shown that the target has nothing of its own.
+        let is_settled = !has_adopted || self.terms.adopted_time.is_some();
         let needs_nothing = if look.source.entries.is_empty() {
-            // Whose such a key is matters only until the target is known to have nothing of its own.
-            stamps_listed || !has_adopted || self.terms.adopted_time.is_some()
+            stamps_listed || is_settled
         } else {
             // What the first pass finds on the target is looked at closely, so that Cutover has no surprises.
-            let is_known = !stamps_listed || versions().all(|version| self.terms.is_adopted(version));
+            let is_adopted = || versions().all(|version| self.terms.is_adopted(version));
+            let is_known = if stamps_listed { is_adopted() } else { is_settled };
             (stamps_listed && self.plan(look, now).is_ok_and(|plan| plan.writes.is_empty()))
                 || (walked_before && is_known && !look.exact && sync::look_alike(&look.source, &look.target))
         };
