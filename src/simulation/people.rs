@@ -179,6 +179,10 @@ fn delete(world: &World, side: Side, key: &str, id: &str) {
 fn uncover_hidden_keys(world: &World, blocker: &LifecycleBlocker) -> bool {
     let names_both = message(blocker).contains("list UnlistableKeys in spec.acceptFindings");
     let Some(key) = blocker.spec.key.as_deref().filter(|_| names_both) else { return false };
+    // The key may be in conflict on the target too, which only another look shows.
+    if world.checker.lock().has_foreign_writes(key) && world.dice.percent(30) {
+        return false;
+    }
     if world.dice.percent(50) {
         accept(world, vec![FindingName::UnlistableKeys]);
     } else {

@@ -228,6 +228,10 @@ impl Checker {
         self.causes.contains_key(key)
     }
 
+    pub fn has_foreign_writes(&self, key: &str) -> bool {
+        self.has(key, Cause::Intruder) || self.has(key, Cause::Mirror)
+    }
+
     fn has(&self, key: &str, cause: Cause) -> bool {
         self.causes.get(key).is_some_and(|causes| causes.contains(&cause))
     }
