@@ -126,7 +126,10 @@ impl Move<'_> {
             let is_emptied = look.target.versioning != Versioning::Enabled && look.target.entries.is_empty();
             let lost_copies = copies.iter().filter(|copy| copy.is_none()).count() > late.len();
             let is_on_top = places.iter().flatten().any(|(_, place)| *place == Place::OnTop);
-            may_undo |= is_on_top && (is_emptied || lost_copies);
+            // Once the source's own entries are drained, nothing shows whether a client has removed the newest copy.
+            let is_versioned = look.target.versioning == Versioning::Enabled;
+            let is_drained = is_versioned && !look.target.entries.is_empty() && copies.iter().all(Option::is_none);
+            may_undo |= is_on_top && (is_emptied || lost_copies || is_drained);
         }
         let objection = late.iter().chain(edits.iter().map(|(index, ..)| index)).find_map(|&index| {
             let entry = &look.source.entries[index];
