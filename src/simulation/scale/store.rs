@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use crate::api::Flavor;
 use crate::halt::Halt;
 use crate::history::*;
+use crate::migration::editable::Editable;
 use crate::migration::stamp::{Fingerprint, Original, STAMP_NAME, Stamp};
 use crate::store::memory::{EPOCH, Memory};
 use crate::store::*;
@@ -76,7 +77,7 @@ impl Synthetic {
     fn version(&self, key: &str, number: usize) -> Entry {
         let (body, mut attributes) = (body_of(number), Attributes::default());
         attributes.headers.insert("content-type".into(), "text/plain".into());
-        let md5: Md5 = md5::Md5::digest(&body).into();
+        let md5 = md5::Md5::digest(&body);
         let entry = Entry {
             id: uuid::Uuid::from_u128(number as u128 + 1).to_string(),
             time: EPOCH - SignedDuration::from_hours(1000) + SignedDuration::from_secs((number % self.depth) as i64),
@@ -87,7 +88,7 @@ impl Synthetic {
         if let Some(move_id) = self.move_id.get().cloned() {
             let fingerprint = Fingerprint::of(key, &entry);
             let stamp = Stamp { move_id, fingerprint, first_written: entry.time, source_id: entry.id.clone() };
-            let original = Original { size: entry.size, md5: Some(md5), editable: Default::default() };
+            let original = Original { size: entry.size, md5: Some(md5.into()), editable: Editable::of(&attributes) };
             attributes.metadata.insert(STAMP_NAME.into(), stamp.with(original));
         }
         Entry { attributes: Some(Arc::new(attributes)), ..entry }
