@@ -55,6 +55,18 @@ impl History {
     pub fn entry(&self, id: &str) -> Option<&Entry> {
         self.entries.iter().find(|entry| entry.id == id)
     }
+
+    pub fn versions(&self) -> impl Iterator<Item = &Entry> + Clone {
+        self.entries.iter().filter(|entry| !entry.is_marker())
+    }
+
+    /// Takes the versions that were listed without tags as not read. MinIO lists them so where the keys may not read
+    /// their tags, and refuses when it is asked by id.
+    pub fn distrust_untagged(&mut self) {
+        for version in self.entries.iter_mut().filter(|entry| !entry.is_marker()) {
+            version.attributes.take_if(|listed| listed.tags.is_empty());
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

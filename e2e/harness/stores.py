@@ -17,6 +17,7 @@ from .process import Server, free_port, remove_at_exit, run, wait_until
 
 Rights = Literal["all", "no-delete", "read"]
 PROBE_BUCKET = "ready-probe"
+INSPECT = {"Effect": "Allow", "Action": ["admin:InspectData"]}
 SEAWEEDFS_ALL = ["Admin", "Read", "Write", "List", "Tagging"]
 
 
@@ -144,20 +145,20 @@ class MinIO(Store):
         }
         self._users: set[User] = set()
 
-    def user_denied(self, bucket: Bucket, prefix: str, *actions: str) -> User:
+    def user_denied(self, bucket: Bucket, prefix: str, *actions: str, inspects: bool = True) -> User:
         """A user who may do everything but these actions under one prefix."""
         user = User(unique("user"), secrets.token_hex(16))
         deny = {"Effect": "Deny", "Action": actions, "Resource": [f"arn:aws:s3:::{bucket.name}/{prefix}*"]}
-        self._set_policy(user, ["s3:*"], deny)
+        self._set_policy(user, ["s3:*"], deny, *([INSPECT] if inspects else []))
         return user
 
     def _configure(self, user: User, read_only: bool, protected: list[str]) -> None:
         actions = ["s3:Get*", "s3:List*"] if read_only else ["s3:*"]
-        self._set_policy(user, actions, *([_deny_deletes(*protected)] if protected else []))
+        self._set_policy(user, actions, INSPECT, *([_deny_deletes(*protected)] if protected else []))
 
-    def _set_policy(self, user: User, actions: list[str], *denials: dict[str, Any]) -> None:
+    def _set_policy(self, user: User, actions: list[str], *statements: dict[str, Any]) -> None:
         path = self.folder / "policy.json"
-        path.write_text(_policy({"Effect": "Allow", "Action": actions, "Resource": ["arn:aws:s3:::*"]}, *denials))
+        path.write_text(_policy({"Effect": "Allow", "Action": actions, "Resource": ["arn:aws:s3:::*"]}, *statements))
         self.mc("admin", "policy", "create", "store", user.access_key, str(path))
         if user not in self._users:
             self.mc("admin", "user", "add", "store", user.access_key, user.secret_key)

@@ -156,7 +156,7 @@ def test_plan_counts_and_changes_nothing(ns, route, minio, seaweedfs):
     ns.policy(r.old, source, rule(expiration={"days": 30}))
     status = r.reach("Plan").status
     assert {"copyVersions": 3, "copyBytes": 6, "expireVersions": 0, "uploads": 1}.items() <= status["plan"].items()
-    assert findings(status) == {"VersionIdsChange", "NoTargetPolicy", "UnlistableKeys", "UnfinishedUploads"}
+    assert findings(status) == {"VersionIdsChange", "NoTargetPolicy", "UnfinishedUploads"}
     assert {request.method for request in r.source_proxy.requests + r.target_proxy.requests} <= {"GET", "HEAD"}
     assert not r.target.exists()
 

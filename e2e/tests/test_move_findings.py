@@ -38,15 +38,43 @@ def test_keys_that_minio_would_not_list_stay_on_the_source_until_that_is_accepte
     source.fill(["data", "data/part-1", "data/part-2", "other"])
     r = route(source, minio)
     move = r.reach("Plan")
-    assert "Drain is stopped by UnlistableOnTarget" in move.condition()["message"]
+    assert "Cutover is stopped by UnlistableOnTarget" in move.condition()["message"]
     assert '2 versions (4 B), such as "data/part-1", "data/part-2"' in finding(move, "UnlistableOnTarget")["message"]
     move.patch(stage="Drain")
     move.wait_phase("Blocked")
     assert "UnlistableOnTarget" in move.wait_blocker().status["message"]
-    assert {"data/part-1", "data/part-2"} <= set(source.keys()) <= {"data", "data/part-1", "data/part-2"}
+    assert sorted(source.keys()) == ["data", "data/part-1", "data/part-2", "other"]
     move.patch(acceptFindings=accepting("UnlistableKeys UnlistableOnTarget"))
     move.wait_phase("Complete")
     assert (source.keys(), r.target.get("data/part-1")) == ([], b"v1")
+
+
+def test_a_deleted_key_whose_copy_the_target_hides_stops_cutover(route, minio, minio2):
+    source = minio.bucket()
+    source.put("data/part-1")
+    r = route(source, minio2)
+    move = r.reach("Copy", catchUpInterval="1s")
+    source.delete("data/part-1")
+    source.put("data")
+    wait_until(lambda: r.target.get("data"), "the copy that hides the other")
+    move.patch(stage="Cutover")
+    message = move.wait_blocker(reason="Rejected").status["message"]
+    assert message.startswith("UnlistableOnTarget") and '"data"' in message
+    r.target.delete("data/part-1")
+    move.wait_phase("CutOver")
+
+
+def test_a_minio_source_that_cannot_be_asked_for_hidden_keys_is_not_cut_over(route, minio, seaweedfs):
+    source = minio.bucket()
+    source.put("a.txt/b")
+    source.put("a.txt")
+    r = route(source, seaweedfs)
+    r.old = r.ns.pool(minio, user=minio.user_denied(source, "elsewhere/", "s3:GetObject", inspects=False))
+    move = r.reach("Plan")
+    assert "Cutover is stopped by UnlistableKeys" in move.condition()["message"]
+    assert "admin:InspectData" in finding(move, "UnlistableKeys")["message"]
+    move.patch(stage="Cutover")
+    move.wait_condition("Stalled", reason="FindingsNotAccepted")
 
 
 def test_plan_names_a_deleted_key_that_hides_others_on_minio(route, minio, minio2):

@@ -83,6 +83,18 @@ def test_no_copy_is_made_without_tags_or_a_lock_that_may_not_be_read(route, mini
     r.target.wait_shapes({"open/plain": "v1"})
 
 
+def test_a_version_that_has_gained_tags_that_may_not_be_read_is_not_drained(route, minio, seaweedfs):
+    source = minio.bucket(versioned=True)
+    source.fill(["open/plain", "secret/plain", "secret/tagged"])
+    r = route(source, seaweedfs)
+    r.old = r.ns.pool(minio, user=minio.user_denied(source, "secret/", "s3:GetObjectTagging"))
+    move = r.reach("Copy")
+    minio.s3.put_object_tagging(Bucket=source.name, Key="secret/tagged", Tagging={"TagSet": [{"Key": "a", "Value": "b"}]})
+    move.patch(stage="Drain")
+    move.wait_blocker(reason="AccessDenied", key="secret/tagged")
+    source.wait_shapes({"secret/tagged": "v1"})
+
+
 def test_keys_in_reserved_folders_move_out_of_seaweedfs_and_back_through_its_filer(route, seaweedfs, minio):
     keys = ["app", "app.versions/1.0/app.jar", "site/.uploads/photo.jpg", ".uploads-2024/scan.pdf"]
     source = seaweedfs.bucket(versioned=True)

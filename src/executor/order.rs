@@ -40,12 +40,7 @@ impl Order {
     pub fn of(history: &History, action: &Action) -> Self {
         let entry = &history.entries[action.entries.end - 1];
         let tags = entry.attributes.as_ref().filter(|_| action.rule.filters_on_tags());
-        let witness = Witness {
-            time: entry.time,
-            size: entry.size,
-            etag: entry.etag.clone(),
-            tags: tags.map(|attributes| digest(&attributes.tags)),
-        };
+        let witness = Witness { tags: tags.map(|attributes| digest(&attributes.tags)), ..Witness::of(entry) };
         Self {
             key: history.key.clone(),
             action: action.rule.id(),
@@ -63,6 +58,10 @@ impl Order {
 }
 
 impl Witness {
+    pub fn of(entry: &Entry) -> Self {
+        Self { time: entry.time, size: entry.size, etag: entry.etag.clone(), tags: None }
+    }
+
     pub fn matches(&self, entry: &Entry) -> bool {
         let tags = || entry.attributes.as_ref().map(|attributes| digest(&attributes.tags));
         (self.time, self.size, &self.etag) == (entry.time, entry.size, &entry.etag)

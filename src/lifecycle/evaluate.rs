@@ -32,9 +32,13 @@ impl Policy {
         let on_entries = rules.iter().find(|rule| rule.kind != ActionKind::AbortMultipartUpload);
         if let Some((shield, rule)) = history.entries.iter().position(is_shield).zip(on_entries) {
             let mut verdict = all_stay(Why::Doubtful);
-            verdict.stays.remove(shield);
             let (rule, entries) = (Arc::clone(rule), shield..shield + 1);
-            verdict.actions.push(Action { rule, op: Op::DeleteVersion, entries, due: at.now });
+            if entries.end == history.entries.len() && shield > 0 && !history.entries[shield - 1].is_marker() {
+                verdict.stays[shield].why = Why::ShieldOnTop { rule };
+            } else {
+                verdict.stays.remove(shield);
+                verdict.actions.push(Action { rule, op: Op::DeleteVersion, entries, due: at.now });
+            }
             return verdict;
         }
         let excluded = self.exclusions.spare(history);
@@ -83,7 +87,7 @@ impl Finding {
             Self::Stays(Why::NotDue { due, .. }) => (4, Some(*due)),
             Self::Stays(Why::TooFewNewer { .. } | Why::AmongNewest { .. } | Why::AwaitsListing { .. }) => (5, None),
             Self::Stays(Why::FilterMismatch { .. }) => (6, None),
-            Self::Stays(Why::NoRule | Why::Excluded | Why::Doubtful) => (7, None),
+            Self::Stays(Why::NoRule | Why::Excluded | Why::Doubtful | Why::ShieldOnTop { .. }) => (7, None),
         }
     }
 }

@@ -132,6 +132,10 @@ pub enum Why {
     CoversOlder {
         rule: Arc<RuleAction>,
     },
+    /// A client undeleted the key while a shield was left on it. MinIO keeps no trace of a delete that followed.
+    ShieldOnTop {
+        rule: Arc<RuleAction>,
+    },
 }
 
 impl Why {
@@ -150,6 +154,7 @@ impl Why {
             Self::ReplicationOwed { .. } => "ReplicationOwed",
             Self::TiedToHeld { .. } => "TiedToHeld",
             Self::CoversOlder { .. } => "CoversOlder",
+            Self::ShieldOnTop { .. } => "ShieldOnTop",
         }
     }
 
@@ -164,7 +169,8 @@ impl Why {
             | Self::Locked { rule, .. }
             | Self::ReplicationOwed { rule }
             | Self::TiedToHeld { rule }
-            | Self::CoversOlder { rule } => Some(rule),
+            | Self::CoversOlder { rule }
+            | Self::ShieldOnTop { rule } => Some(rule),
         }
     }
 }
@@ -186,6 +192,7 @@ impl fmt::Display for Why {
             Self::ReplicationOwed { .. } => write!(out, "due, but not yet replicated"),
             Self::TiedToHeld { .. } => write!(out, "due, but it would take a locked or unreplicated version with it"),
             Self::CoversOlder { .. } => write!(out, "due, but deleting it would bring back an older version"),
+            Self::ShieldOnTop { .. } => write!(out, "a shield hides the version below it, and a person must decide"),
         }
     }
 }

@@ -126,7 +126,7 @@ pub struct Pairing<'a> {
 impl<'a> Pairing<'a> {
     pub fn new(source: &'a History, target: &'a History, equal: &'a [Equal], terms: &'a Terms) -> Self {
         let key = &target.key;
-        let versions = || source.entries.iter().filter(|entry| !entry.is_marker());
+        let versions = || source.versions();
         let replaces = terms.accepted.contains(&FindingName::TargetDiffers) && !source.entries.is_empty();
         let is_mirrored = |held: &Entry| {
             replaces

@@ -12,6 +12,7 @@ use super::{check, clients};
 use crate::api::blocker::{LifecycleBlocker, Phase, Reason, Resolution, SubjectRef};
 use crate::api::decommission::{AcceptedFinding, BucketStatus, DecommissionSpec, FindingName};
 use crate::api::policy_status::PolicyStatus;
+use crate::lifecycle::is_shield;
 use crate::migration::claim::CLAIM_TAG;
 
 fn subject(world: &World, kind: &str, name: &str) -> SubjectRef {
@@ -149,7 +150,7 @@ pub fn answer_at_random(world: &World) {
 /// Resumes what can be resumed, and sets aside a key that someone has disturbed and that Resume did not help.
 pub fn answer_with_care(world: &World) {
     for blocker in waiting(world) {
-        if uncover_hidden_keys(world, &blocker) {
+        if uncover_hidden_keys(world, &blocker) || lower_shield(world, &blocker) {
             continue;
         }
         let answers = blocker.spec.key.as_ref().and_then(|key| world.checker.lock().answers.get(key).copied());
@@ -193,10 +194,35 @@ fn uncover_hidden_keys(world: &World, blocker: &LifecycleBlocker) -> bool {
     true
 }
 
+pub fn names_a_shield(blocker: &LifecycleBlocker) -> bool {
+    message(blocker).contains("a shield of Sluice's")
+}
+
+/// Makes the key readable, as the client that undeleted it may have meant.
+fn lower_shield(world: &World, blocker: &LifecycleBlocker) -> bool {
+    let (Some(key), true) = (blocker.spec.key.as_deref(), names_a_shield(blocker)) else { return false };
+    let side = world.cluster.lock().policy(&blocker.spec.subject_ref.uid).map(|policy| policy.meaning.side);
+    let Some(side) = side else { return false };
+    let shields = world.store(side).entries(BUCKET, key).into_iter().map(|stored| stored.entry);
+    for shield in shields.filter(|entry| is_shield(entry) && message(blocker).contains(&entry.id)) {
+        if world.checker.lock().clients != Some(side) {
+            check::disturb(
+                world,
+                key,
+                if side == Side::Source { check::Cause::Straggler } else { check::Cause::Intruder },
+            );
+        }
+        delete(world, side, key, &shield.id);
+    }
+    world.count("shields lowered by a person");
+    answer(world, blocker, Resolution::Retry);
+    true
+}
+
 /// Does what each blocker's message says, with no thought. A key that this does not help is set aside.
 pub fn follow_advice(world: &World) {
     for blocker in waiting(world) {
-        if uncover_hidden_keys(world, &blocker) {
+        if uncover_hidden_keys(world, &blocker) || lower_shield(world, &blocker) {
             continue;
         }
         let (text, spec) = (message(&blocker), &blocker.spec);

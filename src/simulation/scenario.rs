@@ -194,5 +194,6 @@ pub fn furnish(world: &Arc<World>) {
     for store in [source, target] {
         store.set_page_size(dice.pick(&[2, 5, 1000, 1000]));
         store.set_concurrency(dice.pick(&[1, 4, 8]));
+        store.set_may_inspect(dice.percent(90));
     }
 }

@@ -114,6 +114,16 @@ pub trait Store: Send + Sync {
     /// A fresh listing of these keys, given in byte order, with one history for each, in as few requests as it takes.
     async fn histories(&self, bucket: &Bucket, keys: &[String]) -> Result<Vec<History>>;
 
+    /// Whether `hiding_keys` will answer.
+    async fn can_find_hiding_keys(&self, _bucket: &str) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Whether it is certain that no listing of the bucket leaves out tags that the pool's keys may not read.
+    async fn lists_all_tags(&self, _bucket: &str) -> Result<bool> {
+        Ok(true)
+    }
+
     /// Which of these listed keys hide others from listings, as `data` hides `data/part-1` on MinIO even once deleted.
     /// `None` if the store cannot tell: on MinIO that takes `admin:InspectData`. A page of like keys costs three requests.
     async fn hiding_keys(&self, _bucket: &Bucket, _keys: &[String]) -> Result<Option<Vec<String>>> {

@@ -178,6 +178,13 @@ impl Ledger {
         Ok(name)
     }
 
+    /// For an open blocker whose cause has changed while it waits.
+    pub async fn reword(&mut self, failure: Failure) -> Result<(), ControlError> {
+        let is_stale = |blocker: &&LifecycleBlocker| blocker.status.iter().any(|old| old.message != failure.message);
+        let Some(blocker) = self.find(&failure).filter(is_stale).cloned() else { return Ok(()) };
+        self.write(blocker, |status| status.message = failure.message).await
+    }
+
     /// Answers a Retry that failed in a way that opens no blocker of its own.
     pub async fn retry_failed(&mut self, name: &str, last_error: &str) -> Result<(), ControlError> {
         let Some(blocker) = self.known.get(name).cloned() else { return Ok(()) };

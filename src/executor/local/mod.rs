@@ -185,9 +185,7 @@ impl<'a> Run<'a> {
             self.local.principal.undeletes.note();
         }
         if policy.excludes_by_tags() {
-            // MinIO lists a version as untagged where the keys may not read its tags. Asked by id, it refuses.
-            let versions = live.values_mut().flat_map(|history| &mut history.entries).filter(|it| !it.is_marker());
-            versions.for_each(|version| drop(version.attributes.take_if(|listed| listed.tags.is_empty())));
+            live.values_mut().for_each(History::distrust_untagged);
         }
         let newest = match self.batch.newest {
             Some(newest) => {

@@ -4,7 +4,7 @@ use super::ending::is_given_up;
 use super::oracle::{self, Deed, Key};
 use super::{Cause, Checker, Promise, Request, Role, Violation, shape};
 use crate::api::blocker::{LifecycleBlocker, Phase, Reason, Resolution};
-use crate::api::decommission::{BucketStatus, MovePhase, Stage};
+use crate::api::decommission::{BucketStatus, FindingName, MovePhase, Stage};
 use crate::migration::claim::CLAIM_TAG;
 use crate::simulation::people;
 use crate::simulation::rules::{Kind, Policy, Rule};
@@ -123,6 +123,9 @@ pub fn on_answer(world: &World, blocker: &LifecycleBlocker, resolution: Resoluti
             checker.resumed.extend(spec.key.clone());
             checker.overruled.extend(spec.key.clone().filter(|_| !people::advises_resume(blocker)));
         }
+        (Resolution::Resume, Reason::Rejected) if spec.key.is_none() => {
+            world.accepted.lock().extend([FindingName::UnlistableOnTarget]);
+        }
         (Resolution::Resume, Reason::GuardExceeded) => checker.guarded.retain(|it| it.0 != spec.subject_ref.uid),
         _ => {}
     }
@@ -158,6 +161,7 @@ pub fn on_blocker(world: &World, old: Option<&LifecycleBlocker>, new: &Lifecycle
                 Reason::AccessDenied => checker.denied.contains(key),
                 Reason::RetryBudgetExhausted => tight,
                 Reason::VerificationFailed => tight || is_odd || is_foreign || any(&[Cause::Rot]),
+                Reason::Rejected if people::names_a_shield(new) => checker.uncovered.contains(key),
                 Reason::Rejected if spec.subject_ref.kind == "LifecyclePolicy" => {
                     is_odd || any(&[Cause::Confused(Side::Target)])
                 }

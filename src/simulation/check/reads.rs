@@ -4,6 +4,7 @@
 
 use super::ending::{is_given_up, is_hidden};
 use super::{Cause, Checker, Promise, Violation, number, same};
+use crate::api::decommission::FindingName;
 use crate::simulation::scenario::HIDING_KEY;
 use crate::simulation::world::{Side, World};
 use crate::store::memory::{Effect, Mutation, Stored};
@@ -88,8 +89,12 @@ pub(super) fn hand_over(world: &World, checker: &mut Checker, key: &str) -> Resu
     let only_mirrored = checker.has(key, Cause::Mirror) && checker.entries(Side::Source, key).is_empty();
     let is_under_quarantine = is_hidden(world, Side::Source, key) && checker.has(HIDING_KEY, Cause::Quarantine);
     let left_behind = checker.has(key, Cause::Quarantine) || is_under_quarantine || is_given_up(world, key);
+    let is_accepted = |finding| world.accepted.lock().contains(&finding);
+    let stays_unseen = is_hidden(world, Side::Target, key)
+        && (is_accepted(FindingName::UnlistableOnTarget) || is_accepted(FindingName::UnlistableKeys));
     let is_owed = checker.overtaken.iter().any(|it| it.key == key);
     let excused = is_owed || put_there || only_mirrored || left_behind || checker.has(key, Cause::Window);
+    let excused = excused || (stays_unseen && checker.entries(Side::Source, key).is_empty());
     let told = checker.told.entry(key.to_owned()).or_default();
     let wanted = std::mem::replace(&mut told.read, found);
     told.handed_over = found;

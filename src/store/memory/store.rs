@@ -269,6 +269,10 @@ impl Store for Memory {
         Ok(self.as_listed(histories.await?))
     }
 
+    async fn can_find_hiding_keys(&self, _bucket: &str) -> Result<bool> {
+        Ok(self.flavor != Flavor::MinIO || self.shared.state.lock().may_inspect)
+    }
+
     async fn hiding_keys(&self, bucket: &Bucket, keys: &[String]) -> Result<Option<Vec<String>>> {
         if self.flavor != Flavor::MinIO {
             return Ok(Some(Vec::new()));

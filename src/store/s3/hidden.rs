@@ -4,6 +4,7 @@
 //! when nothing matched. What did match comes encrypted, and is thrown away.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use http::Method;
@@ -70,6 +71,22 @@ fn glob(keys: &[&str]) -> String {
 }
 
 impl S3 {
+    /// It asks the store only until the answer is yes.
+    pub(super) async fn can_inspect(&self, bucket: &str) -> Result<bool> {
+        Ok(self.learnt.inspects.load(Ordering::Relaxed) || self.try_inspect(bucket).await?)
+    }
+
+    /// A store that does not answer "no match" to a new name cannot be asked. Its refusal is not S3's XML.
+    async fn try_inspect(&self, bucket: &str) -> Result<bool> {
+        let inspects = match self.is_on_a_drive(bucket, &uuid::Uuid::new_v4().to_string()).await {
+            Err(error) if error.is_transient() && error.kind != ErrorKind::BadResponse => return Err(error),
+            Err(error) if error.kind == ErrorKind::Halted => return Err(error),
+            matched => matched.is_ok_and(|matched| !matched),
+        };
+        self.learnt.inspects.store(inspects, Ordering::Relaxed);
+        Ok(inspects)
+    }
+
     pub(super) async fn find_hiding_keys(&self, bucket: &Bucket, keys: &[String]) -> Result<Option<Vec<String>>> {
         let mut shapes = BTreeMap::<_, Vec<&str>>::new();
         // A folder object is kept beside its folder, and hides nothing.
@@ -79,11 +96,8 @@ impl S3 {
         if shapes.is_empty() {
             return Ok(Some(Vec::new()));
         }
-        // A store that does not answer "no match" to this cannot be asked. Its refusal is not S3's XML.
-        match self.is_on_a_drive(bucket, &uuid::Uuid::new_v4().to_string()).await {
-            Ok(false) => {}
-            Err(error) if error.is_transient() && error.kind != ErrorKind::BadResponse => return Err(error),
-            _ => return Ok(None),
+        if !self.try_inspect(&bucket.name).await? {
+            return Ok(None);
         }
         let (mut groups, mut found) = (shapes.values().map(Vec::as_slice).collect::<Vec<_>>(), Vec::new());
         while !groups.is_empty() {
@@ -103,17 +117,17 @@ impl S3 {
     async fn may_hide(&self, bucket: &Bucket, keys: &[&str]) -> Result<bool> {
         let parents = glob(keys);
         for below in BELOW {
-            if self.is_on_a_drive(bucket, &format!("{parents}/{below}")).await? {
+            if self.is_on_a_drive(&bucket.name, &format!("{parents}/{below}")).await? {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    async fn is_on_a_drive(&self, bucket: &Bucket, glob: &str) -> Result<bool> {
+    async fn is_on_a_drive(&self, bucket: &str, glob: &str) -> Result<bool> {
         let call = Call::read(INSPECT).long().query("file", glob).query("public-key", NOBODYS_KEY);
         let request = self.direct.send_at(Method::GET, "/minio/admin/v3/inspect-data");
-        let (_, body) = self.open(call.query("volume", &bucket.name), request).await?;
+        let (_, body) = self.open(call.query("volume", bucket), request).await?;
         let (mut chunks, mut tail, mut length) = (arriving(INSPECT, body), Vec::new(), 0);
         while length < MAX_REPLY_BYTES
             && let Some(chunk) = self.halt.race(chunks.try_next()).await??

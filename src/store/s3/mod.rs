@@ -1,5 +1,6 @@
 //! The `Store` trait over S3. `connect` takes an endpoint and keys, and finds out what kind of store is there.
 
+mod account;
 mod attributes;
 mod body;
 mod buckets;
@@ -35,6 +36,7 @@ mod xml;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use self::exchange::Call;
 pub use self::identity::{IdentityError, PodIdentity};
@@ -115,7 +117,10 @@ struct S3 {
 /// What replies have shown, shared by every task's view of the store.
 #[derive(Default)]
 struct Learnt {
+    account: account::Account,
     clock: clock::Clock,
+    /// MinIO answered the last inspect call.
+    inspects: AtomicBool,
     lifetimes: lifetime::Lifetimes,
     listings: minio::ListingTrust,
     uploads: uploads::FirstSeen,
@@ -144,7 +149,7 @@ impl S3 {
             identified: false,
             page_size: MAX_BATCH,
             shortcut: connection.filers.as_ref().map(seaweedfs::Shortcut::new).transpose()?.flatten().map(Arc::new),
-            learnt: Arc::default(),
+            learnt: Arc::new(Learnt { account: account::Account::of(&connection.credentials), ..Learnt::default() }),
         };
         let reply = store.ask(Call::read("ListBuckets"), store.sdk.list_buckets().send()).await?;
         store.identified = reply.header("x-amz-request-id").is_some();

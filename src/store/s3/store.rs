@@ -114,6 +114,14 @@ impl Store for S3 {
         self.list_histories(bucket, keys).await
     }
 
+    async fn can_find_hiding_keys(&self, bucket: &str) -> Result<bool> {
+        Ok(self.flavor != Flavor::MinIO || self.can_inspect(bucket).await?)
+    }
+
+    async fn lists_all_tags(&self, bucket: &str) -> Result<bool> {
+        Ok(self.flavor != Flavor::MinIO || self.may_read_all_tags(bucket).await?)
+    }
+
     async fn hiding_keys(&self, bucket: &Bucket, keys: &[String]) -> Result<Option<Vec<String>>> {
         self.find_hiding_keys(bucket, keys).await
     }

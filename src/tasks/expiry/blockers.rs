@@ -9,8 +9,9 @@ use super::pending::Spot;
 use super::runner::{Runner, Trouble};
 use super::visit::Failed;
 use crate::api::blocker::{BlockerSpec, LifecycleBlocker, Reason, Resolution, Stream};
-use crate::executor::{Judge, Local, Order, Outcome, Target};
-use crate::lifecycle::{RuleAction, UploadVerdict, Why};
+use crate::executor::{Judge, Local, Order, Outcome, Target, Witness};
+use crate::history::History;
+use crate::lifecycle::{RuleAction, UploadVerdict, Verdict, Why};
 use crate::tasks::ledger::Failure;
 use crate::tasks::retry;
 
@@ -43,6 +44,21 @@ pub fn overtaken(order: &Order, rule: &RuleAction, why: &str) -> Failure {
     Failure { spec, salt: String::new(), message, last_error: String::new() }
 }
 
+/// The failure of a key whose current entry is a shield that was left behind.
+pub fn shield_on_top(history: &History, verdict: &Verdict) -> Option<Failed> {
+    let Why::ShieldOnTop { rule } = &verdict.stays.last()?.why else { return None };
+    let [version, shield] = history.entries.last_chunk()?;
+    let advice = format!(
+        "A client undeleted this key while a shield of Sluice's lay on it, so it still reads as deleted. The store does \
+         not show whether it was deleted again since. To make the key readable, delete marker {:?} by its id. To keep \
+         it deleted, delete version {:?} by its id. Do either",
+        shield.id, version.id
+    );
+    let target = Target::Entry { id: shield.id.clone(), witness: Witness::of(shield) };
+    let outcome = Outcome::refused("a shield that was left behind hides a version");
+    Some(Failed { outcome, order: Some((target, rule.clone())), advice: Some(advice) })
+}
+
 impl Runner {
     /// The keys that have a blocker. Only its answer brings such a key back.
     pub fn set_aside(&self) -> BTreeSet<String> {
@@ -62,6 +78,7 @@ impl Runner {
             None => ("show this key's tags and lock", "s3:GetObjectVersion and s3:GetObjectVersionTagging"),
         };
         let (reason, what) = match failed.outcome {
+            _ if let Some(advice) = &failed.advice => (Reason::Rejected, advice.clone()),
             Outcome::Blocked { denied: true, .. } => {
                 (Reason::AccessDenied, format!("Pool {pool} refused to {deed}. Grant {permission} on {bucket}/*"))
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use jiff::Timestamp;
 
-use super::blockers::{MAX_OVERTAKEN, overtaken};
+use super::blockers::{MAX_OVERTAKEN, overtaken, shield_on_top};
 use super::book::earliest;
 use super::census::{count, toll, under, weigh};
 use super::fence::PolicyFence;
@@ -34,6 +34,8 @@ pub struct Failed {
     pub outcome: Outcome,
     /// `None` if it failed before any rule was found due.
     pub order: Option<(Target, Arc<RuleAction>)>,
+    /// What a person can do, where the cause is not the store's refusal.
+    pub advice: Option<String>,
 }
 
 #[derive(Default)]
@@ -116,7 +118,10 @@ impl Runner {
                 findings.doubtful += 1;
             }
             if let Some(outcome) = error.as_ref().map(Outcome::from).filter(Outcome::is_failure) {
-                findings.failed.insert(spot.clone(), Failed { outcome, order: None });
+                findings.failed.insert(spot.clone(), Failed { outcome, order: None, advice: None });
+            }
+            if let Some(failed) = shield_on_top(history, verdict).filter(|_| !self.spec.dry_run) {
+                findings.failed.insert(spot.clone(), failed);
             }
             for action in &verdict.actions {
                 let weight = weigh(history, action);
@@ -216,7 +221,11 @@ impl Runner {
         }
         for (sent, outcome) in sent.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_failure()) {
             let order = Some((sent.order.target.clone(), sent.rule.clone()));
-            findings.failed.entry(sent.spot.clone()).or_insert_with(|| Failed { outcome: outcome.clone(), order });
+            findings.failed.entry(sent.spot.clone()).or_insert_with(|| Failed {
+                outcome: outcome.clone(),
+                order,
+                advice: None,
+            });
             findings.stuck += sent.weight;
         }
         Ok(outcomes)

@@ -46,7 +46,7 @@ impl Move<'_> {
         Ok(!answered.is_empty())
     }
 
-    /// Closes the open conflicts whose two sides no longer differ.
+    /// Closes the open conflicts whose two sides no longer differ, and keeps the messages of the rest true.
     pub(super) async fn review(&self, mode: Mode, ledger: &mut Ledger) -> Result<(), Stop> {
         let mut conflicts = BTreeMap::new();
         for blocker in ledger.open().filter(|blocker| blocker.spec.reason == Reason::TargetConflict) {
@@ -62,8 +62,12 @@ impl Move<'_> {
             return Ok(());
         }
         for (key, outcome) in self.attempt(mode, conflicts.keys().cloned().collect(), Consent::None).await? {
-            if outcome.is_ok_and(|handled| handled.tally.deferred_keys == 0) {
-                ledger.resolve(&conflicts[&key]).await?;
+            match outcome {
+                Ok(handled) if handled.tally.deferred_keys == 0 => ledger.resolve(&conflicts[&key]).await?,
+                Err(Setback::Blocked(snag)) if snag.reason == Reason::TargetConflict => {
+                    ledger.reword(snag.failure(&key)).await?
+                }
+                _ => {}
             }
         }
         Ok(())

@@ -31,8 +31,9 @@ impl Cause {
                  clear, list EncryptionNotSupported in spec.acceptFindings."
             ),
             Self::Difference(FindingName::UnlistableOnTarget) => format!(
-                "UnlistableOnTarget: pool {pool} serves the copies of some keys, such as {example:?}, and leaves them out of \
-                 its listings. These keys stay on the source. Resume accepts that, and removes them from the source."
+                "UnlistableOnTarget: pool {pool} serves some copies that it leaves out of its listings, at or under keys \
+                 such as {example:?}. They cannot be compared with the source, so one whose key was deleted there may have \
+                 stayed. These keys do not leave the source. Resume accepts that, and the move goes on."
             ),
             Self::Difference(finding) => format!(
                 "{finding:?}: pool {pool} cannot hold some keys as they are, such as {example:?}. {} Set resolution to Resume \

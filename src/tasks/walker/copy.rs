@@ -81,8 +81,11 @@ impl Move<'_> {
 
     /// The key's tally, if the listings alone show that the target needs nothing.
     fn plainly_in_sync(&self, look: &Look, now: Timestamp) -> Option<Tally> {
+        if look.is_new() {
+            return None;
+        }
         look.certain().ok()?;
-        let versions = || look.target.entries.iter().filter(|entry| !entry.is_marker());
+        let versions = || look.target.versions();
         let stamps_listed = versions().all(|version| version.attributes.is_some());
         let (walked_before, has_adopted) =
             self.task.tracker.read(|status| (status.last_pass.is_some(), status.adopted_versions > 0));
@@ -106,12 +109,16 @@ impl Move<'_> {
         tally
     }
 
+    /// Once for each pass. It also reads whether the source's own ages are in stamps, which the copies then take over.
+    pub(super) async fn prepare_expiry(&self) -> Result<(), TaskError> {
+        self.expiry_prepared.get_or_try_init(|| self.task.job.expiry.prepare(&self.source)).await.copied()
+    }
+
     /// Runs what is due on the keys that the target has nothing of, and lists them again.
     async fn expire_first(&self, looks: &mut [Look]) -> Result<(), TaskError> {
         let expiry = &self.task.job.expiry;
-        let new = looks.iter().filter(|look| look.target.entries.is_empty() && !look.source.entries.is_empty());
-        // It also reads whether the source's own ages are in stamps, which the copies then take over.
-        self.expiry_prepared.get_or_try_init(|| expiry.prepare(&self.source)).await?;
+        let new = looks.iter().filter(|look| look.is_new());
+        self.prepare_expiry().await?;
         let has_policies = !self.task.context.fence.policies.is_empty();
         let mut new: Vec<History> = new.filter(|_| has_policies).map(|look| look.source.clone()).collect();
         if new.is_empty() {

@@ -75,15 +75,14 @@ impl Move<'_> {
         let here = self.from().now(&self.source.name).await?;
         let assessing = self.each(looks.len(), |index| self.assess(looks[index].clone(), here, now));
         let (mut needs, hiding) = tokio::join!(biased; assessing, self.hiding_keys(&looks));
-        for key in hiding? {
-            let need = looks.iter().zip(&mut needs).find(|(look, _)| look.key() == key);
-            need.into_iter().for_each(|(look, need)| *need = Err(self.hides_keys(look)));
+        for (index, trouble) in hiding? {
+            needs[index] = Err(trouble);
         }
         let jobs: Vec<&Job> =
             needs.iter().filter_map(|need| if let Ok(Need::Work(job)) = need { Some(&**job) } else { None }).collect();
         let mut results = Vec::new();
         if !jobs.is_empty() {
-            self.expiry_prepared.get_or_try_init(|| self.task.job.expiry.prepare(&self.source)).await?;
+            self.prepare_expiry().await?;
             self.confirm().await?;
             let added = self.each(jobs.len(), |index| self.add(jobs[index], now)).await;
             if jobs.iter().any(|job| !job.plan.extras.is_empty()) {

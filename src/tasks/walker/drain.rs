@@ -56,10 +56,13 @@ impl Draining {
 }
 
 impl Move<'_> {
-    pub(super) async fn drain_batch(&self, looks: Vec<Look>, mode: Mode) -> Result<Vec<Outcome>, TaskError> {
+    pub(super) async fn drain_batch(&self, mut looks: Vec<Look>, mode: Mode) -> Result<Vec<Outcome>, TaskError> {
         let context = &self.task.context;
         let _gate = context.halt.race(context.gate.lock()).await?;
         let now = (self.from().now(&self.source.name).await?, self.to().now(&self.target.name).await?);
+        if !self.from().lists_all_tags(&self.source.name).await? {
+            looks.iter_mut().for_each(|look| look.source.distrust_untagged());
+        }
         let mut keys = self.each(looks.len(), |index| self.clear(looks[index].clone(), now, mode)).await;
         drop(looks);
         let vanished = keys.iter().flatten().map(|key| key.tally.vanished_versions).sum();

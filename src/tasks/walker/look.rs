@@ -36,9 +36,14 @@ impl Look {
         &self.source.key
     }
 
+    /// Whether the source has the key, and the target has nothing of it.
+    pub fn is_new(&self) -> bool {
+        self.target.entries.is_empty() && !self.source.entries.is_empty()
+    }
+
     /// Fails unless both histories are the whole truth.
     pub fn certain(&self) -> Result<(), Trouble> {
-        self.certain_of(2)
+        certain(&self.source, "source").and_then(|()| certain(&self.target, "target"))
     }
 
     /// SeaweedFS can contradict itself on a key after a client has deleted a version of it by id.
@@ -48,26 +53,23 @@ impl Look {
 
     /// What clients do to the target is their business. The copies that it lists can still be verified.
     pub fn certain_after_cutover(&self) -> Result<(), Trouble> {
-        self.certain_of(if self.has_muddled_target() { 1 } else { 2 })
+        if self.has_muddled_target() { certain(&self.source, "source") } else { self.certain() }
     }
+}
 
-    fn certain_of(&self, sides: usize) -> Result<(), Trouble> {
-        for (history, side) in [(&self.source, "source"), (&self.target, "target")].into_iter().take(sides) {
-            match &history.doubt {
-                None => {}
-                // An unversioned key has no entry but its current one.
-                Some(Doubt::Unlisted) if history.versioning == Versioning::Unversioned => {}
-                Some(doubt @ Doubt::PurgePending) => return Err(Trouble::Deferred(format!("On the {side}, {doubt}."))),
-                Some(doubt) => {
-                    let id = history.current().map_or("", |entry| &entry.id);
-                    let message = format!(
-                        "The history of this key on the {side} is not certain: {doubt}. Mend that, then set resolution to Retry."
-                    );
-                    return Err(Trouble::blocked(Reason::Rejected, id, message));
-                }
-            }
+fn certain(history: &History, side: &str) -> Result<(), Trouble> {
+    match &history.doubt {
+        None => Ok(()),
+        // An unversioned key has no entry but its current one.
+        Some(Doubt::Unlisted) if history.versioning == Versioning::Unversioned => Ok(()),
+        Some(doubt @ Doubt::PurgePending) => Err(Trouble::Deferred(format!("On the {side}, {doubt}."))),
+        Some(doubt) => {
+            let id = history.current().map_or("", |entry| &entry.id);
+            let message = format!(
+                "The history of this key on the {side} is not certain: {doubt}. Mend that, then set resolution to Retry."
+            );
+            Err(Trouble::blocked(Reason::Rejected, id, message))
         }
-        Ok(())
     }
 }
 

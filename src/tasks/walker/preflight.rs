@@ -8,9 +8,8 @@ mod tests;
 
 use super::summary::{advice, outstanding};
 use super::{RECHECK, Stop, Task};
-use crate::api::Flavor;
 use crate::api::decommission::{BucketStatus, Finding, FindingName, MovePhase, Pass, PlanCounts, Stage};
-use crate::history::{Entry, History};
+use crate::history::History;
 use crate::store::Bucket;
 
 /// The two buckets as preflight found them.
@@ -21,17 +20,13 @@ pub struct Survey<'a> {
     pub has_tags: bool,
     /// The target is not yet the clients'.
     pub before_cutover: bool,
+    /// A pool that cannot be asked for hidden keys.
+    pub blind_pool: Option<&'a str>,
 }
 
 /// An empty `dir/`, whose loss to a racing write of the same thing loses nothing.
 pub fn is_folder_marker(history: &History) -> bool {
     history.key.ends_with('/') && history.entries.iter().all(|entry| entry.size == 0)
-}
-
-/// A deleted key whose name could well be a folder's. On MinIO it would hide what that folder holds.
-pub fn may_hide_a_folder(history: &History) -> bool {
-    let name = history.key.rsplit('/').next().unwrap_or_default();
-    history.current().is_some_and(Entry::is_marker) && !name.is_empty() && !name.contains('.')
 }
 
 /// Whether the walk notes this finding, or it tells of a change that has since been made. A fresh look would lose it.
@@ -60,9 +55,7 @@ impl Task {
             let pass = Pass { stage: Stage::Plan, start_time: self.context.control.now(), ..Pass::default() };
             tracker.update(|status| {
                 (status.plan, status.planned_for, status.pass) = (Some(PlanCounts::default()), planned_for, Some(pass));
-                status
-                    .findings
-                    .retain(|finding| !finding.name.is_of_keys() && finding.name != FindingName::UnlistableKeys);
+                status.findings.retain(|finding| !finding.name.is_of_keys());
             });
         }
         if tracker.read(|status| status.pass.as_ref().is_some_and(|pass| pass.stage == Stage::Plan)) {
@@ -75,19 +68,14 @@ impl Task {
         tracker.update(|status| {
             status.found_late &= stage >= Stage::Cutover;
             let claimed = status.claim.is_some();
-            // Of a MinIO source, the walk has the last word on hidden keys.
-            let may_hide = |finding: &Finding| {
-                from.flavor == Flavor::MinIO && finding.name == FindingName::UnlistableKeys && finding.stops.is_some()
-            };
             status.findings.retain(|finding| {
-                (claimed && (lasts(finding.name) || may_hide(finding)))
+                (claimed && lasts(finding.name))
                     || matches!(finding.name, FindingName::BucketProtectionNotCopied | FindingName::AnonymousWrites)
             });
             // After a whole pass, the walk knows the keys better than the count does.
             let walked = !planning && status.last_pass.is_some();
             for (name, stops, message) in self.findings(survey, status) {
-                let is_the_walks = status.findings.iter().any(|finding| finding.name == name && may_hide(finding));
-                if !(is_the_walks || (walked && name.is_of_keys())) {
+                if !(walked && name.is_of_keys()) {
                     put(status, name, stops, message);
                 }
             }

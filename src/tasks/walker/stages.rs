@@ -43,7 +43,6 @@ pub async fn step(task: &Task, ledger: &mut Ledger) -> Result<(), Stop> {
     let ended = match (moving.state, task.job.spec.stage) {
         (State::Copying, stage) => {
             moving.fit_target().await?;
-            moving.review_hidden_keys().await?;
             let copied_once = task.tracker.read(|status| status.last_pass.is_some());
             if stage >= Stage::Cutover && copied_once && task.may_begin(Stage::Cutover).is_ok() {
                 moving.cut_over(ledger).await
@@ -132,6 +131,7 @@ async fn open<'a>(task: &'a Task, ledger: &mut Ledger) -> Result<Move<'a>, Stop>
         native_rules: &native_rules,
         has_tags: !tags.contains(&Tag::Unsupported),
         before_cutover: !is_cut_over,
+        blind_pool: if is_cut_over { None } else { task.blind_pool().await? },
     };
     task.preflight(&survey).await?;
     let report = match (&job.spec.report, &job.report) {

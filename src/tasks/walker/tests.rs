@@ -119,17 +119,19 @@ async fn with_no_record_of_cutover_a_clients_delete_asks_once() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_source_that_cannot_be_asked_for_hidden_keys_stops_cutover_until_it_can() {
-    let [source, target] = ["old", "new"].map(|name| Memory::new(name, Flavor::MinIO));
-    source.make_bucket(B, Versioning::Enabled);
-    source.write_shape(B, "data", "v1,M");
-    source.set_may_inspect(false);
-    let plane = start(&source, &target, Stage::Cutover, BucketStatus::new(B, B), Halt::default());
-    a_while().await;
-    assert_eq!(plane.records.lock().status.reason, "FindingsNotAccepted");
-    source.set_may_inspect(true);
-    a_while().await;
-    assert_eq!(plane.records.lock().status.phase, MovePhase::CutOver);
+async fn a_pool_that_cannot_be_asked_for_hidden_keys_stops_cutover_until_it_can() {
+    for blind in 0..2 {
+        let pools = ["old", "new"].map(|name| Memory::new(name, Flavor::MinIO));
+        pools[0].make_bucket(B, Versioning::Enabled);
+        pools[0].write(B, "report.pdf", "v1");
+        pools[blind].set_may_inspect(false);
+        let plane = start(&pools[0], &pools[1], Stage::Cutover, BucketStatus::new(B, B), Halt::default());
+        a_while().await;
+        assert_eq!(plane.records.lock().status.reason, "FindingsNotAccepted");
+        pools[blind].set_may_inspect(true);
+        a_while().await;
+        assert_eq!(plane.records.lock().status.phase, MovePhase::CutOver);
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -55,19 +55,22 @@ impl Move<'_> {
         }
         // Nothing of a key is written unless the target can hold all of it. A marker alone could land on another key.
         let now = to.now(&self.target.name).await.during(to, "tell its time", "")?;
+        let mut writes = Vec::with_capacity(places.len());
         for entry in places.iter().map(|&(index, _)| &source.entries[index]) {
-            if let Some(objection) = to.objection(&self.target, &self.describe(key, entry, now)?, entry.size) {
+            let write = self.describe(key, entry, now)?;
+            if let Some(objection) = to.objection(&self.target, &write, entry.size) {
                 let message = format!(
                     "Pool {} cannot hold this key as it is: {objection}. Change it on the source, then set resolution to Retry.",
                     to.name()
                 );
                 return Err(Trouble::blocked(Reason::Rejected, &entry.id, message));
             }
+            writes.push(write);
         }
         let mut tally = Tally::default();
         let mut top = target.current().cloned();
         let null_is_free = target.entry(NULL_ID).is_none();
-        for &(index, place) in places {
+        for (&(index, place), mut write) in places.iter().zip(writes) {
             let entry = &source.entries[index];
             let identity = match self.terms.keeps_identity {
                 false => None,
@@ -94,8 +97,10 @@ impl Move<'_> {
                     Some(top) => Expect::Etag(top.etag.clone()),
                     None => Expect::NoVersion,
                 };
+                // Its retention may have run out while the versions before it were copied.
                 let now = to.now(&self.target.name).await.during(to, "tell its time", "")?;
-                let write = Write { identity, expect, ..self.describe(key, entry, now)? };
+                write.attributes.retention = self.retention_to_carry(&write.attributes, now);
+                (write.identity, write.expect) = (identity, expect);
                 let written = self.send(entry, &write, carriage).await?;
                 if !key.ends_with('/') && !write.attributes.metadata.contains_key(STAMP_NAME) {
                     tally.newest_adopted_time = Some(Timestamp::MAX);

@@ -120,18 +120,41 @@ async fn the_executor_stands_back_for_as_long_as_undeletes_go_on() {
     assert_eq!((rig.store.shape(B, "e").as_str(), rig.health()), ("M", "Ready/Active".into()));
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_shield_that_a_crash_left_behind_goes_and_takes_nothing_with_it() {
+/// The version under a marker has just been given its shield.
+async fn shielded() -> Rig {
     let mut rig = Rig::with_covered(Flavor::MinIO, "a", 1, "M").await;
     rig.store.set_hook(|call| match (call.op, call.phase) {
         (Op::PutMarker, memory::Phase::After) => Fault::Delay(Duration::from_secs(5)),
         _ => Fault::None,
     });
     rig.apply(&rule(NONCURRENT)).await;
-    assert!(!undelete(&rig.store, "a"));
+    assert_eq!(rig.store.shape(B, "a"), "x,M,M");
+    rig
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shield_that_a_crash_left_behind_goes() {
+    let mut rig = shielded().await;
     rig.crash().await;
     pass("1m").await;
-    assert_eq!(rig.store.shape(B, "a"), "x");
+    assert_eq!((rig.store.shape(B, "a").as_str(), rig.health()), ("M", "Ready/Active".into()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shield_that_an_undelete_left_on_top_waits_for_a_person() {
+    for (removed, left) in [(1, "x"), (0, "")] {
+        let mut rig = shielded().await;
+        assert!(!undelete(&rig.store, "a"));
+        rig.store.delete(B, "a").unwrap();
+        rig.crash().await;
+        pass("1h").await;
+        let (blocker, id) = (rig.blocker(), rig.store.entries(B, "a")[removed].entry.id.clone());
+        assert_eq!((blocker.spec.reason, rig.store.shape(B, "a").as_str()), (Reason::Rejected, "x,M"));
+        assert!(blocker.status.as_ref().unwrap().message.contains(&format!("{id:?} by its id")));
+        rig.store.delete_version(B, "a", &id).unwrap();
+        rig.answer(&blocker, Resolution::Retry).await;
+        assert_eq!((rig.store.shape(B, "a").as_str(), rig.health()), (left, "Ready/Active".into()));
+    }
 }
 
 #[tokio::test(start_paused = true)]

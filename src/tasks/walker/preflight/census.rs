@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use super::Survey;
 use super::findings::is_terse;
-use super::{Survey, may_hide_a_folder};
 use crate::api::Flavor;
 use crate::api::decommission::{FindingName, PlanCounts, Stage};
 use crate::history::{Attributes, Doubt, Encryption, Entry, History, Versioning};
@@ -180,11 +180,10 @@ impl<'a> Census<'a> {
             return Ok(());
         }
         let keys: Vec<_> = histories.iter().map(|history| history.key.clone()).collect();
-        let known = self.job.source.hiding_keys(self.source, &keys).await?;
-        for history in histories {
-            let hides = known.as_ref().map_or_else(|| may_hide_a_folder(history), |keys| keys.contains(&history.key));
+        let hiding = self.job.source.hiding_keys(self.source, &keys).await?.unwrap_or_default();
+        for history in histories.iter().filter(|history| hiding.contains(&history.key)) {
             if let Some(current) = history.current() {
-                self.tally(hides.then_some(FindingName::UnlistableKeys), &history.key, current, counts);
+                self.tally([FindingName::UnlistableKeys], &history.key, current, counts);
             }
         }
         Ok(())

@@ -6,6 +6,7 @@ use crate::api::decommission::FindingName::{self, *};
 use crate::api::decommission::{Affected, BucketStatus, PlanCounts, Stage};
 use crate::history::Versioning;
 use crate::migration::loss;
+use crate::tasks::walker::hidden::cannot_look;
 use crate::tasks::walker::{Job, Task};
 
 /// Above this many buckets, which all share one resource, findings name no keys and leave out their explanations.
@@ -24,7 +25,7 @@ impl Task {
         let mut found = self.risks(survey, &counts, status.found_late);
         let remarks = self.remarks(survey, &counts).into_iter().filter(|(_, message)| !message.is_empty());
         found.extend(remarks.map(|(name, message)| (name, None, message)));
-        found.extend(self.unlistable_keys(&counts));
+        found.extend(self.unlistable_keys(survey, &counts));
         let counted = counts.affected.iter().filter(|affected| affected.name != UnlistableKeys);
         found.extend(counted.map(|affected| self.counted(affected, &counts)));
         found
@@ -32,7 +33,7 @@ impl Task {
 
     /// What risks data or protection in the whole bucket.
     fn risks(&self, survey: &Survey<'_>, counts: &PlanCounts, found_late: bool) -> Vec<Found> {
-        let Survey { source, target, native_rules, has_tags, before_cutover } = *survey;
+        let Survey { source, target, native_rules, has_tags, before_cutover, .. } = *survey;
         let from = self.job.source.capabilities();
         let mut found = Vec::new();
         let mut find = |applies: bool, name: FindingName, stage: Stage, message: &str| {
@@ -148,43 +149,30 @@ impl Task {
         ]
     }
 
-    fn unlistable_keys(&self, counts: &PlanCounts) -> Option<Found> {
-        if let Some(hiding) = counts.affected.iter().find(|affected| affected.name == UnlistableKeys) {
-            let message = format!(
-                "Keys that hide those under them from MinIO's listings: {}{}. Without admin:InspectData, these are the \
-                 deleted keys that may. Delete all their entries by id, or accept that hidden keys reach the target only in Drain.",
-                hiding.versions,
-                such_as(&hiding.examples)
-            );
-            // The count may be old by the time of Cutover, which looks again and stops by itself.
-            return Some((UnlistableKeys, (self.job.spec.stage == Stage::Plan).then_some(Stage::Cutover), message));
+    fn unlistable_keys(&self, survey: &Survey<'_>, counts: &PlanCounts) -> Option<Found> {
+        let unlisted = (!self.job.source.capabilities().lists_every_key).then(|| {
+            "The SeaweedFS gateway never lists keys under .uploads*/ or *.versions/, nor what it fails to read, \
+             so any such key would stay behind. Name the filer in the source pool's spec.changeLog to move them."
+                .to_owned()
+        });
+        let blind: Vec<_> = unlisted.into_iter().chain(survey.blind_pool.map(cannot_look)).collect();
+        if !blind.is_empty() {
+            return Some((UnlistableKeys, Some(Stage::Cutover), blind.join(" ")));
         }
-        let (from, to) = (self.job.source.capabilities(), self.job.target.capabilities());
-        let message = sentences(&[
-            (
-                !from.lists_every_key,
-                "The SeaweedFS gateway never lists keys under .uploads*/ or *.versions/, nor what it fails to read, \
-                 so any such key would stay behind. Name the filer in the source pool's spec.changeLog to move them.",
-            ),
-            (
-                from.flavor == Flavor::MinIO || to.flavor == Flavor::MinIO,
-                "MinIO does not list a/b while an object a exists.",
-            ),
-            (
-                from.flavor == Flavor::MinIO && !is_terse(&self.job),
-                "Plan's counts leave such keys out. Cutover stops at a key that hides others, and names it.",
-            ),
-            (
-                to.flavor == Flavor::MinIO && !is_terse(&self.job),
-                "On the target, the copy of a/b stays even if the key is deleted from the source before cutover.",
-            ),
-        ]);
-        (!message.is_empty()).then(|| (UnlistableKeys, (!from.lists_every_key).then_some(Stage::Cutover), message))
+        let hiding = counts.affected.iter().find(|affected| affected.name == UnlistableKeys)?;
+        let message = format!(
+            "Keys that hide those under them from MinIO's listings: {}{}. Delete all their entries by id, or accept that \
+             hidden keys reach the target only in Drain.",
+            hiding.versions,
+            such_as(&hiding.examples)
+        );
+        // The count may be old by the time of Cutover, which looks again and stops by itself.
+        Some((UnlistableKeys, (self.job.spec.stage == Stage::Plan).then_some(Stage::Cutover), message))
     }
 
     fn counted(&self, affected: &Affected, counts: &PlanCounts) -> Found {
         let Affected { name, versions, bytes, examples } = affected;
-        let (stops, explanation) = meaning(*name);
+        let (stops, explanation) = meaning(*name, self.job.target.capabilities().flavor);
         let unseen = match name {
             ChecksumsNotCopied | ObjectAclsNotCopied => counts.copy_versions - counts.sampled_versions,
             KeysNotSupported | UnlistableOnTarget | DoubtfulKeys | StorageClassNotCopied | ArchivedVersions => 0,
@@ -204,7 +192,7 @@ impl Task {
 }
 
 /// The stage that a counted finding stops, and what it means.
-fn meaning(name: FindingName) -> (Option<Stage>, String) {
+fn meaning(name: FindingName, target: Flavor) -> (Option<Stage>, String) {
     let (stops, explanation) = match name {
         ChecksumsNotCopied => (None, "Copies lack their additional checksums, such as CRC32 or SHA-256."),
         ObjectAclsNotCopied => (None, "Copies lack the grants in their ACLs."),
@@ -212,10 +200,15 @@ fn meaning(name: FindingName) -> (Option<Stage>, String) {
             None,
             "They have another storage class or lie in a tier. Copies are written in the target's standard class, and need room there.",
         ),
+        UnlistableOnTarget if target == Flavor::MinIO => (
+            Some(Stage::Cutover),
+            "The target would serve these keys and not list them, as MinIO hides a/b while an object a exists. Such a \
+             copy also stays if its key is deleted from the source before cutover.",
+        ),
         UnlistableOnTarget => (
             Some(Stage::Drain),
-            "The target would serve these keys and not list them: MinIO hides a/b while an object a exists, \
-             and SeaweedFS hides .uploads*/ and *.versions/. They stay on the source until this is accepted.",
+            "The target would serve these keys and not list them, as SeaweedFS hides .uploads*/ and *.versions/. \
+             They stay on the source until this is accepted.",
         ),
         EncryptionNotSupported => (
             Some(Stage::Cutover),

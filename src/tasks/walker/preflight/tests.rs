@@ -188,7 +188,7 @@ async fn keys_below_another_key_are_counted_also_from_a_checkpoint() {
     for _ in 0..2 {
         pair.go(Stage::Plan, &[]).await;
         let (stops, message) = pair.finding(UnlistableOnTarget);
-        assert_eq!(stops, Some(Stage::Drain));
+        assert_eq!(stops, Some(Stage::Cutover));
         assert!(message.starts_with(r#"2 versions (4 B), such as "data/1", "data/deep/2"."#), "{message}");
         let left = vec![KeySpan { after: Some("data.csv".into()), through: None }];
         (pair.status.plan, pair.status.pass) = (Some(PlanCounts::default()), Some(Pass { left, ..Pass::default() }));
