@@ -64,7 +64,7 @@ monitoring:
     labels:
       grafana_dashboard: "1"
 
-# Servers that hold a pool's deleting keys, so that the operator's own need not delete. See docs/executor.md.
+# Servers that hold a pool's deleting keys, so that the operator's own need not delete. See docs/guides/executor.md.
 executors: []
 #  - name: old                      # its Service is <release>-executor-old, on port 9443
 #    pool: old

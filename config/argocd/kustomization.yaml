@@ -1,4 +1,4 @@
-# Builds a patch for Argo CD's ConfigMap; docs/gitops.md has the command.
+# Builds a patch for Argo CD's ConfigMap; docs/guides/gitops.md has the command.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 configMapGenerator:

@@ -1,4 +1,4 @@
-"""Runs Sluice against a real API server and real stores on loopback. docs/testing.md is the manual."""
+"""Runs Sluice against a real API server and real stores on loopback. docs/design/testing.md is the manual."""
 
 import os
 from pathlib import Path

@@ -190,7 +190,7 @@ def test_a_new_policy_gets_its_defaults(bare_ns):
 
 
 def test_the_policy_in_the_manual_applies(bare_ns):
-    example = (ROOT / "docs/lifecycle-policy.md").read_text().split("```yaml\n")[1].split("```")[0]
+    example = (ROOT / "docs/reference/lifecycle-policy.md").read_text().split("```yaml\n")[1].split("```")[0]
     bare_ns.kubectl("apply", "-f", "-", stdin=example)
     [stored] = bare_ns.list("LifecyclePolicy")
     assert [r["id"] for r in stored["spec"]["rules"]] == [r["id"] for r in yaml.safe_load(example)["spec"]["rules"]]

@@ -1,5 +1,5 @@
 //! A deterministic simulation: takes a seed, runs the real tasks over in-memory stores and an in-memory cluster
-//! under faults, and gives the first promise that was broken. See docs/simulation.md.
+//! under faults, and gives the first promise that was broken. See docs/design/simulation.md.
 
 mod check;
 mod clients;

@@ -1,12 +1,12 @@
-"""Draws the chart of docs/performance.md from that page's own table, so that the two cannot differ."""
+"""Draws the chart of docs/design/performance.md from that page's own table, so that the two cannot differ."""
 
 import re
 from xml.sax.saxutils import escape
 
 from .. import ROOT
 
-PAGE = ROOT / "docs/performance.md"
-CHART = ROOT / "docs/performance.svg"
+PAGE = ROOT / "docs/design/performance.md"
+CHART = ROOT / "docs/design/performance.svg"
 ROW = re.compile(r"^\| *([^|]*?) *\| ([^|]+) \| ([\d.]+)(?: \| [\d.]+){4} \|$", re.MULTILINE)
 WIDTH, LABELS, LONGEST, LINE = 720, 170, 490, 20
 

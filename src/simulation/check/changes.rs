@@ -96,7 +96,7 @@ enum Warrant {
     /// A rule took a version that a client restored while the delete was on its way. It must be put back.
     Overtook,
     Copy,
-    /// It did harm, in a window that docs/simulation.md names.
+    /// It did harm, in a window that docs/design/simulation.md names.
     Window(&'static str),
 }
 
