@@ -119,7 +119,7 @@ def test_prometheus_answers_every_dashboard_query_and_fires_alerts(
 
     served = set(prometheus.api("label/__name__/values"))
     assert set(re.findall(r"sluice_\w+", json.dumps(rules))) <= served
-    documented = set(re.findall(r"`(sluice_\w+)`", (ROOT / "docs/guides/monitoring.md").read_text()))
+    documented = set(re.findall(r"`(sluice_\w+)`", (ROOT / "docs/reference/metrics.md").read_text()))
     assert {re.sub("_(bucket|count|sum)$", "", name) for name in served if name.startswith("sluice_")} == documented
 
     denied.wait_blocker().resolve("Quarantine", "kept on purpose")

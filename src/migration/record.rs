@@ -1,4 +1,4 @@
-//! One line of a move's report. The format is documented in docs/reference/report.md.
+//! One line of a move's report. The format is documented in docs/reference/formats.md.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
