@@ -146,7 +146,7 @@ spec:
                 default:
                   attempts: 30
                   maxAge: 4h
-                description: How long a passing fault is retried before it becomes a LifecycleBlocker.
+                description: How long a transient error is retried before it becomes a LifecycleBlocker.
                 properties:
                   attempts:
                     default: 30

@@ -220,7 +220,7 @@ spec:
                   attempts: 30
                   maxAge: 4h
                 description: >-
-                  How long a passing fault on one key is retried before it becomes a
+                  How long a transient error on one key is retried before it becomes a
                   LifecycleBlocker.
                 properties:
                   attempts:

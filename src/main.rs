@@ -1,23 +1,5 @@
-//! Sluice: a Kubernetes operator that expires objects and drains pools on S3-compatible stores.
+//! The `sluice` binary.
 
-mod allocator;
-mod api;
-mod audit;
-mod cli;
-mod controller;
-mod executor;
-mod halt;
-mod history;
-mod lifecycle;
-mod migration;
-#[cfg(test)]
-mod simulation;
-mod store;
-mod tasks;
-mod unsettled;
-
-#[tokio::main]
-async fn main() -> std::process::ExitCode {
-    allocator::init();
-    cli::main().await
+fn main() -> std::process::ExitCode {
+    sluice::main()
 }

@@ -17,7 +17,7 @@ WEB_PAGE = b"<!doctype html><html><body>private-page-text</body></html>"
 
 @pytest.fixture
 def heals(ns, minio, operator):
-    def check(pool, bucket, reason, cause, mend):
+    def check(pool, bucket, reason, cause, fix):
         """`pool` is broken for `reason`, and its message names `cause`."""
         bucket.put("a")
         policy = ns.policy(pool, bucket, EXPIRE)
@@ -31,7 +31,7 @@ def heals(ns, minio, operator):
         assert bucket.shapes() == {"a": "v1"}
         shown = ns.describe() + str(ns.list("Event")) + operator.log()
 
-        mend()
+        fix()
         bucket.wait_shapes({"a": "v1,M"})
         for resource in (pool, policy):
             resource.wait_condition("Ready")
@@ -57,10 +57,10 @@ def test_a_secret_with_other_entry_names(ns, minio, heals):
     secret = ns.secret("theirs", {"accesskey": minio.root.access_key, "secretkey": minio.root.secret_key})
     pool = ns.pool(minio, credentials={"secretRef": secret.ref})
 
-    def mend():
+    def fix():
         pool.patch(credentials={"accessKeyIdKey": "accesskey", "secretAccessKeyKey": "secretkey"})
 
-    heals(pool, minio.bucket(versioned=True), "InvalidSecret", "AWS_ACCESS_KEY_ID", mend)
+    heals(pool, minio.bucket(versioned=True), "InvalidSecret", "AWS_ACCESS_KEY_ID", fix)
 
 
 @pytest.mark.parametrize("wrong", ["id", "secret"])
@@ -104,10 +104,10 @@ def test_a_private_ca_that_the_pool_does_not_name(ns, minio, start_proxy, heals)
     bundle = ns.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "ca"}, "data": data})
     pool = ns.pool(start_proxy(minio, tls))
 
-    def mend():
+    def fix():
         pool.patch(caBundle={"configMapRef": bundle.ref})
 
-    heals(pool, minio.bucket(versioned=True), "EndpointUnreachable", "certificate", mend)
+    heals(pool, minio.bucket(versioned=True), "EndpointUnreachable", "certificate", fix)
 
 
 def test_an_endpoint_that_is_down_at_first_or_goes_down_later(ns, start_store):

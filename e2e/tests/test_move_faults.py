@@ -1,4 +1,4 @@
-"""Moves under faults: each ends with the target equal to what was written, and a passing fault needs no person."""
+"""Moves under faults: each ends with the target equal to what was written, and a transient error needs no person."""
 
 import random
 

@@ -39,7 +39,7 @@ pub struct PolicyVersion {
     pub generation: i64,
 }
 
-/// How long a passing fault is retried before it becomes a LifecycleBlocker.
+/// How long a transient error is retried before it becomes a LifecycleBlocker.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct RetryBudget {

@@ -103,7 +103,7 @@ pub struct DecommissionSpec {
     #[serde(default = "default_bucket_config")]
     #[schemars(length(max = 3), extend("x-kubernetes-list-type" = "set"))]
     pub bucket_config: Vec<BucketSetting>,
-    /// How long a passing fault on one key is retried before it becomes a LifecycleBlocker.
+    /// How long a transient error on one key is retried before it becomes a LifecycleBlocker.
     #[serde(default)]
     pub retry_budget: RetryBudget,
     /// Where to write a record of each version, as JSON Lines.

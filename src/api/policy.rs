@@ -2,6 +2,8 @@
 //!
 //! `lifecycle::validate` repeats every check made here, for files that never met the API server.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use kube::{CustomResource, KubeSchema};
 use schemars::{Schema, SchemaGenerator, json_schema};
@@ -9,7 +11,6 @@ use serde::{Deserialize, Serialize};
 
 use super::policy_status::PolicyStatus;
 use super::{LocalRef, RetryBudget, Span};
-use crate::history::Tags;
 
 pub const MAX_RULES: usize = 1000;
 pub const MAX_ID_CHARS: usize = 255;
@@ -81,7 +82,7 @@ pub struct PolicySpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[x_kube(validation = at_least_a_second())]
     pub scan_interval: Option<Span>,
-    /// How long a passing fault is retried before it becomes a LifecycleBlocker.
+    /// How long a transient error is retried before it becomes a LifecycleBlocker.
     #[serde(default)]
     pub retry_budget: RetryBudget,
     /// A rule that would go past either limit in one wave, now or when that comes due, stops and opens a LifecycleBlocker.
@@ -158,7 +159,7 @@ pub struct Exclusion {
     /// Spares the whole key if any one of its versions has all these tags, or has tags that cannot be read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "tags_schema")]
-    pub tags: Option<Tags>,
+    pub tags: Option<BTreeMap<String, String>>,
 }
 
 /// A filter, and what happens to the entries that match it.
@@ -236,7 +237,7 @@ pub struct RuleFilter {
     /// Versions that have all these tags. A delete marker has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "tags_schema")]
-    pub tags: Option<Tags>,
+    pub tags: Option<BTreeMap<String, String>>,
     /// Versions of more than this many bytes; 0 spares empty objects and markers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]

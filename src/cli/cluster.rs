@@ -10,8 +10,8 @@ use kube::{Client, Config};
 
 use super::keys;
 use crate::api::pool::StoragePool;
-use crate::controller::cluster::{ApiError, Cluster, Kind};
-use crate::controller::{connection, pools};
+use crate::operator::cluster::{ApiError, Cluster, Kind};
+use crate::operator::{connection, pools};
 use crate::store::{Limiter, Store, s3};
 
 #[derive(Clone, clap::Args)]

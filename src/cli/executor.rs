@@ -10,9 +10,9 @@ use globset::{Glob, GlobSet};
 use tokio::net::TcpListener;
 
 use super::run::{cluster_config, endpoint_glob, start_process};
-use crate::audit;
-use crate::controller::{Entries, LiveAuthority};
-use crate::executor::grpc::{Tls, serve};
+use crate::engine::audit;
+use crate::engine::executor::grpc::{Tls, serve};
+use crate::operator::{Entries, LiveAuthority};
 
 /// How often the certificates are read, to notice a renewal.
 const TLS_POLL: Duration = Duration::from_secs(15);

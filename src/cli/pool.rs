@@ -8,9 +8,9 @@ use anyhow::{Context, anyhow};
 use super::cluster::{ClusterArgs, Session};
 use super::{input, keys};
 use crate::api::Flavor;
+use crate::engine::retry::backoff;
 use crate::store::s3::{self, Connection};
 use crate::store::{self, Limiter, Limits, Store};
-use crate::tasks::retry::backoff;
 
 /// Someone is waiting, so a fault that lasts is reported within seconds.
 const MAX_ATTEMPTS: i32 = 4;
@@ -75,7 +75,7 @@ impl PoolArgs {
     }
 }
 
-/// Repeats a read after a passing fault, so that one 503 does not end a long listing.
+/// Repeats a read after a transient error, so that one 503 does not end a long listing.
 pub async fn patiently<T>(mut read: impl AsyncFnMut() -> store::Result<T>) -> store::Result<T> {
     for attempts in 1..MAX_ATTEMPTS {
         match read().await {

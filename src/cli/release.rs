@@ -6,9 +6,9 @@ use kube::ResourceExt;
 use super::cluster::ClusterArgs;
 use super::output::{print, printable};
 use crate::api::decommission::{BucketStatus, MovePhase, PoolDecommission};
-use crate::migration::claim::Claim;
+use crate::core::migration::claim::Claim;
+use crate::engine::moves;
 use crate::store::ErrorKind;
-use crate::tasks::walker;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -76,7 +76,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
         return print("The move has claimed no bucket.\n");
     }
     for Held { pool, bucket, move_id } in chosen {
-        let cleared = match walker::release(session.store(&pool).await?.as_ref(), &bucket, move_id.as_deref()).await {
+        let cleared = match moves::release(session.store(&pool).await?.as_ref(), &bucket, move_id.as_deref()).await {
             Err(error) if error.kind == ErrorKind::NoSuchBucket && move_id.is_some() => None,
             cleared => cleared.with_context(|| format!("cannot release {pool}/{bucket}"))?,
         };

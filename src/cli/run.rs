@@ -9,8 +9,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
 use crate::api::Span;
-use crate::controller::{self, Settings};
-use crate::halt::Halt;
+use crate::cancel::Cancellation;
+use crate::operator::{self, Settings};
 use crate::store::s3::PodIdentity;
 
 const DEFAULT_LOG_FILTER: &str = "error,sluice=info";
@@ -47,8 +47,8 @@ fn lease_duration(text: &str) -> anyhow::Result<Span> {
     Ok(span)
 }
 
-/// Sets up logs, and returns a halt that SIGTERM or SIGINT sets.
-pub fn start_process() -> anyhow::Result<Halt> {
+/// Sets up logs, and returns a cancellation that SIGTERM or SIGINT sets.
+pub fn start_process() -> anyhow::Result<Cancellation> {
     let asked = std::env::var(EnvFilter::DEFAULT_ENV).ok().filter(|asked| EnvFilter::try_new(asked).is_ok());
     let filter = EnvFilter::new(format!("{QUIET_CRATES},{}", asked.as_deref().unwrap_or(DEFAULT_LOG_FILTER)));
     // Standard output is for audit lines.
@@ -62,7 +62,7 @@ pub fn start_process() -> anyhow::Result<Halt> {
     std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
 
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let stop = Halt::default();
+    let stop = Cancellation::default();
     let signalled = stop.clone();
     tokio::spawn(async move {
         tokio::select! {
@@ -70,7 +70,7 @@ pub fn start_process() -> anyhow::Result<Halt> {
             _ = interrupt.recv() => {}
         }
         tracing::info!("stopping");
-        signalled.set();
+        signalled.cancel();
     });
     Ok(stop)
 }
@@ -100,5 +100,5 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         .await
         .with_context(|| format!("cannot listen on {}; choose another with --http-address", args.http_address))?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), address = %listener.local_addr()?, "starting");
-    Ok(controller::run(client, settings, listener, stop).await?)
+    Ok(operator::run(client, settings, listener, stop).await?)
 }

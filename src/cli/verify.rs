@@ -7,10 +7,10 @@ use super::CheckFailed;
 use super::cluster::{ClusterArgs, Session};
 use super::output::{OutputArgs, Progress, count, plural, printable};
 use crate::api::decommission::{BucketStatus, DecommissionSpec, MovePhase, PoolDecommission, Stage, Verify};
-use crate::migration::claim::{Claim, State};
-use crate::tasks::comparison::{Comparison, Extent, Findings};
-use crate::tasks::walker::report::{Report, copied_name};
-use crate::tasks::walker::terms;
+use crate::core::migration::claim::{Claim, State};
+use crate::engine::comparison::{Comparison, Extent, Findings};
+use crate::engine::moves::report::{Report, copied_name};
+use crate::engine::moves::terms;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,10 +1,10 @@
 //! Store failures, classed by what the caller must do next.
 
-use crate::halt::Halted;
+use crate::cancel::Cancelled;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
-    Halted,
+    Cancelled,
     /// No connection, a reset, a stall or a body cut short.
     Unreachable,
     /// 5xx, throttling, or a tier that is down.
@@ -49,14 +49,14 @@ impl StoreError {
 
     /// Whether the same request can succeed later with no change by a person.
     pub fn is_transient(&self) -> bool {
-        use ErrorKind::{BadDigest, BadResponse, Halted, Unavailable, Unreachable};
-        matches!(self.kind, Halted | Unreachable | Unavailable | BadResponse | BadDigest)
+        use ErrorKind::{BadDigest, BadResponse, Cancelled, Unavailable, Unreachable};
+        matches!(self.kind, Cancelled | Unreachable | Unavailable | BadResponse | BadDigest)
     }
 
     /// The reason shown in conditions, Events and metrics.
     pub fn reason(&self) -> &'static str {
         match self.kind {
-            ErrorKind::Halted => "Stopped",
+            ErrorKind::Cancelled => "Stopped",
             ErrorKind::Unreachable => "EndpointUnreachable",
             ErrorKind::Unavailable => "StoreUnavailable",
             ErrorKind::BadResponse => "NotS3",
@@ -76,8 +76,8 @@ impl StoreError {
     }
 }
 
-impl From<Halted> for StoreError {
-    fn from(halted: Halted) -> Self {
-        Self::new(ErrorKind::Halted, halted.to_string())
+impl From<Cancelled> for StoreError {
+    fn from(cancelled: Cancelled) -> Self {
+        Self::new(ErrorKind::Cancelled, cancelled.to_string())
     }
 }

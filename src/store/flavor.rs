@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::{Bucket, Capabilities, Write};
 use crate::api::Flavor;
 use crate::api::decommission::FindingName;
-use crate::history::{Attributes, Encryption, NULL_ID, Versioning};
-use crate::migration::loss;
+use crate::core::history::{Attributes, Encryption, NULL_ID, Versioning};
+use crate::core::migration::loss;
 
 /// How long a reply to a write is awaited once its body is sent.
 pub const WRITE_TIMEOUT: Duration = Duration::from_secs(15);

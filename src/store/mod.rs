@@ -29,8 +29,8 @@ pub use self::error::{ErrorKind, StoreError};
 pub use self::flavor::{MAX_BUNDLED_BYTES, in_reserved_folder};
 pub use self::limiter::{Limiter, Limits};
 pub use self::types::*;
-use crate::halt::Halt;
-use crate::history::{Entry, History, Retention, Tags, Upload, Versioning};
+use crate::cancel::Cancellation;
+use crate::core::history::{Entry, History, Retention, Tags, Upload, Versioning};
 
 pub type Result<T> = std::result::Result<T, StoreError>;
 
@@ -47,9 +47,9 @@ pub trait Store: Send + Sync {
     /// How many requests the pool's limits let run at once, as of now.
     fn concurrency(&self) -> usize;
 
-    /// The same store for one task. Once `halt` is set it sends nothing more and abandons reads.
+    /// The same store for one task. Once `cancel` fires it sends nothing more and abandons reads.
     /// A write that is already sent is awaited.
-    fn until(&self, halt: Halt) -> Arc<dyn Store>;
+    fn until(&self, cancel: Cancellation) -> Arc<dyn Store>;
 
     /// The same store. If `bare`, its listings may leave attributes out, which on MinIO saves most of their cost.
     fn bare_if(&self, bare: bool) -> Arc<dyn Store>;

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::Result;
 use crate::api::Flavor;
-use crate::history::{Attributes, Encryption, Entry, History, Upload, Versioning};
+use crate::core::history::{Attributes, Encryption, Entry, History, Upload, Versioning};
 
 pub type Md5 = [u8; 16];
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;

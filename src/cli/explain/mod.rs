@@ -18,9 +18,9 @@ use super::plan::When;
 use super::pool::{PoolArgs, patiently};
 use crate::api::blocker::{LifecycleBlocker, Phase};
 use crate::api::policy::LifecyclePolicy;
-use crate::executor::{Judge, Marks, Ranking, is_unconditional};
-use crate::history::{Entry, History, Upload};
-use crate::lifecycle::{Action, ActionKind, Op, Policy, RuleAction, UploadVerdict, Verdict, Why};
+use crate::core::history::{Entry, History, Upload};
+use crate::core::lifecycle::{Action, ActionKind, Op, Policy, RuleAction, UploadVerdict, Verdict, Why};
+use crate::engine::executor::{Judge, Marks, Ranking, is_unconditional};
 use crate::store::{Bucket, Store};
 
 #[derive(clap::Args)]

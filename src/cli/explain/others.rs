@@ -10,8 +10,8 @@ use kube::{Api, ResourceExt};
 use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::StoragePool;
 use crate::cli::cluster::Session;
-use crate::controller::cluster::{ApiError, is_live, selecting};
-use crate::lifecycle::Policy;
+use crate::core::lifecycle::Policy;
+use crate::operator::cluster::{ApiError, is_live, selecting};
 
 pub struct Other {
     /// With its namespace, if that is not the user's.

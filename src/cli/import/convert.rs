@@ -14,7 +14,7 @@ use crate::api::policy::{
     AbortUploads, Expiration, MAX_RULES, MarkerExpiration, NoncurrentExpiration, PolicyRule, PolicySpec, RuleFilter,
     RuleStatus,
 };
-use crate::lifecycle::{Policy, RuleHash};
+use crate::core::lifecycle::{Policy, RuleHash};
 
 const RULES: [&str; 2] = ["Rule", "Rules"];
 /// `mc ilm ls --json`, and the AWS CLI's `--cli-input-json`.

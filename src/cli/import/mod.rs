@@ -19,7 +19,7 @@ use super::pool::PoolArgs;
 use super::{input, output};
 use crate::api::LocalRef;
 use crate::api::policy::{LifecyclePolicy, PolicySpec};
-use crate::lifecycle::Policy;
+use crate::core::lifecycle::Policy;
 use crate::store::BucketConfig;
 
 /// `kubectl apply` keeps a copy of the resource in an annotation, which can be this large.

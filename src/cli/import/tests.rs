@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use super::convert::{Imported, convert};
 use super::*;
 use crate::api::policy::PolicyRule;
-use crate::lifecycle::tests::{spec, time};
+use crate::core::lifecycle::tests::{spec, time};
 
 const DAY: &str = r#""Expiration": {"Days": 1}"#;
 const YAML_RULE: &str = "Rules:\n- ID: r\n  Status: Enabled\n  Expiration:\n    Days: 1\n";

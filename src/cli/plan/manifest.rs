@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::api::policy::{LifecyclePolicy, PolicySpec};
 use crate::api::policy_status::PolicyStatus;
 use crate::cli::{crds, input};
-use crate::lifecycle::Policy;
+use crate::core::lifecycle::Policy;
 
 #[derive(Clone)]
 pub struct Manifest {

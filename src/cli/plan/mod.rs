@@ -21,7 +21,7 @@ use super::pool::{PoolArgs, patiently};
 use super::{CheckFailed, input};
 use crate::api::Span;
 use crate::api::policy::LifecyclePolicy;
-use crate::executor::Marks;
+use crate::engine::executor::Marks;
 use crate::store::ErrorKind;
 
 #[derive(clap::Args)]

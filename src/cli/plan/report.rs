@@ -9,8 +9,8 @@ use jiff::tz::TimeZone;
 use serde::Serialize;
 
 use super::manifest::Manifest;
-use crate::history::{Entry, History};
-use crate::lifecycle::{ActionId, ActionKind, Event, Forecast, RuleAction, UploadVerdict, Why};
+use crate::core::history::{Entry, History};
+use crate::core::lifecycle::{ActionId, ActionKind, Event, Forecast, RuleAction, UploadVerdict, Why};
 
 pub const HORIZON_DAYS: u64 = 90;
 

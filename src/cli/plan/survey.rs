@@ -9,11 +9,11 @@ use super::manifest::Manifest;
 use super::report::{Comparison, Report, date};
 use crate::cli::output::{Progress, plural};
 use crate::cli::pool::patiently;
-use crate::executor::{Judge, Ranking, Walk, is_unconditional, read_attributes};
-use crate::history::History;
-use crate::lifecycle::{Circumstances, DAY, Forecast, Newest, Permits, Policy, Timing, later, outermost};
+use crate::core::history::History;
+use crate::core::lifecycle::{Circumstances, DAY, Forecast, Newest, Permits, Policy, Timing, later, outermost};
+use crate::engine::executor::{Judge, Ranking, Walk, is_unconditional, read_attributes};
+use crate::engine::expiry::census::{Count, Ruling};
 use crate::store::{self, Bucket, Store};
-use crate::tasks::expiry::census::{Count, Ruling};
 
 /// What is read for one step of a forecast can change what the next step needs.
 const MAX_READ_ROUNDS: usize = 8;

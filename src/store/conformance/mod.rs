@@ -14,7 +14,7 @@ use jiff::SignedDuration;
 use super::memory::Memory;
 use super::*;
 use crate::api::Flavor;
-use crate::history::*;
+use crate::core::history::*;
 
 /// What a test needs beyond the trait: the acts of a store's other clients.
 #[async_trait]

@@ -352,15 +352,15 @@ pub async fn keys_that_the_store_would_rename_are_objected_to(subject: &Subject)
 }
 
 pub async fn a_halted_store_sends_nothing(subject: &Subject) {
-    let (bucket, halt) = (subject.bucket(Versioning::Enabled).await, Halt::default());
-    let store = subject.store.until(halt.clone());
+    let (bucket, cancel) = (subject.bucket(Versioning::Enabled).await, Cancellation::default());
+    let store = subject.store.until(cancel.clone());
     store.put(&bucket, &plain("k"), whole("v1")).await.unwrap();
     let entry = subject.entries(&bucket, "k").await.remove(0);
-    halt.set();
-    let halted = StoreError::from(crate::halt::Halted);
-    assert_eq!(store.put(&bucket, &plain("k"), whole("v2")).await, Err(halted.clone()));
-    assert_eq!(store.history(&bucket, "k").await, Err(halted.clone()));
-    assert_eq!(store.remove(&bucket, &[removal("k", &entry)], Replica::Follows).await, [Err(halted)]);
+    cancel.cancel();
+    let cancelled = StoreError::from(crate::cancel::Cancelled);
+    assert_eq!(store.put(&bucket, &plain("k"), whole("v2")).await, Err(cancelled.clone()));
+    assert_eq!(store.history(&bucket, "k").await, Err(cancelled.clone()));
+    assert_eq!(store.remove(&bucket, &[removal("k", &entry)], Replica::Follows).await, [Err(cancelled)]);
     assert_eq!(subject.shape(&bucket, "k").await, "v1");
 }
 

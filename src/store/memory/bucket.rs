@@ -9,7 +9,7 @@ use md5::{Digest, Md5};
 
 use super::refusal;
 use crate::api::Flavor;
-use crate::history::*;
+use crate::core::history::*;
 use crate::store::{Bucket, BucketConfig, ErrorKind, Expect, Identity, Removal, Replica, Result, Write, flavor};
 
 /// How long a store takes to clean its tier, once the tier is up.
@@ -178,7 +178,7 @@ impl Shelf {
             })
             .collect();
         history.free_versions = self.free_versions(object);
-        if history.free_versions > 0 && crate::simulation::Sabotage::CountAFreeVersionAsAMarker.is_on() {
+        if history.free_versions > 0 && crate::sim::Sabotage::CountAFreeVersionAsAMarker.is_on() {
             let time = object.free[object.free.len() - 1];
             let at = history.entries.partition_point(|entry| entry.time <= time);
             history.entries.insert(at, Entry { id: "free".into(), kind: EntryKind::Marker, time, ..Entry::default() });

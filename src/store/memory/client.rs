@@ -9,7 +9,7 @@ use jiff::SignedDuration;
 use super::bucket::Shelf;
 use super::{Memory, Stored};
 use crate::api::Flavor;
-use crate::history::*;
+use crate::core::history::*;
 use crate::store::{Bucket, Expect, Removal, Replica, Result, Write};
 
 /// The name under which a client's key is kept.

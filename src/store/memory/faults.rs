@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Memory;
-use crate::simulation::Sabotage;
+use crate::sim::Sabotage;
 use crate::store::flavor::WRITE_TIMEOUT;
 use crate::store::{ErrorKind, KeyRange, Result, StoreError};
 
@@ -90,7 +90,7 @@ impl Reach {
 pub enum Fault {
     #[default]
     None,
-    /// A halt ends a read's delay but not a write's.
+    /// A cancellation ends a read's delay but not a write's.
     Delay(Duration),
     /// Before: a definite refusal, with nothing done. After: the reply is lost, and a write's outcome is unknown.
     Fail(ErrorKind),
@@ -114,7 +114,7 @@ impl Memory {
         (op, key): (Op, &str),
         work: impl FnOnce(&Self, bool) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.halt.check()?;
+        self.cancel.check()?;
         *self.shared.state.lock().calls.entry(op).or_default() += 1;
         let ask = |phase| {
             let hook = self.shared.hook.lock().clone();
@@ -150,7 +150,7 @@ impl Memory {
         if op.is_write() {
             tokio::time::sleep(delay).await;
         } else {
-            self.halt.sleep(delay).await?;
+            self.cancel.sleep(delay).await?;
         }
         Ok(())
     }

@@ -21,7 +21,7 @@ pub use self::bucket::{Effect, Mutation, Stored};
 pub use self::faults::{Call, Fault, Op, Phase, Reach};
 use super::{ErrorKind, MAX_BATCH, Result, Store, StoreError};
 use crate::api::Flavor;
-use crate::halt::Halt;
+use crate::cancel::Cancellation;
 
 /// What a new store's clock reads: 2026-01-01T00:00:00Z.
 pub const EPOCH: Timestamp = Timestamp::constant(1_767_225_600, 0);
@@ -35,7 +35,7 @@ pub struct Memory {
     name: Arc<str>,
     flavor: Flavor,
     actor: Arc<str>,
-    halt: Halt,
+    cancel: Cancellation,
     /// Listings leave attributes out.
     bare: bool,
     /// Set for the length of a listing.
@@ -105,7 +105,7 @@ impl Memory {
             name: name.into(),
             flavor,
             actor: "client".into(),
-            halt: Halt::default(),
+            cancel: Cancellation::default(),
             bare: false,
             reach: None,
             shared: Arc::new(shared),

@@ -13,8 +13,8 @@ use jiff::Timestamp;
 use super::bucket::{Shelf, is_minio_id, md5_hex};
 use super::{Memory, Op, Reach, refusal};
 use crate::api::Flavor;
-use crate::halt::Halt;
-use crate::history::*;
+use crate::cancel::Cancellation;
+use crate::core::history::*;
 use crate::store::*;
 
 fn flipped(body: Bytes, flip: bool) -> Bytes {
@@ -86,7 +86,7 @@ impl Memory {
                 Ok((whole, Some(digest)))
             }
             Content::Streamed { size, stream } => {
-                let whole = self.halt.race(stream.try_collect::<Vec<_>>()).await??.concat();
+                let whole = self.cancel.race(stream.try_collect::<Vec<_>>()).await??.concat();
                 if whole.len() as u64 == size {
                     Ok((whole.into(), body.md5))
                 } else {
@@ -105,9 +105,13 @@ impl Memory {
         Self { reach: Some(Arc::new(reach)), ..self.clone() }
     }
 
-    /// A batch is one request: once it is sent, a halt no longer stops its items.
+    /// A batch is one request: once it is sent, a cancellation no longer stops its items.
     fn sent(&self) -> Self {
-        if self.halt.check().is_ok() { Self { halt: Halt::default(), ..self.clone() } } else { self.clone() }
+        if self.cancel.check().is_ok() {
+            Self { cancel: Cancellation::default(), ..self.clone() }
+        } else {
+            self.clone()
+        }
     }
 
     /// A store may apply a batch in any order, so every other batch is applied backwards.
@@ -132,8 +136,8 @@ impl Store for Memory {
         self.shared.state.lock().concurrency
     }
 
-    fn until(&self, halt: Halt) -> Arc<dyn Store> {
-        Arc::new(Self { halt, ..self.clone() })
+    fn until(&self, cancel: Cancellation) -> Arc<dyn Store> {
+        Arc::new(Self { cancel, ..self.clone() })
     }
 
     fn bare_if(&self, bare: bool) -> Arc<dyn Store> {
@@ -342,7 +346,7 @@ impl Store for Memory {
         if !versions.iter().all(|(write, body)| self.fits_bundle(bucket, write, body.len() as u64)) {
             return Err(refusal(ErrorKind::Rejected));
         }
-        self.halt.check()?;
+        self.cancel.check()?;
         let sent = self.sent();
         let members = versions.iter().map(|version| {
             let (write, body) = version.clone();

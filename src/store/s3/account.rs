@@ -86,7 +86,7 @@ impl Policy {
 
 impl S3 {
     pub(super) async fn may_read_all_tags(&self, bucket: &str) -> Result<bool> {
-        let mut known = self.halt.race(self.learnt.account.policy.lock()).await?;
+        let mut known = self.cancel.race(self.learnt.account.policy.lock()).await?;
         if known.as_ref().is_none_or(|(read, _)| read.elapsed() > FRESH_FOR) {
             *known = Some((Instant::now(), self.own_policy().await?.unwrap_or_default()));
         }
@@ -98,7 +98,7 @@ impl S3 {
         let request = self.direct.send_at(Method::GET, "/minio/admin/v3/accountinfo");
         let info = match self.ask(Call::read("AccountInfo"), request).await {
             Ok(reply) => serde_json::from_slice::<AccountInfo>(&reply.body).ok(),
-            Err(error) if error.kind == ErrorKind::Halted => return Err(error),
+            Err(error) if error.kind == ErrorKind::Cancelled => return Err(error),
             Err(_) => None,
         };
         let is_ours = |info: &AccountInfo| self.learnt.account.access_key_id.as_ref() == Some(&info.account_name);

@@ -10,7 +10,7 @@ use super::exchange::{Call, Reply, encode};
 use super::failure::{bad_response, rejected};
 use super::minio;
 use crate::api::Flavor;
-use crate::history::{Attributes, Encryption, Retention, RetentionMode, Tags};
+use crate::core::history::{Attributes, Encryption, Retention, RetentionMode, Tags};
 use crate::store::Result;
 
 const METADATA_PREFIX: &str = "x-amz-meta-";

@@ -165,7 +165,7 @@ impl S3 {
         let (size, chunks) = match content {
             Content::Whole(whole) => (whole.len() as u64, split(whole)),
             Content::Streamed { size: 0, stream } => {
-                self.halt.race(exactly(0, stream).try_next()).await??;
+                self.cancel.race(exactly(0, stream).try_next()).await??;
                 (0, split(Bytes::new()))
             }
             Content::Streamed { size, stream } => (size, exactly(size, stream).map_ok(split).try_flatten().boxed()),
@@ -184,16 +184,16 @@ impl S3 {
     }
 
     fn paced(&self, chunks: ByteStream) -> ByteStream {
-        let start = (chunks, self.limiter.clone(), self.halt.clone());
-        stream::try_unfold(start, |(mut chunks, limiter, halt)| async move {
-            let next = halt.race(async {
+        let start = (chunks, self.limiter.clone(), self.cancel.clone());
+        stream::try_unfold(start, |(mut chunks, limiter, cancel)| async move {
+            let next = cancel.race(async {
                 let chunk = chunks.try_next().await?;
                 if let Some(chunk) = &chunk {
                     limiter.pace(chunk.len()).await;
                 }
                 Ok::<_, StoreError>(chunk)
             });
-            Ok(next.await??.map(|chunk| (chunk, (chunks, limiter, halt))))
+            Ok(next.await??.map(|chunk| (chunk, (chunks, limiter, cancel))))
         })
         .boxed()
     }

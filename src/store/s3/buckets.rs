@@ -12,7 +12,7 @@ use super::exchange::Call;
 use super::failure::{bad_response, optional, rejected};
 use super::xml::Element;
 use crate::api::Flavor;
-use crate::history::{Tags, Versioning};
+use crate::core::history::{Tags, Versioning};
 use crate::store::{Bucket, BucketConfig, ErrorKind, Result};
 
 const MAX_BUCKET_PAGES: usize = 100;

@@ -33,7 +33,7 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 use super::direct::Direct;
 use super::failure::rejected;
 use super::{Connection, Credentials};
-use crate::halt::Halt;
+use crate::cancel::Cancellation;
 use crate::store::Result;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -58,7 +58,7 @@ tokio::task_local! {
 #[derive(Default)]
 pub struct Exchange {
     pub extras: Extras,
-    pub halt: Halt,
+    pub cancel: Cancellation,
     pub outcome: Mutex<Option<std::result::Result<HttpResponse, ConnectorError>>>,
 }
 
@@ -210,7 +210,7 @@ struct Relay(aws_smithy_http_client::Connector);
 impl HttpConnector for Relay {
     fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
         let (connection, writes) = (CaptureSmithyConnection::new(), matches!(request.method(), "PUT" | "POST"));
-        let exchange = EXCHANGE.try_with(Arc::clone).ok().filter(|exchange| exchange.halt.check().is_ok());
+        let exchange = EXCHANGE.try_with(Arc::clone).ok().filter(|exchange| exchange.cancel.check().is_ok());
         let sending = exchange.and_then(|exchange| {
             let mut request = with_verbatim(request, &exchange.extras)?;
             request.add_extension(connection.clone());

@@ -1,4 +1,4 @@
-//! One attempt at one request: the limiter, the halt, timeouts, a bounded reply and what a failure means for a write.
+//! One attempt at one request: the limiter, the cancellation, timeouts, a bounded reply and what a failure means for a write.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -165,7 +165,7 @@ impl<'a, F: Future + Send + 'a> From<F> for Operation<'a> {
 
 impl S3 {
     pub(super) async fn admit(&self) -> Result<Slot> {
-        Ok(self.halt.race(self.limiter.admit()).await?)
+        Ok(self.cancel.race(self.limiter.admit()).await?)
     }
 
     /// A successful reply.
@@ -213,7 +213,7 @@ impl S3 {
             }
             Ok((reply, body))
         };
-        if write { work.await } else { self.halt.race(work).await? }
+        if write { work.await } else { self.cancel.race(work).await? }
     }
 
     async fn transmit(
@@ -223,7 +223,7 @@ impl S3 {
         progress: &Progress,
     ) -> Result<(Reply, SdkBody)> {
         let extras = std::mem::take(&mut call.extras);
-        let exchange = Arc::new(Exchange { extras, halt: self.halt.clone(), ..Exchange::default() });
+        let exchange = Arc::new(Exchange { extras, cancel: self.cancel.clone(), ..Exchange::default() });
         let asked = Instant::now();
         let outcome = tokio::select! {
             biased;
@@ -235,7 +235,7 @@ impl S3 {
         let failure = match (outcome, cause) {
             (_, Some(cause)) => return Err(StoreError { outcome_unknown: false, ..cause }),
             (None, _) => {
-                self.halt.check()?;
+                self.cancel.check()?;
                 return Err(rejected(format!("{} cannot be sent with this name or header", call.operation)));
             }
             (Some(Some(Ok(mut response))), _) => {

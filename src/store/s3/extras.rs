@@ -7,7 +7,7 @@ use super::client::sdk_key;
 use super::exchange::Call;
 use super::xml::Element;
 use crate::api::Flavor;
-use crate::history::Entry;
+use crate::core::history::Entry;
 use crate::store::{Bucket, Extras, Result, flavor};
 
 const CHECKSUM_PREFIX: &str = "x-amz-checksum-";

@@ -80,7 +80,7 @@ impl S3 {
     async fn try_inspect(&self, bucket: &str) -> Result<bool> {
         let inspects = match self.is_on_a_drive(bucket, &uuid::Uuid::new_v4().to_string()).await {
             Err(error) if error.is_transient() && error.kind != ErrorKind::BadResponse => return Err(error),
-            Err(error) if error.kind == ErrorKind::Halted => return Err(error),
+            Err(error) if error.kind == ErrorKind::Cancelled => return Err(error),
             matched => matched.is_ok_and(|matched| !matched),
         };
         self.learnt.inspects.store(inspects, Ordering::Relaxed);
@@ -130,7 +130,7 @@ impl S3 {
         let (_, body) = self.open(call.query("volume", bucket), request).await?;
         let (mut chunks, mut tail, mut length) = (arriving(INSPECT, body), Vec::new(), 0);
         while length < MAX_REPLY_BYTES
-            && let Some(chunk) = self.halt.race(chunks.try_next()).await??
+            && let Some(chunk) = self.cancel.race(chunks.try_next()).await??
         {
             length += chunk.len();
             tail.extend_from_slice(&chunk);

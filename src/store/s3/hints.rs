@@ -66,11 +66,11 @@ impl S3 {
                 Call::read(OPERATION).query("events", "s3:ObjectCreated:*").query("events", "s3:ObjectRemoved:*");
             let (_, body) =
                 store.open(call.query("ping", PING), store.sdk.list_objects().bucket(bucket).send()).await?;
-            let start = (arriving(OPERATION, body), Vec::new(), store.halt.clone());
-            Result::Ok(stream::try_unfold(start, async |(mut chunks, mut buffer, halt)| {
-                let chunk = halt.race(chunks.try_next()).await??;
+            let start = (arriving(OPERATION, body), Vec::new(), store.cancel.clone());
+            Result::Ok(stream::try_unfold(start, async |(mut chunks, mut buffer, cancel)| {
+                let chunk = cancel.race(chunks.try_next()).await??;
                 buffer.extend(chunk.ok_or_else(|| unreachable(OPERATION, "the store ended the feed"))?);
-                Result::Ok(Some((stream::iter(changes(&mut buffer)?).map(Ok), (chunks, buffer, halt))))
+                Result::Ok(Some((stream::iter(changes(&mut buffer)?).map(Ok), (chunks, buffer, cancel))))
             }))
         };
         stream::once(opening).try_flatten().try_flatten().boxed()

@@ -83,7 +83,7 @@ impl S3 {
     /// Finds by bisection, with reads, how old a signature the store takes. It errs upwards, which shortens lifetimes.
     async fn measure_window(&self) -> Result<()> {
         let (lifetimes, wanted) = (&self.learnt.lifetimes, Instant::now());
-        let _alone = self.halt.race(lifetimes.measuring.lock()).await?;
+        let _alone = self.cancel.race(lifetimes.measuring.lock()).await?;
         if lifetimes.narrow.lock().is_some_and(|(_, measured)| measured >= wanted) {
             return Ok(());
         }

@@ -8,7 +8,7 @@ use super::failure::bad_response;
 use super::rows::{Query, Row, just_before, stuck};
 use super::{S3, minio};
 use crate::api::Flavor;
-use crate::history::{Doubt, History};
+use crate::core::history::{Doubt, History};
 use crate::store::{Bucket, KeyRange, Page, Result, flavor};
 
 /// A longer history is cut to its newest entries and marked as doubtful.

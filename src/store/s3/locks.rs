@@ -5,7 +5,7 @@ use super::attributes::retention;
 use super::client::sdk_key;
 use super::failure::optional;
 use super::xml::Element;
-use crate::history::Attributes;
+use crate::core::history::Attributes;
 use crate::store::{Bucket, Result};
 
 impl S3 {

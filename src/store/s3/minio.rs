@@ -17,7 +17,7 @@ use super::listing::{Keys, Listed, ending_at_last};
 use super::rows::{Query, Row};
 use super::xml::Element;
 use crate::api::Flavor;
-use crate::history::{Attributes, Doubt, Entry, NULL_ID};
+use crate::core::history::{Attributes, Doubt, Entry, NULL_ID};
 use crate::store::{Bucket, ErrorKind, Identity, KeyRange, MAX_BATCH, Result, StoreError, UploadPage, Written, flavor};
 
 pub const SOURCE_TIME: &str = "x-minio-source-mtime";

@@ -14,8 +14,8 @@ use tokio::task::JoinSet;
 use super::real::connection;
 use super::{Connection, S3};
 use crate::api::Flavor;
-use crate::halt::Halt;
-use crate::history::{Doubt, Entry, Upload, Versioning};
+use crate::cancel::Cancellation;
+use crate::core::history::{Doubt, Entry, Upload, Versioning};
 use crate::store::conformance::{kind, plain, whole};
 use crate::store::*;
 
@@ -297,17 +297,17 @@ async fn a_write_that_finds_no_server_has_a_known_outcome() {
 #[tokio::test]
 async fn a_halt_abandons_a_read_but_a_sent_write_is_awaited_until_its_timeout() {
     let (mock, store) = Mock::store(Flavor::Aws, &[Answer::Silence]).await;
-    let (halt, bucket, write) = (Halt::default(), bucket(), plain("k"));
-    let store = store.until(halt.clone());
+    let (cancel, bucket, write) = (Cancellation::default(), bucket(), plain("k"));
+    let store = store.until(cancel.clone());
     let (read, written, ()) =
         tokio::join!(store.history(&bucket, "k"), store.put(&bucket, &write, whole("body")), async {
             while mock.requests().len() < 2 {
                 tokio::time::sleep(Duration::from_millis(5)).await;
             }
-            halt.set();
+            cancel.cancel();
             tokio::time::pause();
         });
-    assert_eq!(kind(read), Some(ErrorKind::Halted));
+    assert_eq!(kind(read), Some(ErrorKind::Cancelled));
     assert_eq!(written.map_err(|error| (error.kind, error.outcome_unknown)), Err((ErrorKind::Unreachable, true)));
 }
 
@@ -315,14 +315,15 @@ async fn a_halt_abandons_a_read_but_a_sent_write_is_awaited_until_its_timeout() 
 async fn a_delete_that_is_halted_while_it_waits_for_the_limiter_is_never_sent() {
     let (mock, store) = Mock::store(Flavor::Aws, &[reply(204, "", "")]).await;
     store.limiter.set(Limits { concurrency: 1, ..Limits::default() });
-    let (slot, halt, bucket, removals) = (store.limiter.admit().await, Halt::default(), bucket(), [removal("k")]);
-    let store = store.until(halt.clone());
+    let (slot, cancel, bucket, removals) =
+        (store.limiter.admit().await, Cancellation::default(), bucket(), [removal("k")]);
+    let store = store.until(cancel.clone());
     let (mut outcomes, ()) = tokio::join!(store.remove(&bucket, &removals, Replica::Follows), async {
         tokio::task::yield_now().await;
         drop(slot);
-        halt.set();
+        cancel.cancel();
     });
-    assert_eq!((kind(outcomes.remove(0)), mock.requests()), (Some(ErrorKind::Halted), vec![]));
+    assert_eq!((kind(outcomes.remove(0)), mock.requests()), (Some(ErrorKind::Cancelled), vec![]));
 }
 
 #[tokio::test]

@@ -42,7 +42,7 @@ use self::exchange::Call;
 pub use self::identity::{IdentityError, PodIdentity};
 use super::{ErrorKind, Limiter, MAX_BATCH, Result, Store};
 use crate::api::Flavor;
-use crate::halt::Halt;
+use crate::cancel::Cancellation;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Connection {
@@ -101,7 +101,7 @@ struct S3 {
     sdk: aws_sdk_s3::Client,
     direct: Arc<direct::Direct>,
     limiter: Arc<Limiter>,
-    halt: Halt,
+    cancel: Cancellation,
     /// Listings need not carry attributes.
     bare: bool,
     /// The gateway never stands in for a named filer.
@@ -143,7 +143,7 @@ impl S3 {
             direct: Arc::new(direct),
             // The probe must not queue behind the pool's running work.
             limiter: Limiter::new(super::Limits::default()),
-            halt: Halt::default(),
+            cancel: Cancellation::default(),
             bare: false,
             strict: false,
             identified: false,

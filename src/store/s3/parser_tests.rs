@@ -8,7 +8,7 @@ use super::exchange::encode;
 use super::rows::{just_before, parse};
 use super::xml::Element;
 use crate::api::Flavor;
-use crate::history::Attributes;
+use crate::core::history::Attributes;
 
 fn document(keys: &[String], url: bool) -> String {
     let row = |(index, key): (usize, &String)| {

@@ -15,7 +15,7 @@ use super::rows::storage_class;
 use super::xml::Element;
 use super::{S3, minio, seaweedfs, writes};
 use crate::api::Flavor;
-use crate::history::{Attributes, Encryption, Entry, EntryKind, NULL_ID, Tags, Versioning};
+use crate::core::history::{Attributes, Encryption, Entry, EntryKind, NULL_ID, Tags, Versioning};
 use crate::store::{Bucket, ByteStream, ErrorKind, Result, StoreError, flavor};
 
 const MAX_PARTS: usize = 10_000;

@@ -13,7 +13,7 @@ use super::exchange::Call;
 use super::failure::{Refusal, rejected};
 use super::{S3, minio};
 use crate::api::Flavor;
-use crate::history::{NULL_ID, Versioning};
+use crate::core::history::{NULL_ID, Versioning};
 use crate::store::{Bucket, ErrorKind, Hiding, MAX_BATCH, Removal, Replica, Result, StoreError, flavor};
 
 /// Stores work through a batch one entry at a time, so many short batches at once finish sooner.

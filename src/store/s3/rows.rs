@@ -10,7 +10,7 @@ use super::failure::bad_response;
 use super::xml::Element;
 use super::{S3, minio};
 use crate::api::Flavor;
-use crate::history::{Entry, EntryKind, NULL_ID};
+use crate::core::history::{Entry, EntryKind, NULL_ID};
 use crate::store::{Bucket, Result};
 
 #[derive(Clone, Debug, PartialEq)]

@@ -11,8 +11,8 @@ use jiff::Timestamp;
 
 use super::S3;
 use crate::api::Flavor;
-use crate::halt::Halt;
-use crate::history::{Entry, History, Retention, Tags, Upload, Versioning};
+use crate::cancel::Cancellation;
+use crate::core::history::{Entry, History, Retention, Tags, Upload, Versioning};
 use crate::store::*;
 
 #[async_trait]
@@ -30,8 +30,8 @@ impl Store for S3 {
         self.limiter.concurrency()
     }
 
-    fn until(&self, halt: Halt) -> Arc<dyn Store> {
-        Arc::new(Self { halt, ..self.clone() })
+    fn until(&self, cancel: Cancellation) -> Arc<dyn Store> {
+        Arc::new(Self { cancel, ..self.clone() })
     }
 
     fn bare_if(&self, bare: bool) -> Arc<dyn Store> {

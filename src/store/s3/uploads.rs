@@ -13,7 +13,7 @@ use super::exchange::Call;
 use super::failure::{optional, rejected};
 use super::rows::{read_key, stuck};
 use crate::api::Flavor;
-use crate::history::Upload;
+use crate::core::history::Upload;
 use crate::store::{Bucket, ErrorKind, MAX_BATCH, Result, UploadPage, flavor};
 
 const MAX_REMEMBERED: usize = 10_000;

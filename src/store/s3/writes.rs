@@ -17,7 +17,7 @@ use super::exchange::{Call, Reply};
 use super::failure::{CUSTOMER_KEY, rejected};
 use super::{S3, minio};
 use crate::api::Flavor;
-use crate::history::{Encryption, Entry, NULL_ID, Retention, RetentionMode, Tags, Upload, Versioning};
+use crate::core::history::{Encryption, Entry, NULL_ID, Retention, RetentionMode, Tags, Upload, Versioning};
 use crate::store::{
     Body, Bucket, Content, ErrorKind, Expect, Identity, Part, Result, StoreError, Write, Written, flavor,
 };

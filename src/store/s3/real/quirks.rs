@@ -10,7 +10,7 @@ use md5::Digest;
 use tokio::time::timeout;
 
 use super::*;
-use crate::history::*;
+use crate::core::history::*;
 use crate::store::conformance::{kind, list_all, plain, whole};
 use crate::store::*;
 

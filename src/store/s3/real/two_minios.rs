@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
 use super::*;
-use crate::history::*;
+use crate::core::history::*;
 use crate::store::conformance::{kind, list_all, plain, whole};
 use crate::store::*;
 

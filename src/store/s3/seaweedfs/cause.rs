@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use crate::history::{Encryption, NULL_ID};
+use crate::core::history::{Encryption, NULL_ID};
 use crate::store::s3::S3;
 use crate::store::s3::attributes::{ENCRYPTION, KMS_KEY};
 use crate::store::s3::exchange::Call;

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::history::{Entry, NULL_ID};
+use crate::core::history::{Entry, NULL_ID};
 use crate::store::s3::S3;
 use crate::store::s3::attributes::unquote;
 use crate::store::s3::exchange::Call;

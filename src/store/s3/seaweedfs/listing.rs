@@ -6,7 +6,7 @@ use futures::future::{BoxFuture, FutureExt};
 
 use super::order::has_early_id;
 use super::walk::{GapKind, reach};
-use crate::history::{Doubt, Versioning};
+use crate::core::history::{Doubt, Versioning};
 use crate::store::flavor::VERSIONS_SUFFIX;
 use crate::store::s3::S3;
 use crate::store::s3::listing::{Keys, Listed, MAX_HISTORY, ending_at_last, group};

@@ -21,7 +21,7 @@ use super::failure::optional;
 use super::listing::{Keys, Listed};
 use super::rows::Row;
 use super::{S3, writes};
-use crate::history::{Doubt, Entry, History, NULL_ID, Versioning};
+use crate::core::history::{Doubt, Entry, History, NULL_ID, Versioning};
 use crate::store::{Bucket, ErrorKind, Result, StoreError, flavor};
 
 /// A write creates its version and then moves the pointer. For this long, a mismatch may be a write under way.
@@ -163,7 +163,7 @@ impl S3 {
                 }
                 break;
             }
-            self.halt.sleep(Duration::from_millis(wait)).await?;
+            self.cancel.sleep(Duration::from_millis(wait)).await?;
             listed = Box::pin(self.seaweedfs_key(bucket, &key)).await?;
         }
         history.doubt = doubt("the version that SeaweedFS serves is not the newest that it lists");

@@ -5,7 +5,7 @@
 
 use jiff::Timestamp;
 
-use crate::history::Entry;
+use crate::core::history::Entry;
 use crate::store::Bucket;
 use crate::store::s3::rows::Row;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use crate::history::{Attributes, Entry, EntryKind};
+use crate::core::history::{Attributes, Entry, EntryKind};
 use crate::store::filer::{ETAG, VERSION_ID, wire};
 use crate::store::s3::attributes::{LEGAL_HOLD, LOCK_MODE, LOCK_UNTIL, from_headers, unquote};
 use crate::store::s3::rows::{Row, storage_class};
@@ -35,7 +35,7 @@ pub fn row(key: &str, record: &wire::Entry, id: Option<&str>) -> Option<Row> {
 /// `None` where a HEAD would add something: a guessed content type, or the kind of encryption.
 fn attributes(record: &wire::Entry, mime: &str) -> Option<Attributes> {
     let mut headers = vec![("content-type".to_owned(), mime.to_owned())];
-    let mut tags = crate::history::Tags::new();
+    let mut tags = crate::core::history::Tags::new();
     for (name, value) in &record.extended {
         let (lower, text) = (name.to_ascii_lowercase(), std::str::from_utf8(value).ok()?);
         if let Some(tag) = name.strip_prefix(TAG_PREFIX) {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::record::{LATEST_ID, row};
-use crate::history::{NULL_ID, Versioning};
+use crate::core::history::{NULL_ID, Versioning};
 use crate::store::filer::{Filer, is_upload_id, wire};
 use crate::store::flavor::{UPLOADS_FOLDER, VERSIONS_SUFFIX};
 use crate::store::s3::listing::{Keys, Listed, MAX_HISTORY};
@@ -134,9 +134,9 @@ impl S3 {
         let rested =
             |shortcut: &&Shortcut| self.strict || shortcut.failed.lock().is_none_or(|time| time.elapsed() >= REST);
         let Some(shortcut) = self.shortcut.as_deref().filter(rested) else { return Ok(None) };
-        match self.halt.race(work(Tree { store: self, filer: &shortcut.filer, bucket })).await? {
+        match self.cancel.race(work(Tree { store: self, filer: &shortcut.filer, bucket })).await? {
             Ok(value) => Ok(Some(value)),
-            Err(error) if error.kind == ErrorKind::Halted => Err(error),
+            Err(error) if error.kind == ErrorKind::Cancelled => Err(error),
             Err(error) if self.strict && error.kind == ErrorKind::NoSuchBucket => {
                 self.read_bucket(&bucket.name).await?;
                 Err(StoreError::new(ErrorKind::Unavailable, format!("{error}; {WRONG_FILER}")))

@@ -1,0 +1,99 @@
+//! `keepNewestObjects`: takes every history of a complete listing, and gives the time from which each rule spares.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+
+use jiff::Timestamp;
+
+use super::evaluate::unread_versions;
+use super::{Policy, RuleAction, RuleHash};
+use crate::core::history::{Entry, History};
+
+/// For each rule, the write time of the last object that it keeps, and the keys of them all. Objects that tie with it
+/// cannot be put in order, so they are kept too. It is out of date once one of the newest objects is deleted.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Newest(BTreeMap<RuleHash, (Timestamp, Vec<String>)>);
+
+impl Newest {
+    /// `None`: the listing was not made for this rule.
+    pub(super) fn spares(&self, rule: &RuleAction, written: Timestamp) -> Option<bool> {
+        self.0.get(&rule.hash).map(|(oldest_kept, _)| written >= *oldest_kept)
+    }
+
+    /// The keys that this policy's rules keep, in byte order.
+    pub fn kept_by(&self, policy: &Policy) -> Vec<String> {
+        let kept = policy.enabled().filter_map(|rule| self.0.get(&rule.hash)).flat_map(|(_, keys)| keys);
+        kept.collect::<BTreeSet<_>>().into_iter().cloned().collect()
+    }
+}
+
+/// Holds at most `keepNewestObjects` keys for each rule. An object that it cannot be sure of takes no place,
+/// which only makes the rule keep more.
+#[derive(Clone, Debug)]
+pub struct NewestCollector {
+    policy: Policy,
+    times: BTreeMap<RuleHash, BinaryHeap<Reverse<(Timestamp, String)>>>,
+}
+
+impl Policy {
+    /// `None` if no enabled rule has `keepNewestObjects`.
+    pub fn newest_collector(&self) -> Option<NewestCollector> {
+        let policy = self.only(|action| action.enabled && action.keeps_newest());
+        (!policy.actions().is_empty()).then(|| NewestCollector { policy, times: BTreeMap::new() })
+    }
+}
+
+impl NewestCollector {
+    /// What the listing must cover.
+    pub fn prefixes(&self) -> Vec<String> {
+        self.policy.prefixes()
+    }
+
+    /// The entries whose attributes should be read before `add`.
+    pub fn unread(&self, history: &History) -> Vec<usize> {
+        let Some(current) = candidate(history) else { return Vec::new() };
+        let matches: Vec<_> = self.policy.for_key(&history.key).map(|rule| rule.filter.admits(current)).collect();
+        if matches.iter().all(|matches| *matches == Some(false)) {
+            return Vec::new();
+        }
+        match self.policy.exclusions.spare(history) {
+            None => unread_versions(history).collect(),
+            Some(false) if matches.contains(&None) || self.policy.stamp_is_unread(current) => {
+                vec![history.entries.len() - 1]
+            }
+            Some(_) => Vec::new(),
+        }
+    }
+
+    /// A key that is added twice takes two places, so give each once.
+    pub fn add(&mut self, history: &History) {
+        let Some(current) = candidate(history) else { return };
+        if !self.policy.concerns(&history.key)
+            || self.policy.stamp_is_unread(current)
+            || self.policy.exclusions.spare(history) != Some(false)
+        {
+            return;
+        }
+        let written = self.policy.written(&history.key, current).listed;
+        for rule in self.policy.for_key(&history.key).filter(|rule| rule.filter.admits(current) == Some(true)) {
+            let times = self.times.entry(rule.hash).or_default();
+            times.push(Reverse((written, history.key.clone())));
+            if times.len() > rule.keep {
+                times.pop();
+            }
+        }
+    }
+
+    pub fn finish(self) -> Newest {
+        let kept = |rule: &RuleAction| {
+            let full = self.times.get(&rule.hash).filter(|times| times.len() == rule.keep);
+            let oldest = full.and_then(BinaryHeap::peek).map_or(Timestamp::MIN, |Reverse((time, _))| *time);
+            (oldest, full.into_iter().flatten().map(|Reverse((_, key))| key.clone()).collect())
+        };
+        Newest(self.policy.enabled().map(|rule| (rule.hash, kept(rule))).collect())
+    }
+}
+
+fn candidate(history: &History) -> Option<&Entry> {
+    history.current().filter(|current| history.doubt.is_none() && !current.is_marker())
+}

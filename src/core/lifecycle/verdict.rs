@@ -1,0 +1,212 @@
+//! What the evaluator is told beside a history, and what it answers.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{Newest, RuleAction};
+use crate::core::history::{Entry, EntryKind, History};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Circumstances<'a> {
+    /// By the store's clock.
+    pub now: Timestamp,
+    /// Tags are asked for if their entry could be due within this time. Further off, `next_due` assumes that they match.
+    pub read_ahead: Duration,
+    /// Whether the bucket has object lock. Without it and `replicates`, a due entry's attributes need not be read.
+    pub object_lock: bool,
+    pub replicates: bool,
+    /// Without it, rules with `keepNewestObjects` expire no current version.
+    pub newest: Option<&'a Newest>,
+}
+
+/// Holds for the history as it is: once an action is done, more can be due.
+/// Entries are named by their index in `History::entries`, and each is in exactly one action or stay.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Verdict {
+    /// Due now, in the order to run them.
+    pub actions: Vec<Action>,
+    pub stays: Vec<Stay>,
+    /// Entries whose attributes could change the verdict. Once these are read, it asks for no more.
+    pub unread: Vec<usize>,
+    /// The next time at which waiting alone changes the verdict.
+    pub next_due: Option<Timestamp>,
+}
+
+impl Verdict {
+    /// The history that is left if every action succeeds at `now`.
+    pub fn applied_to(&self, history: &History, now: Timestamp) -> History {
+        let mut is_gone = vec![false; history.entries.len()];
+        self.actions.iter().for_each(|action| is_gone[action.removed()].fill(true));
+        let kept = history.entries.iter().zip(is_gone).filter(|(_, is_gone)| !is_gone).map(|(entry, _)| entry.clone());
+        let hidings = self.actions.iter().filter(|action| matches!(action.op, Op::AddMarker { .. }));
+        let marker = hidings.map(|_| Entry { kind: EntryKind::Marker, time: now, ..Entry::default() });
+        History {
+            entries: kept.chain(marker).collect(),
+            key: history.key.clone(),
+            doubt: history.doubt.clone(),
+            ..*history
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Action {
+    pub rule: Arc<RuleAction>,
+    pub op: Op,
+    /// The entry that is hidden or deleted; for `DeleteAllVersions`, all of them.
+    pub entries: Range<usize>,
+    /// Since when it has been due, as far as the history shows.
+    pub due: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    /// While versioning is suspended, the marker takes the place of the null version, which `destroys` names.
+    AddMarker {
+        destroys: Option<usize>,
+    },
+    /// One version or marker.
+    DeleteVersion,
+    /// The only entry of an unversioned key.
+    DeleteObject,
+    DeleteAllVersions,
+}
+
+impl Action {
+    /// The entries that are gone for good afterwards.
+    pub fn removed(&self) -> Range<usize> {
+        match self.op {
+            Op::AddMarker { destroys } => destroys.map_or(0..0, |null| null..null + 1),
+            Op::DeleteVersion | Op::DeleteObject | Op::DeleteAllVersions => self.entries.clone(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stay {
+    pub entry: usize,
+    pub why: Why,
+}
+
+/// Where several rules concern an entry, this is about the one that came nearest to taking it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Why {
+    Doubtful,
+    NoRule,
+    Excluded,
+    Unread,
+    FilterMismatch {
+        rule: Arc<RuleAction>,
+    },
+    NotDue {
+        rule: Arc<RuleAction>,
+        due: Timestamp,
+    },
+    TooFewNewer {
+        rule: Arc<RuleAction>,
+        newer: usize,
+    },
+    AmongNewest {
+        rule: Arc<RuleAction>,
+    },
+    AwaitsListing {
+        rule: Arc<RuleAction>,
+    },
+    /// `until` is `None` under a legal hold.
+    Locked {
+        rule: Arc<RuleAction>,
+        until: Option<Timestamp>,
+    },
+    ReplicationOwed {
+        rule: Arc<RuleAction>,
+    },
+    /// The action would also take another entry, which must stay.
+    TiedToHeld {
+        rule: Arc<RuleAction>,
+    },
+    /// Deleting it would bring back an older version: at once if the key is unversioned, or else after a rollback.
+    CoversOlder {
+        rule: Arc<RuleAction>,
+    },
+    /// A client undeleted the key while a shield was left on it. MinIO keeps no trace of a delete that followed.
+    ShieldOnTop {
+        rule: Arc<RuleAction>,
+    },
+}
+
+impl Why {
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Doubtful => "Doubtful",
+            Self::NoRule => "NoRule",
+            Self::Excluded => "Excluded",
+            Self::Unread => "Unread",
+            Self::FilterMismatch { .. } => "FilterMismatch",
+            Self::NotDue { .. } => "NotDue",
+            Self::TooFewNewer { .. } => "TooFewNewer",
+            Self::AmongNewest { .. } => "AmongNewest",
+            Self::AwaitsListing { .. } => "AwaitsListing",
+            Self::Locked { .. } => "Locked",
+            Self::ReplicationOwed { .. } => "ReplicationOwed",
+            Self::TiedToHeld { .. } => "TiedToHeld",
+            Self::CoversOlder { .. } => "CoversOlder",
+            Self::ShieldOnTop { .. } => "ShieldOnTop",
+        }
+    }
+
+    pub fn rule(&self) -> Option<&Arc<RuleAction>> {
+        match self {
+            Self::Doubtful | Self::NoRule | Self::Excluded | Self::Unread => None,
+            Self::FilterMismatch { rule }
+            | Self::NotDue { rule, .. }
+            | Self::TooFewNewer { rule, .. }
+            | Self::AmongNewest { rule }
+            | Self::AwaitsListing { rule }
+            | Self::Locked { rule, .. }
+            | Self::ReplicationOwed { rule }
+            | Self::TiedToHeld { rule }
+            | Self::CoversOlder { rule }
+            | Self::ShieldOnTop { rule } => Some(rule),
+        }
+    }
+}
+
+impl fmt::Display for Why {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Doubtful => write!(out, "the store's account of this key is in doubt"),
+            Self::NoRule => write!(out, "no enabled rule applies to it"),
+            Self::Excluded => write!(out, "the key matches spec.exclude"),
+            Self::Unread => write!(out, "the tags, lock or stamp that decide it were not read"),
+            Self::FilterMismatch { .. } => write!(out, "its size or tags do not match the filter"),
+            Self::NotDue { due, .. } => write!(out, "not due until {due}"),
+            Self::TooFewNewer { rule, .. } => write!(out, "among the {} newest noncurrent entries", rule.keep),
+            Self::AmongNewest { rule } => write!(out, "among the {} newest objects", rule.keep),
+            Self::AwaitsListing { .. } => write!(out, "keepNewestObjects needs a complete listing first"),
+            Self::Locked { until: Some(until), .. } => write!(out, "due, but under retention until {until}"),
+            Self::Locked { until: None, .. } => write!(out, "due, but under a legal hold"),
+            Self::ReplicationOwed { .. } => write!(out, "due, but not yet replicated"),
+            Self::TiedToHeld { .. } => write!(out, "due, but it would take a locked or unreplicated version with it"),
+            Self::CoversOlder { .. } => write!(out, "due, but deleting it would bring back an older version"),
+            Self::ShieldOnTop { .. } => write!(out, "a shield hides the version below it, and a person must decide"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum UploadVerdict {
+    AbortUpload {
+        rule: Arc<RuleAction>,
+        due: Timestamp,
+    },
+    NotDue {
+        rule: Arc<RuleAction>,
+        due: Timestamp,
+    },
+    /// No rule applies, the key is excluded, or the store does not say when the upload began.
+    Stays,
+}

@@ -1,0 +1,127 @@
+//! All that a task may know of, or ask from, the cluster.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+
+use crate::api::PolicyVersion;
+use crate::api::blocker::{LifecycleBlocker, SubjectRef};
+use crate::cancel::Cancellation;
+use crate::engine::audit::{Audit, Source};
+use crate::engine::in_doubt::InDoubtWrites;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ControlError {
+    /// Someone else wrote the resource first.
+    #[error("the resource changed while it was being written")]
+    Conflict,
+    #[error("the API server did not answer: {0}")]
+    Unavailable(String),
+    /// The operator lacks a right. The text says how to grant it.
+    #[error("{0}")]
+    Forbidden(String),
+}
+
+/// A task's turn at working, which lasts until the last clone is dropped.
+pub type Turn = Arc<dyn Send + Sync>;
+
+/// What a pass decides by, as far as the cluster knows it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Fence {
+    /// Every policy that names the bucket, in order of name. One that is being deleted is left out.
+    pub policies: Vec<PolicyVersion>,
+    /// The uid of each pool that the task uses; empty for one that is gone.
+    pub pools: Vec<String>,
+    /// The uid and generation of the task's own resource; `None` once it is deleted.
+    pub subject: Option<(String, i64)>,
+}
+
+#[async_trait]
+pub trait Control: Send + Sync {
+    /// The operator's clock, for status. Ages are judged by the store's.
+    fn now(&self) -> Timestamp;
+
+    /// Read from the API server, never from a cache.
+    async fn fence(&self) -> Result<Fence, ControlError>;
+
+    /// The blockers whose subject is this resource and whose bucket is the task's, read from the API server.
+    async fn blockers(&self, subject: &SubjectRef) -> Result<Vec<LifecycleBlocker>, ControlError>;
+
+    /// Creates the blocker or, if it has a resourceVersion, replaces exactly that version.
+    /// A create adds the namespace, labels and owner.
+    async fn write_blocker(&self, blocker: &LifecycleBlocker) -> Result<LifecycleBlocker, ControlError>;
+
+    /// Returns once one of the task's blockers has changed or gone since the last return.
+    async fn blockers_changed(&self);
+
+    /// Waits for a turn at listing and working on keys. Take it before the bucket lock, and never rest with it.
+    /// Turns bound the process's memory, and are given in order of asking. `None`: there is no bound.
+    async fn admit(&self) -> Option<Turn> {
+        None
+    }
+
+    /// How many keys the task may keep in a list between turns. It is less, the more policies there are.
+    fn room_for_keys(&self) -> usize {
+        usize::MAX
+    }
+}
+
+/// How the work stands. The controller turns it into conditions and Events.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Health {
+    pub state: State,
+    /// One CamelCase word.
+    pub reason: String,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// What the spec asks for is reached.
+    Ready,
+    /// It is under way, or waits for something that passes by itself.
+    Reconciling,
+    /// It needs a person.
+    Stalled,
+}
+
+impl Health {
+    pub fn new(state: State, reason: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { state, reason: reason.into(), message: message.into() }
+    }
+}
+
+/// Takes a task's share of its resource's status, checkpoints included.
+#[async_trait]
+pub trait StatusSink<S>: Send + Sync {
+    /// Written soon and only if it changed; progress at most every two seconds. The latest wins, and is written when the task ends.
+    fn publish(&self, status: S, health: Health);
+
+    /// Returns once this status is stored.
+    async fn save(&self, status: S, health: Health) -> Result<(), ControlError>;
+}
+
+/// What every task is started with.
+#[derive(Clone)]
+pub struct Context {
+    pub namespace: String,
+    pub subject: SubjectRef,
+    pub source: Source,
+    /// The fence that the task's inputs were read at. The controller starts the task anew when it changes.
+    pub fence: Fence,
+    pub control: Arc<dyn Control>,
+    pub audit: Arc<dyn Audit>,
+    pub cancel: Cancellation,
+    /// Shared by the tasks under one Lease, and held for a batch, so that they never work on one key at once.
+    pub bucket_lock: Arc<tokio::sync::Mutex<()>>,
+    /// Shared like the bucket lock. It is also marked when the last holder did not release the Lease.
+    pub in_doubt: InDoubtWrites,
+}
+
+impl Context {
+    /// `Kind/namespace/name`, as audit lines give it.
+    pub fn resource(&self) -> String {
+        format!("{}/{}/{}", self.subject.kind, self.namespace, self.subject.name)
+    }
+}

@@ -1,0 +1,103 @@
+//! The only code that deletes for a rule. It takes orders, judges each again on the live key, and answers with outcomes.
+
+pub mod grpc;
+mod judge;
+mod listing;
+mod local;
+mod order;
+mod undeletes;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+
+pub use self::judge::{Judge, read_attributes};
+pub use self::listing::{Ranking, Walk, needs_attributes};
+pub use self::local::{Local, Principal, TICK};
+pub use self::order::{Noop, Order, Outcome, Target, Witness, is_unconditional};
+pub use self::undeletes::{STAND_BACK, Undeletes};
+use crate::core::lifecycle::{Newest, Policy};
+use crate::core::migration::claim::{Claim, cutover_time};
+use crate::store::{self, Bucket, ErrorKind, Store, StoreError};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FenceError {
+    #[error("what the work was decided by has changed")]
+    Changed,
+    #[error("cannot confirm that the policies are unchanged: {0}")]
+    Unreadable(String),
+}
+
+/// Asked after the re-read and before each batch of deletes. Any error means that nothing more is deleted.
+#[async_trait]
+pub trait FenceCheck: Send + Sync {
+    async fn check(&self) -> Result<(), FenceError>;
+}
+
+/// What moves have left in a bucket's tags.
+#[derive(Debug, Default)]
+pub struct Marks {
+    /// The move whose claim holds the bucket's policies, in words. A claim that cannot be understood holds them too.
+    pub holder: Option<String>,
+    pub cutover: Option<Timestamp>,
+}
+
+impl Marks {
+    pub async fn read(store: &dyn Store, bucket: &str) -> store::Result<Self> {
+        let tags = match store.bucket_tags(bucket).await {
+            Err(error) if error.kind == ErrorKind::NotImplemented => return Ok(Self::default()),
+            tags => tags?,
+        };
+        let holder = match Claim::read(&tags) {
+            Ok(claim) => claim.filter(Claim::holds_policies).map(|claim| claim.id),
+            Err(unknown) => Some(format!("unknown ({unknown})")),
+        };
+        Ok(Self { holder, cutover: cutover_time(&tags) })
+    }
+}
+
+/// At most `MAX_BATCH` orders of one policy, with a key's orders oldest first.
+#[derive(Clone, Copy)]
+pub struct Batch<'a> {
+    pub bucket: &'a Bucket,
+    /// The rules that may delete.
+    pub policy: &'a Policy,
+    pub newest: Option<&'a Newest>,
+    pub orders: &'a [Order],
+    pub fence: &'a dyn FenceCheck,
+}
+
+/// Why a batch ended early, through no fault of any one key.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Interruption {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Fence(#[from] FenceError),
+    #[error("the bucket's versioning, object lock or replication changed")]
+    BucketChanged,
+    /// A remote executor is out of reach.
+    #[error("{0}")]
+    Executor(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Executed {
+    /// One for each order. Those that an interruption cut off are `RetryLater`.
+    pub outcomes: Vec<Outcome>,
+    pub interruption: Option<Interruption>,
+}
+
+impl Executed {
+    fn new(outcomes: Vec<Option<Outcome>>, interruption: Option<Interruption>) -> Self {
+        let cause = interruption.as_ref().map_or("the order was not reached".to_owned(), ToString::to_string);
+        let outcomes =
+            outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(|| Outcome::RetryLater(cause.clone())));
+        Self { outcomes: outcomes.collect(), interruption }
+    }
+}
+
+#[async_trait]
+pub trait Executor: Send + Sync {
+    /// Returns only once every delete that it sent has been answered or has timed out.
+    async fn execute(&self, batch: Batch<'_>) -> Executed;
+}

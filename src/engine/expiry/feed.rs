@@ -1,0 +1,88 @@
+//! A store's live event feed, as hints between scans. It has no replay, so no scan is ever skipped for it.
+
+use std::time::Duration;
+
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
+use tokio::time::Instant;
+
+use super::pending::Spot;
+use super::runner::Runner;
+use crate::core::lifecycle::{ActionKind, Policy, RuleAction, Timing, later};
+use crate::engine::retry::backoff;
+use crate::store::{self, Change, ChangeKind, MAX_BATCH};
+
+/// A burst of events on one key makes one look.
+const SETTLE: Duration = Duration::from_secs(1);
+
+pub struct Feed {
+    /// The actions that an event can make due before the next scan comes.
+    actions: Policy,
+    events: Option<BoxStream<'static, store::Result<Change>>>,
+    heard: Vec<Change>,
+    failures: i32,
+    retry_at: Instant,
+}
+
+impl Feed {
+    /// `None` if scans by age find everything in time.
+    pub fn new(policy: &Policy) -> Option<Self> {
+        let kinds = [ChangeKind::Write, ChangeKind::Edit, ChangeKind::Removal];
+        let by_tag = policy.only(|_| false).reads_tags();
+        let actions = policy.only(|action| action.enabled && kinds.iter().any(|kind| stirs(*kind, action, by_tag)));
+        let feed = Self { actions, events: None, heard: Vec::new(), failures: 0, retry_at: Instant::now() };
+        (!feed.actions.actions().is_empty()).then_some(feed)
+    }
+
+    /// Returns when there is an event, or it is time to connect again. Cancel-safe.
+    pub async fn listen(&mut self) {
+        let Some(events) = &mut self.events else { return tokio::time::sleep_until(self.retry_at).await };
+        match events.next().await {
+            Some(Ok(change)) => {
+                self.failures = 0;
+                self.heard.push(change);
+            }
+            ended => {
+                tracing::debug!(?ended, "the store's event feed ended");
+                self.events = None;
+                self.failures = self.failures.saturating_add(1);
+                self.retry_at = Instant::now() + backoff(self.failures);
+            }
+        }
+    }
+}
+
+fn stirs(event: ChangeKind, action: &RuleAction, excludes_by_tag: bool) -> bool {
+    match event {
+        _ if action.kind == ActionKind::AbortMultipartUpload => false,
+        ChangeKind::Write => action.timing.age().is_none() || (action.keep > 0 && !action.keeps_newest()),
+        ChangeKind::Edit => action.filters_on_tags() || excludes_by_tag,
+        ChangeKind::Removal => action.kind == ActionKind::ExpiredDeleteMarker,
+        ChangeKind::Upload => false,
+    }
+}
+
+impl Runner {
+    pub fn feed_turn(&mut self) {
+        let Some(feed) = &mut self.feed else { return };
+        if feed.events.is_none() && feed.retry_at <= Instant::now() {
+            feed.events = self.store.hints(&self.spec.bucket);
+            if feed.events.is_none() {
+                self.feed = None;
+                return;
+            }
+        }
+        while feed.events.is_some() && feed.heard.len() < MAX_BATCH && feed.listen().now_or_never().is_some() {}
+        let (heard, by_tag) = (std::mem::take(&mut feed.heard), feed.actions.only(|_| false).reads_tags());
+        let mut hints = Vec::new();
+        for Change { key, kind } in heard {
+            let stirred = (feed.actions.actions().iter())
+                .filter(|action| key.starts_with(&action.filter.prefix) && stirs(kind, action, by_tag))
+                .find(|action| !matches!(action.timing, Timing::Date(date) if date > self.now));
+            hints.extend(stirred.map(|action| (Spot::history(&key), action.id())));
+        }
+        for (spot, action) in hints {
+            self.hint(spot, later(self.now, SETTLE), action);
+        }
+    }
+}

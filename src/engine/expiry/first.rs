@@ -1,0 +1,367 @@
+//! Expiry on behalf of a move: takes all the policies of a source bucket, and gives and runs what they have due.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use kube::ResourceExt;
+use parking_lot::RwLock;
+use tokio::sync::Mutex;
+
+use super::Options;
+use super::blockers::{MAX_OVERTAKEN, overtaken};
+use super::census::{Count, toll};
+use crate::api::blocker::{LifecycleBlocker, Phase, Resolution, SubjectRef};
+use crate::api::policy::PolicySpec;
+use crate::api::policy_status::PolicyStatus;
+use crate::core::history::{Entry, History};
+use crate::core::lifecycle::{Action, Op, Permits, Policy, RuleAction, RuleHash, first_written};
+use crate::engine::TaskError;
+use crate::engine::blockers::Blockers;
+use crate::engine::control::Context;
+use crate::engine::executor::{
+    Batch, Executor, FenceCheck, Interruption, Judge, Marks, Order, Outcome, Ranking, TICK, is_unconditional,
+};
+use crate::engine::expiry_first::{Due, ExpiryFirst};
+use crate::store::{Bucket, ErrorKind, MAX_BATCH, Store, StoreError};
+
+pub struct SourcePolicy {
+    pub subject: SubjectRef,
+    pub generation: i64,
+    pub spec: PolicySpec,
+    pub status: PolicyStatus,
+}
+
+pub struct SourcePolicies {
+    context: Context,
+    store: Arc<dyn Store>,
+    members: Vec<Member>,
+    /// When an earlier move gave the source bucket to its clients; `None` until `prepare` has read that.
+    cutover: RwLock<Option<Option<Timestamp>>>,
+}
+
+struct Member {
+    source: SourcePolicy,
+    /// As compiled, with no cutover time.
+    plain: Policy,
+    executor: Box<dyn Executor>,
+    standing: Mutex<Standing>,
+}
+
+/// What `prepare` settles.
+struct Standing {
+    policy: Policy,
+    permits: Permits,
+    /// The rules that failed a count or whose terms have run out. What they have due is moved: a bucket that the
+    /// move has half emptied could pass a count that the whole one failed.
+    spent: BTreeSet<RuleHash>,
+    /// The guard's blockers whose Resume has been acted on.
+    resumed: BTreeSet<String>,
+    /// The rules that may delete.
+    active: Policy,
+    /// The keys that have a blocker, open or quarantined.
+    set_aside: BTreeSet<String>,
+    ranking: Ranking,
+}
+
+impl Standing {
+    fn new(policy: Policy, permits: Permits) -> Self {
+        let (active, ranking) = (policy.only(|_| false), Ranking::default());
+        Self {
+            policy,
+            permits,
+            spent: BTreeSet::new(),
+            resumed: BTreeSet::new(),
+            active,
+            set_aside: BTreeSet::new(),
+            ranking,
+        }
+    }
+
+    fn heed(&mut self, blockers: &[LifecycleBlocker], generation: i64) {
+        for rule in blockers.iter().filter_map(|blocker| blocker.held_rule(generation)?.parse().ok()) {
+            self.permits.cleared.remove(&rule);
+        }
+        let unresolved = blockers.iter().filter(|blocker| blocker.phase() != Phase::Resolved);
+        self.set_aside = unresolved.filter_map(|blocker| blocker.spec.key.clone()).collect();
+        self.activate();
+    }
+
+    fn activate(&mut self) {
+        let may_act = |rule| self.permits.cleared.contains(&rule) && !self.spent.contains(&rule);
+        self.active = self.policy.only(|action| may_act(action.hash));
+    }
+}
+
+impl SourcePolicies {
+    /// A policy that does not compile expires nothing.
+    pub fn new(context: &Context, store: Arc<dyn Store>, policies: Vec<SourcePolicy>, options: &Options) -> Self {
+        let store = store.until(context.cancel.clone());
+        let members = policies.into_iter().filter_map(|source| {
+            let plain = Policy::compile(&source.spec).ok()?;
+            let executor = options.executor(context, &store, &source.spec, &source.subject, source.generation);
+            let standing = Mutex::new(Standing::new(plain.clone(), Permits::default()));
+            Some(Member { source, plain, executor, standing })
+        });
+        Self { context: context.clone(), members: members.collect(), store, cutover: RwLock::default() }
+    }
+
+    async fn read_cutover(&self, bucket: &Bucket) -> Result<(), TaskError> {
+        let cutover = Marks::read(self.store.as_ref(), &bucket.name).await?.cutover;
+        if *self.cutover.read() == Some(cutover) {
+            return Ok(());
+        }
+        for Member { source, plain, standing, .. } in &self.members {
+            let permits = Permits::of(&source.spec, &source.status, cutover);
+            *standing.lock().await = Standing::new(plain.clone().with_cutover(cutover), permits);
+        }
+        *self.cutover.write() = Some(cutover);
+        Ok(())
+    }
+
+    async fn settle(&self, member: &Member, bucket: &Bucket) -> Result<(), TaskError> {
+        let (source, store) = (&member.source, self.store.as_ref());
+        let blockers = self.context.control.blockers(&source.subject).await?;
+        let Standing { policy, permits, spent, resumed, ranking, .. } = &mut *member.standing.lock().await;
+        let held = blockers.iter().any(|blocker| blocker.held_rule(source.generation).is_some());
+        let answered =
+            blockers.iter().filter(|it| it.guards(source.generation) && it.resolution() == Resolution::Resume);
+        for blocker in answered.filter(|blocker| !held && resumed.insert(blocker.name_any())) {
+            let named = permits.terms.iter().filter(|(_, terms)| terms.blocker == blocker.name_any());
+            let first = blocker.spec.rule_hash.as_ref().and_then(|hash| hash.parse().ok());
+            for rule in named.map(|(rule, _)| *rule).chain(first) {
+                permits.cleared.insert(rule);
+                spent.remove(&rule);
+            }
+        }
+        let now = store.now(&bucket.name).await?;
+        spent.extend(permits.cleared.iter().filter(|rule| permits.has_lapsed(**rule, now)));
+        let is_new = |rule| !(held || spent.contains(&rule) || permits.cleared.contains(&rule));
+        if let Some(mut count) = Count::new(policy, &source.spec.guard, now, is_new) {
+            let newest = ranking.fresh(policy, store, bucket).await?;
+            while !count.step(store, bucket, newest.as_deref()).await? {}
+            for ruling in count.rulings(permits, store.now(&bucket.name).await?) {
+                permits.terms.insert(ruling.hash, ruling.terms);
+                let rules = if ruling.excess.is_some() { &mut *spent } else { &mut permits.cleared };
+                rules.insert(ruling.hash);
+            }
+        }
+        Ok(())
+    }
+
+    /// Blockers are no part of the fence, and a pass can be long.
+    async fn heed_blockers(&self, member: &Member) -> Result<(), TaskError> {
+        let blockers = self.context.control.blockers(&member.source.subject).await?;
+        member.standing.lock().await.heed(&blockers, member.source.generation);
+        Ok(())
+    }
+
+    /// For each history, the actions of one policy that nothing spares.
+    async fn actions(
+        &self,
+        member: &Member,
+        bucket: &Bucket,
+        histories: &mut [History],
+    ) -> Result<Vec<Vec<Action>>, TaskError> {
+        let (standing, store) = (&mut *member.standing.lock().await, self.store.as_ref());
+        let newest = standing.ranking.for_histories(&standing.policy, store, bucket, histories).await?;
+        let judge = Judge::new(store, bucket, store.now(&bucket.name).await?, newest.as_deref());
+        let verdicts = judge.verdicts(&standing.active, histories).await?;
+        let allowed = member.source.spec.allow_unconditional_delete;
+        let actions = histories.iter().zip(verdicts).map(|(history, (mut verdict, error))| {
+            if let Some(error) = error.filter(StoreError::is_transient) {
+                return Err(error.into());
+            }
+            verdict.actions.retain(|action| {
+                !standing.set_aside.contains(&history.key)
+                    && (allowed || !is_unconditional(store.capabilities(), history, action))
+            });
+            Ok(verdict.actions)
+        });
+        actions.collect()
+    }
+
+    /// Runs those of `due` that one policy asks for now.
+    async fn expire_for(
+        &self,
+        member: &Member,
+        bucket: &Bucket,
+        due: &[&Due],
+        fence: &dyn FenceCheck,
+    ) -> Result<Vec<Due>, TaskError> {
+        let keys = due.iter().map(|due| &due.key).filter(|key| member.plain.concerns(key));
+        let keys: Vec<_> = keys.collect::<BTreeSet<_>>().into_iter().cloned().collect();
+        if !keys.is_empty() {
+            self.heed_blockers(member).await?;
+        }
+        let asked: BTreeSet<_> = due.iter().map(|due| identity(due)).collect();
+        let mut done = Vec::new();
+        for keys in keys.chunks(MAX_BATCH) {
+            let mut histories = self.store.histories(bucket, keys).await?;
+            let actions = self.actions(member, bucket, &mut histories).await?;
+            let mut work = Vec::new();
+            for (history, actions) in histories.iter().zip(&actions) {
+                let each = actions.iter().map(|action| Work::of(history, action));
+                work.extend(each.filter(|work| work.dues.iter().all(|due| asked.contains(&identity(due)))));
+            }
+            let now = self.store.now(&bucket.name).await?;
+            let standing = &mut *member.standing.lock().await;
+            let tolls = work.iter().map(|work| (work.rule.hash, work.toll));
+            standing.spent.extend(standing.permits.short_of(tolls, &member.source.spec.guard, now));
+            standing.activate();
+            work.retain(|work| !standing.spent.contains(&work.rule.hash));
+            for work in work.chunks(MAX_BATCH) {
+                let orders: Vec<_> = work.iter().map(|work| work.order.clone()).collect();
+                let newest =
+                    standing.ranking.for_histories(&standing.policy, self.store.as_ref(), bucket, &histories).await?;
+                let batch =
+                    Batch { bucket, policy: &standing.active, newest: newest.as_deref(), orders: &orders, fence };
+                let executed = member.executor.execute(batch).await;
+                self.report_losses(member, work, &executed.outcomes).await?;
+                match executed.interruption {
+                    Some(Interruption::Store(error)) => return Err(error.into()),
+                    Some(Interruption::Fence(error)) => return Err(error.into()),
+                    Some(other) => return Err(passing(other.to_string())),
+                    None => {}
+                }
+                for (work, outcome) in work.iter().zip(executed.outcomes) {
+                    match outcome {
+                        Outcome::Done => {
+                            standing.permits.spend(work.rule.hash, work.toll, now);
+                            done.extend(work.dues.iter().cloned());
+                        }
+                        Outcome::RetryLater(error) => return Err(passing(error)),
+                        _ => {}
+                    }
+                }
+            }
+        }
+        Ok(done)
+    }
+
+    /// Opens the policy's blockers for the undeletes that its deletes overtook.
+    async fn report_losses(&self, member: &Member, work: &[Work], outcomes: &[Outcome]) -> Result<(), TaskError> {
+        let losses = work.iter().zip(outcomes).filter_map(|(work, outcome)| match outcome {
+            Outcome::Overtaken(why) => Some(overtaken(&work.order, &work.rule, why)),
+            _ => None,
+        });
+        for loss in losses.take(MAX_OVERTAKEN).collect::<Vec<_>>() {
+            let context = Context { subject: member.source.subject.clone(), ..self.context.clone() };
+            let mut blockers = Blockers::new(&context, self.store.name(), &member.source.spec.bucket);
+            blockers.refresh().await?;
+            blockers.raise(loss).await?;
+        }
+        Ok(())
+    }
+
+    fn acting(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| !member.source.spec.dry_run && !member.source.spec.suspend)
+    }
+}
+
+#[async_trait]
+impl ExpiryFirst for SourcePolicies {
+    async fn prepare(&self, bucket: &Bucket) -> Result<(), TaskError> {
+        self.read_cutover(bucket).await?;
+        for member in self.acting() {
+            self.settle(member, bucket).await?;
+            self.heed_blockers(member).await?;
+        }
+        Ok(())
+    }
+
+    async fn due(&self, bucket: &Bucket, histories: &[History]) -> Result<Vec<Due>, TaskError> {
+        if self.acting().next().is_none() {
+            return Ok(Vec::new());
+        }
+        let mut histories = histories.to_vec();
+        let mut found: BTreeMap<(usize, usize), Due> = BTreeMap::new();
+        for member in self.acting() {
+            for (index, actions) in self.actions(member, bucket, &mut histories).await?.iter().enumerate() {
+                for action in actions {
+                    for (at, due) in touched(action).zip(dues(&histories[index], action)) {
+                        // Permanent deletion beats adding a marker.
+                        if found.get(&(index, at)).is_none_or(|known| known.hidden && !due.hidden) {
+                            found.insert((index, at), due);
+                        }
+                    }
+                }
+            }
+        }
+        Ok(found.into_values().collect())
+    }
+
+    async fn expire(&self, bucket: &Bucket, due: &[Due], fence: &dyn FenceCheck) -> Result<Vec<Due>, TaskError> {
+        let mut done = Vec::new();
+        for member in self.acting() {
+            let finished: BTreeSet<_> = done.iter().map(identity).collect();
+            let left: Vec<_> = due.iter().filter(|due| !finished.contains(&identity(due))).collect();
+            let more = self.expire_for(member, bucket, &left, fence).await?;
+            done.extend(more);
+        }
+        Ok(done)
+    }
+
+    async fn would_hide(&self, bucket: &Bucket, below: &History, at: Timestamp) -> Result<bool, TaskError> {
+        let (store, mut histories) = (self.store.as_ref(), [below.clone()]);
+        // The executor dates a marker one tick before its look.
+        let at = at.checked_add(TICK).unwrap_or(at);
+        for member in self.members.iter().filter(|member| !member.source.spec.dry_run) {
+            let Standing { policy, ranking, .. } = &mut *member.standing.lock().await;
+            let newest = ranking.for_histories(policy, store, bucket, &histories).await?;
+            let judge = Judge::new(store, bucket, at, newest.as_deref());
+            for (verdict, error) in judge.verdicts(policy, &mut histories).await? {
+                if verdict.actions.iter().any(|action| matches!(action.op, Op::AddMarker { .. })) {
+                    return Ok(true);
+                }
+                error.filter(StoreError::is_transient).map_or(Ok(()), Err)?;
+            }
+        }
+        Ok(false)
+    }
+
+    fn first_written(&self, key: &str, version: &Entry) -> Timestamp {
+        let cutover = self.cutover.read().flatten();
+        let limits = self.members.iter().map(|member| member.source.spec.use_origin_time_before.or(cutover));
+        first_written(key, version, limits.max().unwrap_or(cutover))
+    }
+}
+
+/// An order, with what is needed to account for it.
+struct Work {
+    order: Order,
+    rule: Arc<RuleAction>,
+    toll: i64,
+    dues: Vec<Due>,
+}
+
+impl Work {
+    fn of(history: &History, action: &Action) -> Self {
+        let (order, rule) = (Order::of(history, action), action.rule.clone());
+        Self { order, rule, toll: toll(history, action), dues: dues(history, action) }
+    }
+}
+
+/// The entries that an action removes or hides. A marker that takes the null version's place touches two.
+fn touched(action: &Action) -> impl Iterator<Item = usize> {
+    action.removed().chain(action.entries.clone()).collect::<BTreeSet<_>>().into_iter()
+}
+
+fn dues(history: &History, action: &Action) -> Vec<Due> {
+    let due = |at| Due {
+        key: history.key.clone(),
+        entry: Entry::clone(&history.entries[at]),
+        rule_id: action.rule.rule_id.clone(),
+        hidden: !action.removed().contains(&at),
+    };
+    touched(action).map(due).collect()
+}
+
+fn identity(due: &Due) -> (&str, &str, Timestamp, &str, bool) {
+    (&due.key, &due.entry.id, due.entry.time, &due.entry.etag, due.hidden)
+}
+
+fn passing(detail: String) -> TaskError {
+    StoreError::new(ErrorKind::Unavailable, detail).into()
+}

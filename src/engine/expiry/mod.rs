@@ -1,0 +1,129 @@
+//! The task that runs one LifecyclePolicy: takes its spec and last status, expires what falls due, and reports.
+//!
+//! Work comes from streams (the scan, Pending, the change log) that take turns. Each only names keys to look at.
+
+mod blockers;
+mod book;
+pub mod census;
+mod feed;
+mod fence;
+mod first;
+mod guard;
+mod health;
+mod holds;
+mod log;
+mod pages;
+mod pending;
+mod runner;
+mod scan;
+#[cfg(test)]
+mod tests;
+mod visit;
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use tokio::sync::watch;
+
+use self::book::Book;
+pub use self::first::{SourcePolicies, SourcePolicy};
+pub use self::log::{CursorStore, Logged};
+use self::runner::Runner;
+use super::control::{Context, Health, State, StatusSink};
+use crate::api::blocker::SubjectRef;
+use crate::api::policy::PolicySpec;
+use crate::api::policy_status::{DegradedReason, PolicyStatus};
+use crate::core::lifecycle::{Invalid, Policy};
+use crate::engine::audit::Source;
+use crate::engine::executor::grpc::{PolicyRef, Remote};
+use crate::engine::executor::{Executor, Local, Principal};
+use crate::store::Store;
+
+pub struct Job {
+    pub spec: PolicySpec,
+    pub status: PolicyStatus,
+    pub store: Arc<dyn Store>,
+    /// The annotation `sluice.dev/requested-at`; empty if there is none.
+    pub requested_at: watch::Receiver<String>,
+    pub options: Options,
+}
+
+/// What a pool may add to scanning and deleting in process.
+#[derive(Clone, Default)]
+pub struct Options {
+    pub executor: Option<Remote>,
+    pub change_log: Option<Logged>,
+}
+
+impl Options {
+    fn executor(
+        &self,
+        context: &Context,
+        store: &Arc<dyn Store>,
+        spec: &PolicySpec,
+        policy: &SubjectRef,
+        generation: i64,
+    ) -> Box<dyn Executor> {
+        let (namespace, SubjectRef { name, uid, .. }) = (context.namespace.clone(), policy.clone());
+        if let Some(remote) = &self.executor {
+            let policy = PolicyRef { namespace, name, uid, generation, bucket: spec.bucket.clone() };
+            return remote.executor(policy, &context.cancel, &context.in_doubt);
+        }
+        let principal = Principal {
+            audit: context.audit.clone(),
+            source: Source::Lifecycle,
+            resource: format!("LifecyclePolicy/{namespace}/{name}"),
+            allow_unconditional: spec.allow_unconditional_delete,
+            in_doubt: context.in_doubt.clone(),
+            undeletes: Arc::default(),
+            lease: context.cancel.lease_alone(),
+        };
+        Box::new(Local::new(store.clone(), principal))
+    }
+}
+
+/// Runs until it is cancelled. Trouble is reported through `sink`, and tried again.
+pub async fn run(context: Context, job: Job, sink: Arc<dyn StatusSink<PolicyStatus>>) {
+    match Policy::compile(&job.spec) {
+        Ok(policy) => {
+            let policy = policy.with_cutover(job.status.cutover_time);
+            Runner::new(context, job, policy, sink).run().await;
+        }
+        Err(invalid) => {
+            sink.publish(job.status, invalid_rule(&invalid));
+            context.cancel.wait().await;
+        }
+    }
+}
+
+/// Why a policy has no task.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Idle {
+    Suspended,
+    OutsideWindow,
+    HeldByMove { by: String },
+}
+
+/// The status of a policy that has no task. It keeps what the next task needs.
+pub fn idle(spec: &PolicySpec, last: &PolicyStatus, why: &Idle, now: Timestamp) -> (PolicyStatus, Health) {
+    let mut book = match Policy::compile(spec) {
+        Ok(policy) => Book::new(spec, &policy, last.clone(), last.scanned_generation.unwrap_or_default()),
+        Err(invalid) => return (last.clone(), invalid_rule(&invalid)),
+    };
+    let health = match why {
+        Idle::Suspended => {
+            book.degrade(now, |action| action.rule.enabled.then_some(DegradedReason::OperatorPaused));
+            Health::new(State::Ready, "Suspended", "spec.suspend is set; nothing is deleted")
+        }
+        Idle::OutsideWindow => Health::new(State::Ready, "OutsideWindow", "Waiting for the pool's next window"),
+        Idle::HeldByMove { by } => {
+            book.owe_scan();
+            health::held_by_move(by)
+        }
+    };
+    (book.render(), health)
+}
+
+fn invalid_rule(invalid: &Invalid) -> Health {
+    Health::new(State::Stalled, "InvalidRule", invalid.to_string())
+}

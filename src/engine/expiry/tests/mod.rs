@@ -1,0 +1,163 @@
+//! The real task over the in-memory store and a cluster in memory, on a paused clock.
+
+mod blockers;
+mod first;
+mod guard;
+mod log;
+mod races;
+mod schedule;
+mod undeletes;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use super::*;
+use crate::api::blocker::{LifecycleBlocker, Reason, Resolution, Stream};
+use crate::api::policy_status::Mode;
+use crate::api::{Flavor, Span};
+use crate::cancel::Cancellation;
+use crate::core::history::{Attributes, Versioning};
+use crate::engine::plane::Plane;
+use crate::store::memory::{self, Fault, Memory, Op};
+use crate::store::{ChangeLog, ErrorKind};
+
+const B: &str = "bucket";
+
+struct Rig {
+    store: Memory,
+    plane: Arc<Plane<PolicyStatus>>,
+    spec: PolicySpec,
+    log: Option<Arc<dyn ChangeLog>>,
+    requests: watch::Sender<String>,
+    task: Option<(Cancellation, JoinHandle<()>)>,
+}
+
+async fn pass(time: &str) {
+    tokio::time::sleep(time.parse::<Span>().unwrap().duration()).await;
+}
+
+/// One rule with these actions, for the whole bucket.
+fn rule(actions: &str) -> String {
+    format!("rules: [{{id: r, filter: {{prefix: ''}}, {actions}}}]")
+}
+
+fn tagged(name: &str) -> impl FnOnce(&mut Attributes) {
+    move |attributes| drop(attributes.tags.insert(name.to_owned(), "yes".to_owned()))
+}
+
+impl Rig {
+    fn new(flavor: Flavor, versioning: Versioning) -> Self {
+        let rig = Self::bare(flavor);
+        rig.store.make_bucket(B, versioning);
+        rig
+    }
+
+    fn bare(flavor: Flavor) -> Self {
+        let store = Memory::new("pool", flavor);
+        let plane = Plane::new(&store);
+        Self { store, plane, spec: PolicySpec::default(), log: None, requests: watch::Sender::default(), task: None }
+    }
+
+    /// A bucket from which expired objects simply vanish.
+    fn plain() -> Self {
+        Self::new(Flavor::SeaweedFS, Versioning::Unversioned)
+    }
+
+    /// Creates or edits the policy, and lets it run for a moment.
+    async fn apply(&mut self, fields: &str) {
+        self.stop().await;
+        self.spec = crate::core::lifecycle::tests::spec(fields);
+        self.plane.records.lock().generation += 1;
+        self.start().await;
+    }
+
+    async fn start(&mut self) {
+        let cancel = Cancellation::default();
+        let change_log = self.log.clone().map(|log| Logged { log, cursors: self.plane.clone() });
+        let job = Job {
+            spec: self.spec.clone(),
+            status: self.status(),
+            store: self.store.store(),
+            requested_at: self.requests.subscribe(),
+            options: Options { executor: None, change_log },
+        };
+        self.task = Some((cancel.clone(), tokio::spawn(run(self.plane.context(cancel), job, self.plane.clone()))));
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+
+    async fn stop(&mut self) {
+        if let Some((cancel, task)) = self.task.take() {
+            cancel.cancel();
+            task.await.unwrap();
+        }
+    }
+
+    /// Kills the task with no last word, and starts another.
+    async fn crash(&mut self) {
+        let (_, task) = self.task.take().unwrap();
+        task.abort();
+        assert!(task.await.unwrap_err().is_cancelled());
+        self.start().await;
+    }
+
+    fn write(&self, keys: &str) {
+        keys.split(' ').for_each(|key| drop(self.store.write(B, key, "v")));
+    }
+
+    fn fill(&self, count: usize) {
+        (0..count).for_each(|number| self.write(&format!("k{number:05}")));
+    }
+
+    fn edit(&self, key: &str, change: impl FnOnce(&mut Attributes)) {
+        self.store.edit(B, key, &self.store.get(B, key).unwrap().entry.id, change).unwrap();
+    }
+
+    /// Makes the deletes of these keys fail.
+    fn refuse(&self, keys: &'static str, kind: ErrorKind) {
+        self.store.set_hook(move |call| {
+            let refused = call.op.is_write() && keys.split(' ').any(|key| key == call.key);
+            if refused { Fault::Fail(kind) } else { Fault::None }
+        });
+    }
+
+    fn keys(&self) -> String {
+        self.store.contents(B).into_keys().collect::<Vec<_>>().join(" ")
+    }
+
+    fn listings(&self) -> usize {
+        self.store.calls(Op::List)
+    }
+
+    fn status(&self) -> PolicyStatus {
+        self.plane.records.lock().status.clone()
+    }
+
+    fn modes(&self) -> Vec<(Mode, Option<DegradedReason>)> {
+        self.status().actions.iter().map(|action| (action.mode, action.degraded_reason)).collect()
+    }
+
+    /// Such as `Ready/Active`.
+    fn health(&self) -> String {
+        let health = self.plane.records.lock().health.clone().unwrap();
+        format!("{:?}/{}", health.state, health.reason)
+    }
+
+    fn open_blockers(&self) -> Vec<LifecycleBlocker> {
+        self.plane.open_blockers()
+    }
+
+    fn blocker(&self) -> LifecycleBlocker {
+        let [blocker] = self.open_blockers().try_into().unwrap();
+        blocker
+    }
+
+    async fn answer(&self, blocker: &LifecycleBlocker, resolution: Resolution) {
+        self.plane.answer(blocker, resolution);
+        pass("3s").await;
+    }
+}

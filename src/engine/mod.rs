@@ -1,0 +1,46 @@
+//! Long, cancellable work on one bucket. A task sees Kubernetes only through `control`.
+
+pub mod audit;
+pub mod blockers;
+pub mod comparison;
+pub mod control;
+pub mod executor;
+pub mod expiry;
+pub mod expiry_first;
+pub mod in_doubt;
+pub mod moves;
+#[cfg(test)]
+mod plane;
+pub mod retry;
+
+use std::time::Duration;
+
+use self::control::ControlError;
+use crate::cancel::Cancelled;
+use crate::engine::executor::FenceError;
+use crate::store::{ErrorKind, StoreError};
+
+/// A page that was listed ahead and has waited longer, as behind large objects, retries or a blocker, is listed again.
+const SHELF_LIFE: Duration = Duration::from_secs(30);
+
+/// Why a piece of work ended early.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TaskError {
+    #[error(transparent)]
+    Cancelled(#[from] Cancelled),
+    #[error(transparent)]
+    Store(StoreError),
+    #[error(transparent)]
+    Control(#[from] ControlError),
+    #[error(transparent)]
+    Fence(#[from] FenceError),
+}
+
+impl From<StoreError> for TaskError {
+    fn from(error: StoreError) -> Self {
+        match error.kind {
+            ErrorKind::Cancelled => Self::Cancelled(Cancelled),
+            _ => Self::Store(error),
+        }
+    }
+}

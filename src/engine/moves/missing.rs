@@ -1,0 +1,174 @@
+//! Source entries that have no copy on a target that is the clients'. One that Cutover verified was deleted or replaced
+//! there by a client, and may go. Drain first counts them all, since many at once look like a target that lost data.
+
+use std::sync::atomic::Ordering;
+
+use kube::ResourceExt;
+
+use super::pass::Mode;
+use super::trouble::{During, Trouble};
+use super::{Move, Stop};
+use crate::api::Flavor;
+use crate::api::blocker::{BlockerSpec, Reason, Resolution, Stream};
+use crate::api::decommission::{OnTargetChange, RecordState, Tally};
+use crate::core::history::{Entry, History};
+use crate::core::migration::claim::State;
+use crate::core::migration::verified::Item;
+use crate::engine::blockers::{Blockers, Failure};
+
+/// Copies are missing in bulk from this many on, if they are also more than one in so many of the bucket's versions.
+const BULK: [(i64, i64); 2] = [(10, 3), (1000, 20)];
+/// Bounds memory. The rest are counted by the next step.
+const MAX_COUNTED: usize = 250_000;
+/// A Resume accepts what its blocker's message has said.
+const IN_BULK: &str = "which is so many that it may have lost data";
+const NO_RECORD: &str = "and this move has no record to show that they once had one";
+
+/// What is known of an entry with no copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Absence {
+    /// Cutover verified its copy.
+    Verified,
+    /// It is older than cutover, and no record says whether Cutover saw it.
+    Unrecorded,
+    /// It is a marker that a rule of the source's put above a locked version.
+    Ruled,
+    /// Cutover never saw it, or its copy was damaged.
+    Late,
+}
+
+fn question(message: String) -> Failure {
+    let spec = BlockerSpec { stream: Stream::Migration, reason: Reason::TargetConflict, ..BlockerSpec::default() };
+    Failure { spec, salt: "missing".into(), message, last_error: String::new() }
+}
+
+impl Move<'_> {
+    pub(super) fn is_old(&self, entry: &Entry) -> bool {
+        self.horizon().is_some_and(|horizon| entry.time <= horizon)
+    }
+
+    pub(super) async fn absence(&self, source: &History, index: usize) -> Result<Absence, Trouble> {
+        let (key, entry) = (&source.key, &source.entries[index]);
+        let item = Item::of(key, entry).to_string();
+        let (record, is_exception) = self.task.tracker.read(|status| {
+            status
+                .source_check
+                .as_ref()
+                .map(|check| (check.record, check.exceptions.contains(&item)))
+                .unwrap_or_default()
+        });
+        if is_exception {
+            return Ok(Absence::Late);
+        }
+        if let Some(report) = &self.report
+            && report.has_copy(key, entry).await.during(report.store(), "read the report", &entry.id)?
+        {
+            return Ok(Absence::Verified);
+        }
+        if !self.is_old(entry) {
+            // Once a move is Retained the source's policies run again.
+            let may_be_ruled = entry.is_marker() && self.state == State::Done;
+            let below = History { entries: source.entries[..index].to_vec(), ..History::empty(key, source.versioning) };
+            let is_ruled =
+                may_be_ruled && self.task.job.expiry.would_hide(&self.source, &below, entry.written_by()).await?;
+            return Ok(if is_ruled { Absence::Ruled } else { Absence::Late });
+        }
+        Ok(match record {
+            _ if self.was_skipped(key) || self.has_whole_report().await? => Absence::Late,
+            RecordState::Incomplete => Absence::Late,
+            _ if self.may_have_been_hidden(key).await? => Absence::Late,
+            RecordState::Holds => Absence::Verified,
+            // With no true time of cutover, it may as well be a straggler's.
+            RecordState::Unknown if self.verified.is_none() && self.terms.cutover_time.is_none() => Absence::Late,
+            RecordState::Unknown => Absence::Unrecorded,
+        })
+    }
+
+    /// A report that was set after cutover has none of Cutover's records.
+    async fn has_whole_report(&self) -> Result<bool, Trouble> {
+        let Some(report) = &self.report else { return Ok(false) };
+        Ok(!report.copied(0).await.during(report.store(), "read the report", "")?.is_empty())
+    }
+
+    /// The entry's copy is damaged, so Cutover's word for it no longer counts: whoever deletes that copy wants a new one.
+    pub(super) async fn distrust(&self, key: &str, entry: &Entry) -> Result<(), Trouble> {
+        let item = Item::of(key, entry).to_string();
+        self.task.tracker.update(|status| {
+            let exceptions = &mut status.source_check.get_or_insert_default().exceptions;
+            exceptions.extend((!exceptions.contains(&item)).then_some(item));
+        });
+        Ok(self.task.tracker.save().await?)
+    }
+
+    /// MinIO shows `a/b` only once Drain has removed `a`, whose copy then tells of it.
+    async fn may_have_been_hidden(&self, key: &str) -> Result<bool, Trouble> {
+        let above: Vec<_> = key.trim_end_matches('/').match_indices('/').map(|(at, _)| key[..at].to_owned()).collect();
+        if self.from().capabilities().flavor != Flavor::MinIO || above.is_empty() {
+            return Ok(false);
+        }
+        let held = self.to().histories(&self.target, &above).await.during(self.to(), "list this key's folders", "")?;
+        Ok(held.iter().any(|history| !history.entries.is_empty() || self.was_skipped(&history.key)))
+    }
+
+    /// Notes an entry as counted. Returns whether it may go: in a pass that releases, if the pass before counted it.
+    pub(super) fn count_as_missing(&self, key: &str, entry: &Entry, mode: Mode) -> bool {
+        let (mut counted, item) = (self.counted.lock(), Item::of(key, entry));
+        if mode == Mode::Drain && counted.len() < MAX_COUNTED {
+            counted.insert(item);
+        }
+        mode == Mode::Release && counted.contains(&item)
+    }
+
+    /// Adds to the versions whose copies this pass has found gone without trace. Returns whether they are too many.
+    pub(super) fn suspects_loss(&self, more: i64) -> bool {
+        let vanished = self.vanished.fetch_add(more, Ordering::Relaxed) + more;
+        let (total, accepted) = self.task.tracker.read(|status| {
+            let total = status.progress.as_ref().map_or(0, |sum| sum.total_versions - sum.expired_versions);
+            (total, status.missing_accepted)
+        });
+        !accepted
+            && self.task.job.spec.on_target_change == OnTargetChange::Block
+            && BULK.iter().any(|&(least, share)| vanished >= least && vanished * share > total)
+    }
+
+    /// Takes a person's Resume. Returns whether the question is still open.
+    pub(super) async fn is_asked_about_missing(&self, blockers: &mut Blockers) -> Result<bool, Stop> {
+        let name = blockers.name(&question(String::new()));
+        let Some(blocker) = blockers.open().find(|blocker| blocker.name_any() == name) else { return Ok(false) };
+        if blocker.resolution() != Resolution::Resume {
+            return Ok(true);
+        }
+        let said = |words| blocker.status.as_ref().is_some_and(|status| status.message.contains(words));
+        self.task.tracker.update(|status| {
+            status.missing_accepted |= said(IN_BULK);
+            status.unrecorded_accepted = said(NO_RECORD);
+        });
+        self.task.tracker.save().await?;
+        blockers.resolve(&name).await?;
+        Ok(false)
+    }
+
+    /// Opens the one blocker for the missing copies that a pass has counted, or closes it. Returns whether it is open.
+    pub(super) async fn ask_about_missing(&self, tally: &Tally, blockers: &mut Blockers) -> Result<bool, Stop> {
+        let (pool, tracker) = (self.to().name(), &self.task.tracker);
+        let vanished = self.vanished.load(Ordering::Relaxed);
+        let in_bulk = (self.suspects_loss(0))
+            .then(|| format!("The copies of at least {vanished} versions are gone from pool {pool}, {IN_BULK}."));
+        let unrecorded = (tally.unrecorded_entries > 0 && tracker.read(|status| !status.unrecorded_accepted)).then(|| {
+            let count = tally.unrecorded_entries;
+            format!("At least {count} versions and markers from before cutover have no copy on pool {pool}, {NO_RECORD}.")
+        });
+        let found = in_bulk.into_iter().chain(unrecorded).collect::<Vec<_>>().join(" ");
+        if found.is_empty() {
+            blockers.resolve(&blockers.name(&question(String::new()))).await?;
+            return Ok(false);
+        }
+        let message = format!(
+            "{found} Drain has stopped and the source keeps them; `sluice verify` names them. If clients deleted or replaced \
+             them, set resolution to Resume: they are then removed from the source too, and are on neither pool. If the \
+             target lost them, restore it; the blocker then closes by itself. No answer writes to the target."
+        );
+        blockers.raise(question(message)).await?;
+        Ok(true)
+    }
+}

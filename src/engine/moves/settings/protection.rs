@@ -1,0 +1,230 @@
+//! What protects the clients' writes after cutover: default retention, default encryption and the bucket policy.
+//! Each is on the target by then, or a finding stops Cutover.
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::policy::{self, Translation};
+use crate::api::Flavor;
+use crate::api::decommission::{BucketSetting, FindingName, Stage};
+use crate::engine::moves::Task;
+use crate::store::{self, Bucket, BucketConfig, ErrorKind, StoreError};
+
+const STORE_KEY: &str = "AES256";
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Configuration<R> {
+    rule: Option<R>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct LockRule {
+    default_retention: DefaultRetention,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct DefaultRetention {
+    mode: String,
+    #[serde(default)]
+    days: u32,
+    #[serde(default)]
+    years: u32,
+}
+
+impl DefaultRetention {
+    /// Its length, as the one element that a store takes.
+    fn period(&self) -> (&'static str, u32) {
+        if self.years > 0 { ("Years", self.years) } else { ("Days", self.days) }
+    }
+
+    fn describe(&self) -> String {
+        let (unit, count) = self.period();
+        format!("{} for {count} {}", self.mode, unit.to_lowercase())
+    }
+
+    fn document(&self) -> String {
+        let ((unit, count), mode) = (self.period(), quick_xml::escape::escape(&self.mode));
+        format!(
+            "<ObjectLockConfiguration xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\"><ObjectLockEnabled>Enabled</ObjectLockEnabled>\
+             <Rule><DefaultRetention><Mode>{mode}</Mode><{unit}>{count}</{unit}></DefaultRetention></Rule></ObjectLockConfiguration>"
+        )
+    }
+}
+
+#[derive(Deserialize)]
+struct EncryptionRule {
+    #[serde(rename = "ApplyServerSideEncryptionByDefault")]
+    default: DefaultEncryption,
+}
+
+#[derive(Deserialize)]
+struct DefaultEncryption {
+    #[serde(rename = "SSEAlgorithm")]
+    algorithm: String,
+}
+
+/// How one of the source's protections stands on the target.
+enum Standing {
+    /// The target has it, or the source has none.
+    Settled,
+    /// Writing this document gives it to the target.
+    Owed(String),
+    /// Why the target will not have it.
+    Lost(String),
+}
+
+/// The rule in a bucket's configuration, if it has one.
+async fn rule<R: DeserializeOwned>(
+    store: &dyn store::Store,
+    bucket: Option<&Bucket>,
+    which: BucketConfig,
+) -> store::Result<Option<R>> {
+    let Some(bucket) = bucket else { return Ok(None) };
+    let Some(document) = store.bucket_config(&bucket.name, which).await? else { return Ok(None) };
+    let unreadable =
+        |_| StoreError::new(ErrorKind::Rejected, format!("pool {} gives it in an unknown form", store.name()));
+    Ok(quick_xml::de::from_str::<Configuration<R>>(&document).map_err(unreadable)?.rule)
+}
+
+impl Task {
+    /// Notes what will not be carried, and writes nothing. `target` is `None` if it is yet to be created.
+    pub(in crate::engine::moves) async fn foresee_protections(
+        &self,
+        source: &Bucket,
+        target: Option<&Bucket>,
+    ) -> store::Result<()> {
+        let standings = self.standings(source, target, false).await;
+        self.settle_protections(standings, None).await.map(drop)
+    }
+
+    /// The same once the policy has had its turn to be copied. If `due`, it writes the defaults, and says whether it did.
+    pub(super) async fn carry_protections(&self, source: &Bucket, target: &Bucket, due: bool) -> store::Result<bool> {
+        let standings = self.standings(source, Some(target), true).await;
+        self.settle_protections(standings, due.then_some(target)).await
+    }
+
+    async fn standings(
+        &self,
+        source: &Bucket,
+        target: Option<&Bucket>,
+        policy_tried: bool,
+    ) -> [(&'static str, BucketConfig, store::Result<Standing>); 3] {
+        [
+            ("Default retention", BucketConfig::ObjectLock, self.default_retention(source, target).await),
+            ("Default encryption", BucketConfig::Encryption, self.default_encryption(source, target).await),
+            ("Bucket policy", BucketConfig::Policy, self.bucket_policy(source, target, policy_tried).await),
+        ]
+    }
+
+    async fn settle_protections(
+        &self,
+        standings: [(&'static str, BucketConfig, store::Result<Standing>); 3],
+        write_to: Option<&Bucket>,
+    ) -> store::Result<bool> {
+        let (mut lost, mut wrote) = (Vec::new(), false);
+        for (name, which, standing) in standings {
+            let standing = match (standing, write_to) {
+                (Ok(Standing::Owed(document)), Some(target)) => {
+                    wrote = true;
+                    self.job.target.put_bucket_config(&target.name, which, &document).await.map(|()| Standing::Settled)
+                }
+                (standing, _) => standing,
+            };
+            match standing {
+                Ok(Standing::Settled | Standing::Owed(_)) => {}
+                Ok(Standing::Lost(why)) => lost.push(format!("{name}: {why}.")),
+                Err(error) if error.is_transient() => return Err(error),
+                Err(error) => lost.push(format!("{name}: {error}.")),
+            }
+        }
+        match lost.is_empty() {
+            true => self.forget(FindingName::BucketProtectionNotCopied),
+            false => self.note_stopping(FindingName::BucketProtectionNotCopied, Stage::Cutover, lost.join(" ")),
+        }
+        Ok(wrote)
+    }
+
+    async fn default_retention(&self, source: &Bucket, target: Option<&Bucket>) -> store::Result<Standing> {
+        // A target with no object lock at all has a finding of its own, which stops Copy.
+        if !source.default_retention || target.is_some_and(|target| !target.object_lock) {
+            return Ok(Standing::Settled);
+        }
+        let which = BucketConfig::ObjectLock;
+        let Some(LockRule { default_retention: wanted }) = rule(self.job.source.as_ref(), Some(source), which).await?
+        else {
+            return Ok(Standing::Lost("the source has one, and does not give it".into()));
+        };
+        let present = rule(self.job.target.as_ref(), target.filter(|target| target.default_retention), which).await?;
+        Ok(match present.map(|LockRule { default_retention }| default_retention.describe()) {
+            None => Standing::Owed(wanted.document()),
+            Some(present) if present == wanted.describe() => Standing::Settled,
+            Some(present) => Standing::Lost(format!(
+                "the source has {} and the target has {present}, which is left alone",
+                wanted.describe()
+            )),
+        })
+    }
+
+    async fn default_encryption(&self, source: &Bucket, target: Option<&Bucket>) -> store::Result<Standing> {
+        let (to, which) = (self.job.target.as_ref(), BucketConfig::Encryption);
+        let by_kms = |rule: EncryptionRule| rule.default.algorithm != STORE_KEY;
+        let Some(wants_kms) = rule(self.job.source.as_ref(), Some(source), which).await?.map(by_kms) else {
+            return Ok(Standing::Settled);
+        };
+        Ok(match (wants_kms, rule(to, target, which).await?.map(by_kms)) {
+            (false, Some(_)) | (true, Some(true)) => Standing::Settled,
+            (true, _) => Standing::Lost(
+                "the source's uses a KMS key, which belongs to its store. Give the target bucket one of its own".into(),
+            ),
+            (false, None) if to.can_encrypt().await? == Some(false) => {
+                Standing::Lost(format!("pool {} has no KMS, so new writes would be in clear", to.name()))
+            }
+            (false, None) => Standing::Owed(format!(
+                "<ServerSideEncryptionConfiguration xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\"><Rule>\
+                 <ApplyServerSideEncryptionByDefault><SSEAlgorithm>{STORE_KEY}</SSEAlgorithm></ApplyServerSideEncryptionByDefault>\
+                 </Rule></ServerSideEncryptionConfiguration>"
+            )),
+        })
+    }
+
+    async fn bucket_policy(&self, source: &Bucket, target: Option<&Bucket>, tried: bool) -> store::Result<Standing> {
+        let Some(policy) = self.job.source.bucket_config(&source.name, BucketConfig::Policy).await? else {
+            self.forget(FindingName::AnonymousWrites);
+            return Ok(Standing::Settled);
+        };
+        let Translation { document, caveat } = self.policy_for_target(&policy);
+        let flavors = [&self.job.source, &self.job.target].map(|store| store.capabilities().flavor);
+        if flavors[1] == Flavor::SeaweedFS && flavors[0] != flavors[1] && policy::lets_anyone_write(&document) {
+            let message = "The bucket policy lets anyone write. SeaweedFS grants that only if its gateway has an identity named anonymous.";
+            self.note(FindingName::AnonymousWrites, message.into());
+        } else {
+            self.forget(FindingName::AnonymousWrites);
+        }
+        let present = match target {
+            Some(target) => self.job.target.bucket_config(&target.name, BucketConfig::Policy).await?,
+            None => None,
+        };
+        let listed = self.job.spec.bucket_config.contains(&BucketSetting::Policy);
+        let ours = self.tracker.read(|status| status.copied_config.contains(&BucketSetting::Policy));
+        let why = match (present, caveat) {
+            (Some(present), None) if policy::same(&present, &document) => return Ok(Standing::Settled),
+            (Some(present), _) if !ours && !policy::same(&present, &document) => {
+                "the target has another, which is left alone"
+            }
+            (_, Some(caveat)) => caveat,
+            _ if !listed => "the source has one. Add Policy to spec.bucketConfig to carry it",
+            _ if tried => "the target did not take it",
+            _ => return Ok(Standing::Settled),
+        };
+        Ok(Standing::Lost(why.into()))
+    }
+
+    pub(super) fn policy_for_target(&self, document: &str) -> Translation {
+        let (job, names) = (&self.job, &self.job.status);
+        let from = (job.source.capabilities().flavor, names.name.as_str());
+        policy::translate(document, from, (job.target.capabilities().flavor, &names.target_name))
+    }
+}

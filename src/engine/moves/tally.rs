@@ -1,0 +1,47 @@
+//! Sums up what a pass has seen.
+
+use jiff::Timestamp;
+
+use crate::api::decommission::Tally;
+use crate::core::history::History;
+
+impl Tally {
+    pub(super) fn add(&mut self, other: Self) {
+        self.versions += other.versions;
+        self.bytes += other.bytes;
+        self.copied_versions += other.copied_versions;
+        self.copied_bytes += other.copied_bytes;
+        self.changed_keys += other.changed_keys;
+        self.deferred_keys += other.deferred_keys;
+        self.skipped_keys += other.skipped_keys;
+        self.waiting_keys += other.waiting_keys;
+        for cause in other.causes {
+            self.causes.extend((!self.causes.contains(&cause)).then_some(cause));
+        }
+        self.foreign_keys += other.foreign_keys;
+        self.adopted_versions += other.adopted_versions;
+        self.newest_adopted_time = self.newest_adopted_time.max(other.newest_adopted_time);
+        self.missing_keys += other.missing_keys;
+        self.vanished_versions += other.vanished_versions;
+        self.unrecorded_entries += other.unrecorded_entries;
+        self.old_entries += other.old_entries;
+        self.locked_keys += other.locked_keys;
+        self.retained_versions += other.retained_versions;
+        self.first_release_time = earliest(self.first_release_time, other.first_release_time);
+        self.last_release_time = self.last_release_time.max(other.last_release_time);
+        self.deferred_because = other.deferred_because.or(self.deferred_because.take());
+    }
+
+    pub(super) fn of(history: &History) -> Self {
+        let versions = || history.entries.iter().filter(|entry| !entry.is_marker());
+        Self {
+            versions: versions().count() as i64,
+            bytes: versions().map(|version| version.size.cast_signed()).sum(),
+            ..Self::default()
+        }
+    }
+}
+
+fn earliest(a: Option<Timestamp>, b: Option<Timestamp>) -> Option<Timestamp> {
+    a.into_iter().chain(b).min()
+}

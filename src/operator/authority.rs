@@ -1,0 +1,152 @@
+//! The cluster as `sluice executor` sees it: one pool, reached with the executor's own keys, and its policies.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use globset::GlobSet;
+use kube::{Client, ResourceExt};
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use super::cluster::{ApiError, Cluster, Kind, is_live, selecting};
+use super::connection::{Entries, resolve_with};
+use super::control::version_of;
+use super::pools::divide;
+use super::quarantines::Quarantines;
+use super::status::subject_of;
+use crate::api::PolicyVersion;
+use crate::api::blocker::{LifecycleBlocker, SubjectRef};
+use crate::api::policy::LifecyclePolicy;
+use crate::api::pool::{ACCESS_KEY_ID_KEY, SECRET_ACCESS_KEY_KEY, StoragePool};
+use crate::engine::executor::grpc::{Authority, Grant};
+use crate::store::s3::{Connection, Credentials, connect};
+use crate::store::{Limiter, Limits, Store};
+
+/// How long the pool and the keys are used before they are read again.
+const POOL_LIFE: Duration = Duration::from_secs(15);
+
+/// With the time at which the settings were read.
+type Connected = (Connection, Arc<dyn Store>, Instant);
+
+pub struct LiveAuthority {
+    cluster: Cluster,
+    namespace: String,
+    pool: String,
+    credentials: PathBuf,
+    /// Empty allows any.
+    allowed_endpoints: GlobSet,
+    limiter: Arc<Limiter>,
+    connected: Mutex<Option<Connected>>,
+}
+
+impl LiveAuthority {
+    /// `credentials` is a folder with one file for each key, as a mounted Secret has. Fails if they cannot be read.
+    pub fn new(
+        client: Client,
+        namespace: &str,
+        pool: &str,
+        credentials: PathBuf,
+        allowed_endpoints: GlobSet,
+    ) -> Result<Self, String> {
+        let authority = Self {
+            cluster: Cluster::new(client),
+            namespace: namespace.to_owned(),
+            pool: pool.to_owned(),
+            credentials,
+            allowed_endpoints,
+            limiter: Limiter::new(Limits::default()),
+            connected: Mutex::default(),
+        };
+        authority.keys().map(|_| authority)
+    }
+
+    fn keys(&self) -> Result<Credentials, String> {
+        let keys = Entries::in_folder(&self.credentials)?.credentials(ACCESS_KEY_ID_KEY, SECRET_ACCESS_KEY_KEY);
+        keys.map_err(|error| error.to_string())
+    }
+
+    async fn get<K: Kind>(&self, name: &str) -> Result<Option<K>, String> {
+        let found = self.cluster.call(self.cluster.api::<K>(&self.namespace).get_opt(name)).await;
+        let found = found.map_err(|error| format!("the executor cannot read {} {name}: {error}", K::kind(&())))?;
+        Ok(found.filter(|resource| is_live(resource.meta())))
+    }
+
+    /// The pool, unless it would have the executor take its keys somewhere that is not allowed.
+    async fn allowed_pool(&self) -> Result<StoragePool, String> {
+        let pool: StoragePool = self.get(&self.pool).await?.ok_or("the executor's StoragePool does not exist")?;
+        let filers = pool.spec.change_log.iter().flat_map(|log| {
+            let scheme = if log.tls_secret_ref.is_some() { "https" } else { "http" };
+            log.filers.iter().map(move |filer| format!("{scheme}://{filer}"))
+        });
+        let refused = filers
+            .chain([pool.spec.endpoint.trim_end_matches('/').to_owned()])
+            .find(|address| !self.allowed_endpoints.is_empty() && !self.allowed_endpoints.is_match(address));
+        match refused {
+            Some(address) => Err(format!(
+                "the executor may not connect to {address}; add it to --allow-endpoint (the chart's allowedEndpoints)"
+            )),
+            None => Ok(pool),
+        }
+    }
+
+    /// A quarantine whose blocker was deleted counts until the operator brings that back.
+    async fn blockers(&self, subject: &SubjectRef, bucket: &str) -> Result<Vec<LifecycleBlocker>, ApiError> {
+        let api = self.cluster.api::<LifecycleBlocker>(&self.namespace);
+        let selector = selecting(&[("spec.subjectRef.uid", &subject.uid), ("spec.bucket", bucket)]);
+        let mut blockers = self.cluster.call(api.list(&selector)).await?.items;
+        let mut copies = Quarantines::new(&self.cluster, &self.namespace).recall(subject, bucket).await?;
+        copies.retain(|copy| blockers.iter().all(|live| live.metadata.name != copy.metadata.name));
+        blockers.extend(copies);
+        Ok(blockers)
+    }
+
+    async fn policies_of(&self, bucket: &str) -> Result<Vec<PolicyVersion>, ApiError> {
+        let api = self.cluster.raw::<LifecyclePolicy>(Some(&self.namespace));
+        let selector = selecting(&[("spec.poolRef.name", &self.pool), ("spec.bucket", bucket)]);
+        let policies = self.cluster.call(api.list(&selector)).await?.items;
+        Ok(policies.iter().map(|policy| &policy.metadata).filter(|meta| is_live(meta)).map(version_of).collect())
+    }
+}
+
+#[async_trait]
+impl Authority for LiveAuthority {
+    fn pool(&self) -> (&str, &str) {
+        (&self.namespace, &self.pool)
+    }
+
+    async fn store(&self) -> Result<Arc<dyn Store>, String> {
+        let mut connected = self.connected.lock().await;
+        if let Some((_, store, _)) = connected.as_ref().filter(|(.., read_at)| read_at.elapsed() < POOL_LIFE) {
+            return Ok(store.clone());
+        }
+        let pool = self.allowed_pool().await?;
+        let connection = resolve_with(&self.cluster, &pool, self.keys()?).await.map_err(|error| error.to_string())?;
+        self.limiter.set(divide(pool.spec.limits.as_ref(), 1));
+        let store = match connected.take().filter(|(known, ..)| *known == connection) {
+            Some((_, store, _)) => store,
+            None => connect(connection.clone(), self.limiter.clone())
+                .await
+                .map_err(|error| format!("the executor cannot use {}: {error}", pool.spec.endpoint))?,
+        };
+        *connected = Some((connection, store.clone(), Instant::now()));
+        Ok(store)
+    }
+
+    async fn policy(&self, name: &str) -> Result<Option<Grant>, String> {
+        let Some(policy) = self.get::<LifecyclePolicy>(name).await? else { return Ok(None) };
+        let (subject, bucket) = (subject_of::<LifecyclePolicy>(&policy.metadata), &policy.spec.bucket);
+        let (blockers, policies, pool) =
+            tokio::join!(self.blockers(&subject, bucket), self.policies_of(bucket), self.allowed_pool());
+        let unreadable = |error| format!("the executor cannot list the bucket's policies and blockers: {error}");
+        Ok(Some(Grant {
+            uid: subject.uid,
+            generation: policy.metadata.generation.unwrap_or_default(),
+            spec: policy.spec,
+            status: policy.status.unwrap_or_default(),
+            blockers: blockers.map_err(unreadable)?,
+            fence: (policies.map_err(unreadable)?, pool?.uid().unwrap_or_default()),
+        }))
+    }
+}

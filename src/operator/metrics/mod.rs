@@ -1,0 +1,157 @@
+//! Prometheus metrics, built afresh for each scrape, so that a deleted resource leaves no series behind.
+//!
+//! `resources` is read from cached status and is the same on every replica. The rest is this replica's own.
+
+mod resources;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use parking_lot::Mutex;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
+
+use super::Operator;
+use super::cache::decoded;
+use super::leases::holder_of;
+use super::turns::Lane;
+use crate::engine::audit::{self, Act, Audit};
+
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+/// Past this many series the counts start again, which Prometheus takes for a restart.
+const MAX_TALLIES: usize = 20_000;
+
+type Labels = Vec<(&'static str, String)>;
+
+/// Writes audit lines, and counts them.
+#[derive(Default)]
+pub struct CountingAudit(Mutex<BTreeMap<Labels, (u64, u64)>>);
+
+impl Audit for CountingAudit {
+    fn intend(&self, acts: &[Act<'_>]) {
+        audit::Stdout.intend(acts);
+    }
+
+    fn record(&self, act: &Act<'_>) {
+        audit::Stdout.record(act);
+        let labels = vec![
+            ("namespace", act.resource.split('/').nth(1).unwrap_or_default().into()),
+            ("pool", act.pool.into()),
+            ("bucket", act.bucket.into()),
+            ("source", format!("{:?}", act.source).to_lowercase()),
+            ("act", act.audit.into()),
+        ];
+        let mut tallies = self.0.lock();
+        if tallies.len() > MAX_TALLIES {
+            tallies.clear();
+        }
+        let (acts, bytes) = tallies.entry(labels).or_default();
+        (*acts, *bytes) = (*acts + 1, bytes.saturating_add(act.size.unwrap_or_default()));
+    }
+}
+
+#[derive(Debug)]
+enum Sample {
+    Gauge(f64),
+    Counter(f64),
+    Histogram(Histogram),
+}
+
+/// By name without the `sluice_` prefix, and help.
+#[derive(Debug, Default)]
+struct Scrape(BTreeMap<(&'static str, &'static str), BTreeMap<Labels, Sample>>);
+
+impl Scrape {
+    /// Samples with the same labels add up.
+    fn add(&mut self, name: &'static str, help: &'static str, labels: Labels, sample: Sample) {
+        let family = self.0.entry((name, help)).or_default();
+        match (family.get_mut(&labels), sample) {
+            (Some(Sample::Gauge(sum) | Sample::Counter(sum)), Sample::Gauge(value) | Sample::Counter(value)) => {
+                *sum += value
+            }
+            (_, sample) => drop(family.insert(labels, sample)),
+        }
+    }
+}
+
+impl Collector for Scrape {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for ((name, help), samples) in &self.0 {
+            let type_ = match samples.values().next() {
+                Some(Sample::Counter(_)) => MetricType::Counter,
+                Some(Sample::Histogram(_)) => MetricType::Histogram,
+                _ => MetricType::Gauge,
+            };
+            let mut family = encoder.encode_descriptor(name, help, None, type_)?;
+            for (labels, sample) in samples {
+                let series = family.encode_family(labels)?;
+                match sample {
+                    Sample::Gauge(value) => ConstGauge::new(*value).encode(series)?,
+                    Sample::Counter(value) => ConstCounter::new(*value).encode(series)?,
+                    Sample::Histogram(histogram) => histogram.encode(series)?,
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn with(labels: &Labels, more: &[(&'static str, &str)]) -> Labels {
+    labels.iter().cloned().chain(more.iter().map(|(name, value)| (*name, (*value).to_owned()))).collect()
+}
+
+pub fn render(operator: &Operator) -> Result<String, fmt::Error> {
+    let mut scrape = Scrape::default();
+    replica(operator, &mut scrape);
+    resources::gather(&operator.caches, &mut scrape);
+    let (mut registry, mut body) = (Registry::with_prefix("sluice"), String::new());
+    registry.register_collector(Box::new(scrape));
+    text::encode(&mut body, &registry).map(|()| body)
+}
+
+fn replica(operator: &Operator, scrape: &mut Scrape) {
+    let version = vec![("version", env!("CARGO_PKG_VERSION").into())];
+    scrape.add("build_info", "Always 1.", version, Sample::Gauge(1.0));
+
+    let is_ours =
+        |holder: &str| holder.rsplit_once('_').is_some_and(|(replica, _)| replica == operator.settings.replica);
+    let held = decoded(&operator.caches.leases.borrow()).filter(|lease| holder_of(lease).is_some_and(is_ours)).count();
+    scrape.add("buckets_held", "Buckets whose Lease this replica holds.", Labels::new(), Sample::Gauge(held as f64));
+
+    for lane in Lane::ALL {
+        let (labels, taken) = (vec![("work", format!("{lane:?}"))], operator.turns.taken(lane));
+        scrape.add(
+            "buckets_active",
+            "Buckets that have a turn at being worked on.",
+            labels,
+            Sample::Gauge(taken as f64),
+        );
+    }
+
+    let tallies = operator.audit.0.lock().clone();
+    for (labels, (acts, bytes)) in tallies {
+        scrape.add("acts", "Irreversible acts: one for each audit line.", labels.clone(), Sample::Counter(acts as f64));
+        scrape.add(
+            "acts_bytes",
+            "The size of the versions that those acts concerned.",
+            labels,
+            Sample::Counter(bytes as f64),
+        );
+    }
+
+    for ((namespace, pool), limiter) in operator.pools.limiters() {
+        let labels = vec![("namespace", namespace), ("pool", pool)];
+        for ((operation, class), histogram) in limiter.latency.histograms() {
+            let labels = with(&labels, &[("operation", operation), ("code", class)]);
+            let help = "The time from sending a request to the head of its answer.";
+            scrape.add("store_request_duration_seconds", help, labels, Sample::Histogram(histogram));
+        }
+        let help = "How many requests this replica lets run at once; less than its share while the store throttles.";
+        scrape.add("store_concurrency_limit", help, labels, Sample::Gauge(limiter.concurrency() as f64));
+    }
+}

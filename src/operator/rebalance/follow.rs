@@ -1,0 +1,200 @@
+//! Keeps a PoolDecommission for each planned move, at the rebalance's stage, and sums them up in status.
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::{Patch, PatchParams, PostParams};
+use serde_json::json;
+
+use crate::api::decommission::{DecommissionSpec, MovePhase, MovedBucket, PoolDecommission, Stage};
+use crate::api::rebalance::{PlannedMove, PoolRebalance, RebalancePhase, RebalanceStatus};
+use crate::engine::control::{Health, State};
+use crate::operator::agenda::{Generation, World};
+use crate::operator::cluster::{ApiError, Seen};
+use crate::operator::control::owned_by;
+use crate::operator::crew::{JobError, Shift};
+use crate::operator::duties::INVALID_RESOURCE;
+use crate::operator::status::{StatusWriter, subject_of};
+use crate::operator::{conditions, names};
+
+/// Where one planned move stands.
+#[derive(Clone, PartialEq)]
+struct Standing {
+    planned: PlannedMove,
+    next: Next,
+    started: bool,
+    /// A finding that nobody has accepted will stop one of its stages.
+    will_stop: bool,
+    state: State,
+    reason: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Next {
+    Nothing,
+    Create,
+    SetStage,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Follow {
+    rebalance: Generation<PoolRebalance>,
+    moves: Vec<Standing>,
+}
+
+/// A move follows the rebalance only while its stage is the one that the rebalance gave it.
+fn needs_stage(owned: &PoolDecommission, stage: Stage) -> bool {
+    let follows = owned.annotations().get(names::GIVEN_STAGE) == Some(&format!("{:?}", owned.spec.stage));
+    follows && owned.spec.stage <= Stage::Copy && owned.spec.stage != stage
+}
+
+fn is_owned(other: &PoolDecommission, rebalance: &PoolRebalance) -> bool {
+    other.owner_references().iter().any(|owner| Some(&owner.uid) == rebalance.metadata.uid.as_ref())
+}
+
+fn standing(rebalance: &PoolRebalance, planned: &PlannedMove, seen: Option<&Seen<PoolDecommission>>) -> Standing {
+    let stage = Stage::from(rebalance.spec.stage);
+    let pending = Standing {
+        planned: planned.clone(),
+        next: Next::Nothing,
+        started: stage > Stage::Plan,
+        will_stop: false,
+        state: State::Reconciling,
+        reason: "Pending".into(),
+    };
+    match seen {
+        // Once Complete, its PoolDecommission may be deleted.
+        _ if planned.phase == MovePhase::Complete => Standing { started: true, state: State::Ready, ..pending },
+        None => Standing { next: Next::Create, ..pending },
+        Some(Ok(owned)) if is_owned(owned, rebalance) => {
+            let next = if needs_stage(owned, stage) { Next::SetStage } else { Next::Nothing };
+            let current =
+                owned.status.as_ref().filter(|status| Some(status.observed_generation) == owned.metadata.generation);
+            let health =
+                current.filter(|_| next == Next::Nothing).and_then(|status| conditions::health(&status.conditions));
+            let (state, reason) =
+                health.map_or((pending.state, pending.reason), |health| (health.state, health.reason));
+            let phase = owned.status.as_ref().map(|status| status.phase).unwrap_or_default();
+            let started = if next == Next::SetStage { pending.started } else { owned.spec.stage > Stage::Plan };
+            let mut findings = owned.status.iter().flat_map(|status| &status.findings);
+            let will_stop = findings.any(|one| one.stops.is_some() && !owned.spec.accepts(one.name, &one.bucket));
+            Standing { planned: PlannedMove { phase, ..pending.planned }, next, started, will_stop, state, reason }
+        }
+        Some(Ok(_)) => Standing { state: State::Stalled, reason: "NotOwned".into(), ..pending },
+        Some(Err(_)) => Standing { state: State::Stalled, reason: INVALID_RESOURCE.into(), ..pending },
+    }
+}
+
+impl Follow {
+    pub fn new(world: &World, rebalance: Generation<PoolRebalance>, status: &RebalanceStatus) -> Self {
+        let namespace = rebalance.namespace().unwrap_or_default();
+        let seen = |planned: &PlannedMove| world.moves.get(&(namespace.clone(), planned.decommission.clone()));
+        Self {
+            moves: status.moves.iter().map(|planned| standing(&rebalance, planned, seen(planned))).collect(),
+            rebalance,
+        }
+    }
+
+    pub async fn run(&self, shift: &Shift) -> Result<(), JobError> {
+        let (writer, generation) =
+            (StatusWriter::new::<PoolRebalance>(shift, &self.rebalance.metadata), self.rebalance.number());
+        if writer.read().await?.metadata.generation != Some(generation) {
+            return Err(JobError::Behind);
+        }
+        let mut failure = None;
+        for one in &self.moves {
+            shift.cancel.check()?;
+            let done = match one.next {
+                Next::Nothing => Ok(()),
+                Next::Create => self.create(shift, &one.planned).await,
+                Next::SetStage => self.set_stage(shift, &one.planned).await,
+            };
+            failure = failure.or(done.err().map(|error| (&one.planned.decommission, error)));
+        }
+        let edit = |_: &_, status: &mut RebalanceStatus| {
+            for (stored, one) in status.moves.iter_mut().zip(&self.moves) {
+                stored.phase = one.planned.phase;
+            }
+            let (phase, mut health) = self.sum_up(status.within_tolerance == Some(true));
+            if let Some((name, error @ (ApiError::Forbidden(_) | ApiError::Invalid(_)))) = &failure {
+                health = Health::new(
+                    State::Stalled,
+                    "MoveRefused",
+                    format!("Cannot write PoolDecommission {name}: {error}"),
+                );
+            }
+            (status.phase, status.observed_generation) = (phase, generation);
+            conditions::show(&mut status.conditions, &health, generation, Timestamp::now());
+            Ok(())
+        };
+        writer.update(edit).await?;
+        failure.map_or(Ok(()), |(_, error)| Err(error.into()))
+    }
+
+    async fn create(&self, shift: &Shift, planned: &PlannedMove) -> Result<(), ApiError> {
+        let (cluster, stage) = (&shift.operator.cluster, Stage::from(self.rebalance.spec.stage));
+        let buckets = vec![MovedBucket { name: planned.bucket.clone(), target_name: None }];
+        let spec = DecommissionSpec { buckets, stage, ..DecommissionSpec::between(&planned.from, &planned.to) };
+        let mut new = PoolDecommission::new(&planned.decommission, spec);
+        new.metadata.owner_references = Some(vec![owned_by(&subject_of::<PoolRebalance>(&self.rebalance.metadata))]);
+        new.labels_mut().insert(names::MANAGED_BY.0.into(), names::MANAGED_BY.1.into());
+        new.annotations_mut().insert(names::GIVEN_STAGE.into(), format!("{stage:?}"));
+        let api = cluster.api::<PoolDecommission>(&self.rebalance.namespace().unwrap_or_default());
+        match cluster.call(api.create(&PostParams::default(), &new)).await {
+            // The cache will show it in a moment.
+            Ok(_) | Err(ApiError::Conflict) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Judged again on the live move and written by resourceVersion, so that a person's edit always wins.
+    async fn set_stage(&self, shift: &Shift, planned: &PlannedMove) -> Result<(), ApiError> {
+        let (cluster, stage) = (&shift.operator.cluster, Stage::from(self.rebalance.spec.stage));
+        let api = cluster.api::<PoolDecommission>(&self.rebalance.namespace().unwrap_or_default());
+        let live = cluster.call(api.get(&planned.decommission)).await?;
+        if is_owned(&live, &self.rebalance) && needs_stage(&live, stage) {
+            let metadata =
+                json!({"resourceVersion": live.resource_version(), "annotations": {names::GIVEN_STAGE: stage}});
+            let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"stage": stage}}));
+            cluster.call(api.patch(&planned.decommission, &PatchParams::default(), &patch)).await?;
+        }
+        Ok(())
+    }
+
+    fn sum_up(&self, within_tolerance: bool) -> (RebalancePhase, Health) {
+        let shortfall =
+            if within_tolerance { "" } else { " No choice of whole buckets was found that reaches the tolerance." };
+        let stopped: Vec<_> =
+            self.moves.iter().filter(|one| one.will_stop).map(|one| &*one.planned.decommission).collect();
+        let findings = match stopped.join(", ") {
+            names if names.is_empty() => names,
+            names => format!(" Findings will stop these moves until they are fixed or accepted there: {names}."),
+        };
+        let ready =
+            |reason, message: &str| Health::new(State::Ready, reason, format!("{message}{shortfall}{findings}"));
+        let complete = self.moves.iter().filter(|one| one.planned.phase == MovePhase::Complete).count();
+        let tally = format!("{complete} of {} moves are Complete.", self.moves.len());
+        if self.moves.is_empty() {
+            return (RebalancePhase::Complete, ready("NothingToMove", "There is nothing to move."));
+        } else if complete == self.moves.len() {
+            return (RebalancePhase::Complete, ready("Complete", &tally));
+        }
+        let phase =
+            if self.moves.iter().any(|one| one.started) { RebalancePhase::Moving } else { RebalancePhase::Planned };
+        let first = |state| self.moves.iter().find(|one| one.state == state);
+        let health = match (first(State::Stalled).or_else(|| first(State::Reconciling)), phase) {
+            (Some(one), _) => {
+                let reason = if one.state == State::Stalled { "MoveStalled" } else { "WaitingForMoves" };
+                Health::new(
+                    one.state,
+                    reason,
+                    format!("{tally} PoolDecommission {}: {}.", one.planned.decommission, one.reason),
+                )
+            }
+            (None, RebalancePhase::Planned) => {
+                ready("Planned", "The plan is in status.moves. Set spec.stage to Copy to start.")
+            }
+            (None, _) => ready("StageReached", &format!("{tally} Take each further as its clients are ready.")),
+        };
+        (phase, health)
+    }
+}

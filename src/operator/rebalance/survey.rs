@@ -1,0 +1,211 @@
+//! Measures the pools, plans the moves, and fixes the plan in status.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use futures::future::try_join_all;
+use jiff::Timestamp;
+use kube::ResourceExt;
+
+use super::measure::{Measured, Meter, measuring};
+use crate::api::decommission::MovePhase;
+use crate::api::pool::Window;
+use crate::api::rebalance::{PlannedMove, PoolRebalance, PoolUse, RebalanceStatus, SkipReason, SkippedBucket};
+use crate::core::migration::rebalance::{self, Bucket, Pool};
+use crate::engine::control::{Health, State};
+use crate::operator::agenda::{Generation, Pause, World};
+use crate::operator::cache::decoded;
+use crate::operator::crew::{JobError, Shift};
+use crate::operator::pools::Link;
+use crate::operator::status::StatusWriter;
+use crate::operator::windows::Schedule;
+use crate::operator::{Caches, names};
+
+const MAX_SKIPPED: usize = 200;
+
+#[derive(Clone, PartialEq)]
+struct Site {
+    link: Link,
+    capacity: u64,
+    windows: Vec<Window>,
+}
+
+impl Site {
+    fn name(&self) -> &str {
+        &self.link.pool.1
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Survey {
+    rebalance: Generation<PoolRebalance>,
+    sites: Result<Vec<Site>, Pause>,
+}
+
+impl Survey {
+    pub fn new(world: &World, rebalance: Generation<PoolRebalance>) -> Self {
+        let namespace = rebalance.namespace().unwrap_or_default();
+        let site = |name: &str| {
+            let spec = &world.pool(&namespace, name)?.spec;
+            let message = format!("StoragePool {name} has no spec.capacity. Set it.");
+            let capacity = spec.capacity.ok_or(Pause::Unfit(Health::new(State::Stalled, "NoCapacity", message)))?;
+            // The job waits for a window itself, so that it keeps what it has measured.
+            if let Err(unfit @ Pause::Unfit(_)) = world.open(&namespace, &[name]) {
+                return Err(unfit);
+            }
+            Ok(Site { link: world.link(&namespace, name)?, capacity: capacity.0, windows: spec.windows.clone() })
+        };
+        Self { sites: rebalance.spec.pool_refs.iter().map(|pool| site(&pool.name)).collect(), rebalance }
+    }
+
+    pub fn links(&self) -> Vec<&Link> {
+        self.sites.iter().flatten().map(|site| &site.link).collect()
+    }
+
+    pub async fn run(&self, shift: &Shift) -> Result<(), JobError> {
+        let (writer, generation) =
+            (StatusWriter::new::<PoolRebalance>(shift, &self.rebalance.metadata), self.rebalance.number());
+        let sites = match &self.sites {
+            Ok(sites) => sites,
+            Err(Pause::Unfit(health)) => return Ok(writer.show(health, generation).await?),
+            Err(_) => return Ok(()),
+        };
+        writer.show(&measuring(), generation).await?;
+        let meter = |site: &Site| Meter {
+            store: site.link.store.until(shift.cancel.clone()),
+            schedule: Schedule::new(&site.windows).unwrap_or_default(),
+            cancel: &shift.cancel,
+            writer: &writer,
+            generation,
+        };
+        let meters: Vec<_> = sites.iter().map(meter).collect();
+        let measured = try_join_all(meters.iter().map(Meter::pool)).await?;
+        // Thousands of buckets can take seconds, which must not hold up a Lease's renewal.
+        let planned =
+            tokio::task::block_in_place(|| self.plan(sites, &measured, &Others::read(&shift.operator.caches, self)));
+        let fix = |_: &_, status: &mut RebalanceStatus| {
+            if status.planned_time.is_none() {
+                let (observed_generation, conditions) = (status.observed_generation, status.conditions.clone());
+                *status = RebalanceStatus { observed_generation, conditions, ..planned.clone() };
+            }
+            Ok(())
+        };
+        Ok(writer.update(fix).await?)
+    }
+
+    fn skip_reason(&self, pool: &str, bucket: &Measured, others: &Others) -> Option<SkipReason> {
+        let place = (pool.to_owned(), bucket.name.clone());
+        let reasons = [
+            (self.rebalance.spec.exclude_buckets.contains(&bucket.name), SkipReason::Excluded),
+            (bucket.transitioned, SkipReason::TransitionedVersions),
+            (bucket.claimed || others.moving.contains(&place), SkipReason::InAnotherMove),
+            (others.tiers.contains(&place), SkipReason::HoldsTier),
+        ];
+        reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
+    }
+
+    fn plan(&self, sites: &[Site], measured: &[Vec<Measured>], others: &Others) -> RebalanceStatus {
+        let pool = |(site, buckets): (&Site, &Vec<Measured>)| {
+            let bucket = |one: &Measured| Bucket {
+                name: one.name.clone(),
+                bytes: one.bytes,
+                movable: self.skip_reason(site.name(), one, others).is_none(),
+            };
+            Pool { capacity: site.capacity, buckets: buckets.iter().map(bucket).collect() }
+        };
+        let pools: Vec<_> = sites.iter().zip(measured).map(pool).collect();
+        let plan = rebalance::plan(&pools, self.rebalance.spec.tolerance_percent.unsigned_abs());
+
+        let (mut skipped, name_taken) = (Vec::new(), BTreeSet::from_iter(plan.name_taken));
+        for (index, (site, buckets)) in sites.iter().zip(measured).enumerate() {
+            for bucket in buckets {
+                let taken = name_taken.contains(&(index, bucket.name.as_str())).then_some(SkipReason::NameTaken);
+                if let Some(reason) = self.skip_reason(site.name(), bucket, others).or(taken) {
+                    skipped.push((
+                        bucket.bytes,
+                        SkippedBucket { bucket: bucket.name.clone(), pool: site.name().into(), reason },
+                    ));
+                }
+            }
+        }
+        skipped.sort_by_key(|(bytes, _)| Reverse(*bytes));
+
+        let mut names = others.move_names.clone();
+        let planned_move = |one: &rebalance::Move| PlannedMove {
+            decommission: self.free_name(sites[one.from].name(), one.bucket, &mut names),
+            bucket: one.bucket.into(),
+            from: sites[one.from].name().into(),
+            to: sites[one.to].name().into(),
+            bytes: signed(one.bytes.into()),
+            phase: MovePhase::Pending,
+        };
+        let pool_use = |((site, pool), planned): ((&Site, &Pool), u64)| PoolUse {
+            name: site.name().into(),
+            used_bytes: signed(pool.used().into()),
+            used_percent: percent(pool.used(), pool.capacity),
+            planned_percent: percent(planned, pool.capacity),
+        };
+        RebalanceStatus {
+            planned_time: Some(Timestamp::now()),
+            within_tolerance: Some(plan.within_tolerance),
+            moves: plan.moves.iter().map(planned_move).collect(),
+            pools: sites.iter().zip(&pools).zip(plan.used).map(pool_use).collect(),
+            skipped: skipped.into_iter().take(MAX_SKIPPED).map(|(_, skipped)| skipped).collect(),
+            ..RebalanceStatus::default()
+        }
+    }
+
+    /// `rebalance-bucket`, if that is a short, plain name that no other move has.
+    fn free_name(&self, pool: &str, bucket: &str, taken: &mut BTreeSet<String>) -> String {
+        const MAX_LABEL: usize = 63;
+        let name = format!("{}-{bucket}", self.rebalance.name_any());
+        let plain =
+            bucket.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-')) && !bucket.ends_with('-');
+        if plain && name.len() <= MAX_LABEL && taken.insert(name.clone()) {
+            return name;
+        }
+        names::derived(&format!("{name}/{pool}/{}", self.rebalance.uid().unwrap_or_default()))
+    }
+}
+
+fn signed(number: u128) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}
+
+fn percent(used: u64, capacity: u64) -> i64 {
+    signed((u128::from(used) * 100 + u128::from(capacity) / 2) / u128::from(capacity.max(1)))
+}
+
+/// What else in the namespace has a stake in a bucket, by pool and bucket.
+#[derive(Default)]
+struct Others {
+    moving: BTreeSet<(String, String)>,
+    tiers: BTreeSet<(String, String)>,
+    move_names: BTreeSet<String>,
+}
+
+impl Others {
+    fn read(caches: &Caches, survey: &Survey) -> Self {
+        let (mut others, namespace) = (Self::default(), survey.rebalance.namespace());
+        for other in decoded(&caches.moves.borrow()).filter(|other| other.namespace() == namespace) {
+            others.move_names.insert(other.name_any());
+            let (spec, status) = (&other.spec, other.status.clone().unwrap_or_default());
+            if status.phase != MovePhase::Complete {
+                let named = spec.buckets.iter().map(|bucket| (bucket.name.clone(), bucket.target().to_owned()));
+                for (source, target) in
+                    named.chain(status.buckets.into_iter().map(|entry| (entry.name, entry.target_name)))
+                {
+                    others.moving.extend([
+                        (spec.source_pool_ref.name.clone(), source),
+                        (spec.target_pool_ref.name.clone(), target),
+                    ]);
+                }
+                others.moving.extend(spec.report.clone().map(|report| (report.pool_ref.name, report.bucket)));
+            }
+        }
+        for pool in decoded(&caches.pools.borrow()).filter(|pool| pool.namespace() == namespace) {
+            others.tiers.extend(pool.spec.tiers.iter().map(|tier| (tier.pool_ref.name.clone(), tier.bucket.clone())));
+        }
+        others
+    }
+}

@@ -1,0 +1,93 @@
+//! What the simulated API server holds.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::rules::Policy;
+use super::world::Side;
+use crate::api::PolicyVersion;
+use crate::api::blocker::{LifecycleBlocker, SubjectRef};
+use crate::api::decommission::{BucketStatus, DecommissionSpec};
+use crate::api::policy::PolicySpec;
+use crate::api::policy_status::PolicyStatus;
+use crate::engine::control::Fence;
+
+#[derive(Clone)]
+pub struct PolicyResource {
+    pub subject: SubjectRef,
+    pub generation: i64,
+    pub meaning: Arc<Policy>,
+    pub spec: Arc<PolicySpec>,
+    pub status: Arc<PolicyStatus>,
+    /// The ConfigMap with the change log's cursors.
+    pub bookmark: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct MoveResource {
+    pub subject: SubjectRef,
+    pub generation: i64,
+    pub created: Timestamp,
+    pub spec: DecommissionSpec,
+    pub status: BucketStatus,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Lease {
+    #[default]
+    Free,
+    /// Released while an earlier holder's write might still land.
+    InDoubtWrites,
+    Held {
+        by: u64,
+        until: Instant,
+    },
+}
+
+#[derive(Clone, Default)]
+pub struct Cluster {
+    /// In order of name.
+    pub policies: Vec<PolicyResource>,
+    pub moving: Option<MoveResource>,
+    pub blockers: BTreeMap<String, LifecycleBlocker>,
+    /// One for each side's bucket.
+    pub leases: [Lease; 2],
+}
+
+impl Cluster {
+    pub fn policies_on(&self, side: Side) -> impl Iterator<Item = &PolicyResource> {
+        self.policies.iter().filter(move |policy| policy.meaning.side == side)
+    }
+
+    pub fn policy(&mut self, uid: &str) -> Option<&mut PolicyResource> {
+        self.policies.iter_mut().find(|policy| policy.subject.uid == uid)
+    }
+
+    pub fn blockers_of<'a>(&'a self, uid: &'a str) -> impl Iterator<Item = &'a LifecycleBlocker> {
+        self.blockers.values().filter(move |blocker| blocker.spec.subject_ref.uid == uid)
+    }
+
+    pub fn versions(&self, side: Side) -> Vec<PolicyVersion> {
+        let version = |PolicyResource { subject, generation, .. }: &PolicyResource| PolicyVersion {
+            name: subject.name.clone(),
+            uid: subject.uid.clone(),
+            generation: *generation,
+        };
+        self.policies_on(side).map(version).collect()
+    }
+
+    pub fn fence(&self, side: Side, uid: &str) -> Fence {
+        let policies = self.policies.iter().map(|policy| (&policy.subject, policy.generation));
+        let mut subjects = policies.chain(self.moving.iter().map(|moving| (&moving.subject, moving.generation)));
+        let subject = subjects.find(|(subject, _)| subject.uid == uid).map(|(_, number)| (uid.to_owned(), number));
+        Fence { policies: self.versions(side), pools: vec![side.pool().to_owned()], subject }
+    }
+
+    /// What the garbage collector does once a resource is deleted.
+    pub fn drop_blockers_of(&mut self, uid: &str) {
+        self.blockers.retain(|_, blocker| blocker.spec.subject_ref.uid != uid);
+    }
+}

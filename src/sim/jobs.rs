@@ -1,0 +1,151 @@
+//! Takes the cluster, gives the jobs that a Lease's holder should run, and runs the real task for each.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::check::{self, Role};
+use super::cluster::Cluster;
+use super::control::{Access, Sink};
+use super::faults::ask_api;
+use super::replica::Replica;
+use super::world::{BUCKET, Side, note};
+use crate::api::blocker::SubjectRef;
+use crate::api::decommission::{MovePhase, OnTargetChange};
+use crate::cancel::Cancellation;
+use crate::engine::audit::Source;
+use crate::engine::control::{Context, ControlError, Fence};
+use crate::engine::expiry::{self, Idle, SourcePolicies, SourcePolicy};
+use crate::engine::in_doubt::InDoubtWrites;
+use crate::engine::moves;
+use crate::store::memory::Memory;
+
+/// What the jobs under one Lease share.
+#[derive(Clone)]
+pub struct Shift {
+    pub replica: Arc<Replica>,
+    pub side: Side,
+    pub lease: Cancellation,
+    pub bucket_lock: Arc<tokio::sync::Mutex<()>>,
+    pub in_doubt: InDoubtWrites,
+}
+
+/// A job is started anew when its order changes.
+#[derive(Clone, PartialEq)]
+pub struct Order {
+    pub subject: SubjectRef,
+    pub generation: i64,
+    pub role: Role,
+    pub on_target_change: OnTargetChange,
+    work: Result<Fence, Idle>,
+}
+
+pub fn agenda(cluster: &Cluster, side: Side) -> Vec<Order> {
+    let order = |subject: &SubjectRef, generation, role, idle: Option<Idle>| {
+        let work = idle.map_or_else(|| Ok(cluster.fence(side, &subject.uid)), Err);
+        Order { subject: subject.clone(), generation, role, on_target_change: OnTargetChange::Block, work }
+    };
+    let moving = cluster.moving.as_ref().filter(|it| side == Side::Source && it.status.phase != MovePhase::Complete);
+    let held = moving
+        .and_then(|moving| moves::summary::holds_policies(&moving.spec, &moving.status, &cluster.versions(side)))
+        .map(|_| Idle::HeldByMove { by: "move".into() });
+    let policies = cluster.policies_on(side).map(|policy| {
+        let idle = policy.spec.suspend.then_some(Idle::Suspended).or(held.clone());
+        order(&policy.subject, policy.generation, Role::Policy, idle)
+    });
+    let moves = moving.map(|it| Order {
+        on_target_change: it.spec.on_target_change,
+        ..order(&it.subject, it.generation, Role::Move, it.spec.suspend.then_some(Idle::Suspended))
+    });
+    policies.chain(moves).collect()
+}
+
+pub async fn supervise(order: Order, shift: Shift, cancel: Cancellation) {
+    while cancel.check().is_ok() && start(&order, &shift, &cancel).await.is_err() {
+        let _ = cancel.sleep(Duration::from_secs(1)).await;
+    }
+}
+
+async fn start(order: &Order, shift: &Shift, cancel: &Cancellation) -> Result<(), ControlError> {
+    let (world, uid) = (&shift.replica.world, &order.subject.uid);
+    let mut live = ask_api(world, || world.cluster.lock().clone()).await?;
+    let fence = live.fence(shift.side, uid);
+    if fence.subject != Some((uid.clone(), order.generation)) || order.work.as_ref().is_ok_and(|ours| *ours != fence) {
+        return Err(ControlError::Conflict);
+    }
+    let actor = format!("r{}/{}#{}", shift.replica.id, order.subject.name, world.serial());
+    let access = Access::new(shift, order, &actor);
+    let policy = live.policy(uid).cloned();
+    if let Err(why) = &order.work {
+        return match (policy, live.moving) {
+            (Some(policy), _) => {
+                access.record(&expiry::idle(&policy.spec, &policy.status, why, world.operator_time()).0).await
+            }
+            (None, moving) => access.record(&moving.expect("the subject exists").status).await,
+        };
+    }
+    note!(world, "{actor} starts at generation {}", order.generation);
+    check::on_start(world, &actor, shift.replica.id, order, &fence);
+    let context = Context {
+        namespace: "default".into(),
+        subject: order.subject.clone(),
+        source: if policy.is_some() { Source::Lifecycle } else { Source::Decommission },
+        fence,
+        control: access.clone(),
+        audit: access.clone(),
+        cancel: cancel.clone(),
+        bucket_lock: shift.bucket_lock.clone(),
+        in_doubt: shift.in_doubt.clone(),
+    };
+    let store = |memory: &Memory| memory.store_for(&actor).until(cancel.clone());
+    if let Some(policy) = policy {
+        if policy.status.observed_generation != order.generation {
+            access.record(&*policy.status).await?;
+        }
+        let filers = Some(world.scenario.filers).filter(|filers| shift.side == Side::Source && !filers.is_empty());
+        let change_log = filers.map(|filers| expiry::Logged {
+            log: world.store(Side::Source).change_log(filers, None),
+            cursors: access.clone(),
+        });
+        let (_annotation, requested_at) = watch::channel(String::new());
+        let job = expiry::Job {
+            spec: (*policy.spec).clone(),
+            status: (*policy.status).clone(),
+            store: store(world.store(shift.side)),
+            requested_at,
+            options: expiry::Options { change_log, ..Default::default() },
+        };
+        let sink = Sink::new(&access);
+        sink.drive(Box::pin(expiry::run(context, job, sink.clone()))).await;
+    } else {
+        let moving = live.moving.take().expect("the subject exists");
+        if moving.status.observed_generation != order.generation {
+            access.record(&moving.status).await?;
+        }
+        let policies = live.policies_on(Side::Source).map(|policy| SourcePolicy {
+            subject: policy.subject.clone(),
+            generation: policy.generation,
+            spec: (*policy.spec).clone(),
+            status: (*policy.status).clone(),
+        });
+        let source = store(world.store(Side::Source));
+        let job = moves::Job {
+            report: moving.spec.report.as_ref().map(|_| store(&world.reports)),
+            spec: moving.spec,
+            created: moving.created,
+            status: moving.status,
+            expiry: Arc::new(SourcePolicies::new(&context, source.clone(), policies.collect(), &Default::default())),
+            source,
+            target: store(world.store(Side::Target)),
+            tiers: Vec::new(),
+            moved_buckets: vec![BUCKET.into()],
+            target_has_policy: world.scenario.target_policy,
+            buffers: moves::Buffers::default(),
+        };
+        let sink = Sink::new(&access);
+        sink.drive(Box::pin(moves::run(context, job, sink.clone()))).await;
+    }
+    note!(world, "{actor} ends");
+    Ok(())
+}

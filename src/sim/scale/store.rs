@@ -1,0 +1,289 @@
+//! A MinIO-like bucket of any size, at one bit for each version: all else about a version follows from its number.
+//!
+//! It panics on a copy that is wrong, repeated or out of order, and on the removal of a version that has no copy.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::StreamExt;
+use jiff::{SignedDuration, Timestamp};
+use md5::Digest;
+use parking_lot::Mutex;
+
+use crate::api::Flavor;
+use crate::cancel::Cancellation;
+use crate::core::history::*;
+use crate::core::migration::editable::Editable;
+use crate::core::migration::stamp::{Fingerprint, Original, STAMP_NAME, Stamp};
+use crate::store::memory::{EPOCH, Memory};
+use crate::store::*;
+
+pub const BUCKET: &str = "large";
+
+#[derive(Clone)]
+pub struct Synthetic {
+    /// Holds the bucket's settings and tags.
+    settings: Arc<dyn Store>,
+    keys: usize,
+    depth: usize,
+    held: Arc<Mutex<Vec<u64>>>,
+    /// On a source: the store that must have a version before it may go.
+    copies: Option<Box<Self>>,
+    /// On a target: the move that its first copy came from.
+    move_id: Arc<OnceLock<String>>,
+}
+
+fn key_of(number: usize) -> String {
+    format!("{number:010}")
+}
+
+fn body_of(number: usize) -> Bytes {
+    number.to_string().into()
+}
+
+fn number_of(id: &str) -> usize {
+    uuid::Uuid::parse_str(id).expect("an id of ours").as_u128() as usize - 1
+}
+
+impl Synthetic {
+    pub fn empty(name: &str, keys: usize, depth: usize) -> Self {
+        let memory = Memory::new(name, Flavor::MinIO);
+        memory.make_bucket(BUCKET, Versioning::Enabled);
+        let held = Arc::new(Mutex::new(vec![0; (keys * depth).div_ceil(64)]));
+        Self { settings: memory.store(), keys, depth, held, copies: None, move_id: Arc::default() }
+    }
+
+    pub fn full(name: &str, keys: usize, depth: usize, copies: Option<&Self>) -> Self {
+        let store = Self { copies: copies.cloned().map(Box::new), ..Self::empty(name, keys, depth) };
+        (0..keys * depth).for_each(|number| store.set(number, true));
+        store
+    }
+
+    pub fn versions(&self) -> usize {
+        self.held.lock().iter().map(|bits| bits.count_ones() as usize).sum()
+    }
+
+    fn has(&self, number: usize) -> bool {
+        self.held.lock()[number / 64] >> (number % 64) & 1 == 1
+    }
+
+    fn set(&self, number: usize, held: bool) {
+        assert_ne!(self.has(number), held, "version {number} is written or removed twice");
+        self.held.lock()[number / 64] ^= 1 << (number % 64);
+    }
+
+    fn version(&self, key: &str, number: usize) -> Entry {
+        let (body, mut attributes) = (body_of(number), Attributes::default());
+        attributes.headers.insert("content-type".into(), "text/plain".into());
+        let md5 = md5::Md5::digest(&body);
+        let entry = Entry {
+            id: uuid::Uuid::from_u128(number as u128 + 1).to_string(),
+            time: EPOCH - SignedDuration::from_hours(1000) + SignedDuration::from_secs((number % self.depth) as i64),
+            size: body.len() as u64,
+            etag: hex::encode(md5),
+            ..Entry::default()
+        };
+        if let Some(move_id) = self.move_id.get().cloned() {
+            let fingerprint = Fingerprint::of(key, &entry);
+            let stamp = Stamp { move_id, fingerprint, first_written: entry.time, source_id: entry.id.clone() };
+            let original = Original { size: entry.size, md5: Some(md5.into()), editable: Editable::of(&attributes) };
+            attributes.metadata.insert(STAMP_NAME.into(), stamp.with(original));
+        }
+        Entry { attributes: Some(Arc::new(attributes)), ..entry }
+    }
+
+    fn look(&self, key: &str) -> History {
+        let first = key.parse::<usize>().expect("a key of ours") * self.depth;
+        let held = (first..first + self.depth).filter(|number| self.has(*number));
+        History {
+            entries: held.map(|number| self.version(key, number)).collect(),
+            ..History::empty(key, Versioning::Enabled)
+        }
+    }
+
+    fn take(&self, write: &Write, body: &[u8]) -> Written {
+        let identity = write.identity.as_ref().expect("a copy keeps its identity");
+        let stamp = Stamp::parse(&write.attributes.metadata[STAMP_NAME]).expect("a copy has a stamp");
+        self.move_id.get_or_init(|| stamp.move_id);
+        let number = number_of(&identity.id);
+        let right = self.version(&write.key, number);
+        assert_eq!((&write.key, body), (&key_of(number / self.depth), &body_of(number)[..]));
+        assert_eq!((identity.time, Some(&write.attributes)), (right.time, right.attributes.as_deref()));
+        assert!(number.is_multiple_of(self.depth) || self.has(number - 1), "version {number} is out of order");
+        self.set(number, true);
+        Written { id: right.id, etag: right.etag, encryption: None }
+    }
+}
+
+fn unused<T>() -> Result<T> {
+    panic!("a bucket of small, plain versions has no use for this call")
+}
+
+#[async_trait]
+impl Store for Synthetic {
+    fn name(&self) -> &str {
+        self.settings.name()
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.settings.capabilities()
+    }
+
+    fn concurrency(&self) -> usize {
+        Limits::default().concurrency
+    }
+
+    fn until(&self, cancel: Cancellation) -> Arc<dyn Store> {
+        Arc::new(Self { settings: self.settings.until(cancel), ..self.clone() })
+    }
+
+    fn bare_if(&self, _: bool) -> Arc<dyn Store> {
+        Arc::new(self.clone())
+    }
+
+    fn versioning(&self, _: &Bucket, _: &str) -> Versioning {
+        Versioning::Enabled
+    }
+
+    fn objection(&self, bucket: &Bucket, write: &Write, size: u64) -> Option<String> {
+        self.settings.objection(bucket, write, size)
+    }
+
+    async fn list(&self, _: &Bucket, range: &KeyRange) -> Result<Page> {
+        let above = |key: &String| key.parse::<usize>().expect("a key of ours") + 1;
+        let numbers = range.after.as_ref().map_or(0, above)..range.through.as_ref().map_or(self.keys, above);
+        let (mut page, mut entries) = (Page::default(), 0);
+        for history in numbers.map(|number| self.look(&key_of(number))).filter(|history| !history.entries.is_empty()) {
+            if entries >= MAX_BATCH {
+                page.next = page.histories.last().map(|history| history.key.clone());
+                break;
+            }
+            entries += history.entries.len();
+            page.histories.push(history);
+        }
+        Ok(page)
+    }
+
+    async fn history(&self, _: &Bucket, key: &str) -> Result<History> {
+        Ok(self.look(key))
+    }
+
+    async fn histories(&self, _: &Bucket, keys: &[String]) -> Result<Vec<History>> {
+        Ok(keys.iter().map(|key| self.look(key)).collect())
+    }
+
+    async fn entry(&self, _: &Bucket, key: &str, id: &str) -> Result<Option<Entry>> {
+        Ok(self.has(number_of(id)).then(|| self.version(key, number_of(id))))
+    }
+
+    async fn read(&self, _: &Bucket, _: &str, version: &Entry, _: Option<Range<u64>>) -> Result<ByteStream> {
+        assert!(self.has(number_of(&version.id)));
+        Ok(futures::stream::iter([Ok(body_of(number_of(&version.id)))]).boxed())
+    }
+
+    async fn put(&self, _: &Bucket, write: &Write, body: Body) -> Result<Written> {
+        let Content::Whole(body) = body.content else { return unused() };
+        Ok(self.take(write, &body))
+    }
+
+    async fn put_bundle(&self, _: &Bucket, versions: &[(Write, Bytes)]) -> Result<()> {
+        versions.iter().rev().for_each(|(write, body)| drop(self.take(write, body)));
+        Ok(())
+    }
+
+    async fn remove(&self, _: &Bucket, removals: &[Removal], _: Replica) -> Vec<Result<()>> {
+        for number in removals.iter().map(|removal| number_of(&removal.id)) {
+            assert!(self.copies.as_ref().is_none_or(|copies| copies.has(number)), "version {number} has no copy");
+            let is_current = (number + 1).is_multiple_of(self.depth);
+            assert!(!is_current || self.depth == 1 || !self.has(number - 1), "version {number} uncovers another");
+            self.set(number, false);
+        }
+        vec![Ok(()); removals.len()]
+    }
+
+    async fn now(&self, bucket: &str) -> Result<Timestamp> {
+        self.settings.now(bucket).await
+    }
+
+    async fn bucket_names(&self) -> Result<Vec<String>> {
+        self.settings.bucket_names().await
+    }
+
+    async fn bucket(&self, name: &str) -> Result<Bucket> {
+        self.settings.bucket(name).await
+    }
+
+    async fn bucket_tags(&self, bucket: &str) -> Result<Tags> {
+        self.settings.bucket_tags(bucket).await
+    }
+
+    async fn put_bucket_tags(&self, bucket: &str, tags: &Tags) -> Result<()> {
+        self.settings.put_bucket_tags(bucket, tags).await
+    }
+
+    async fn bucket_config(&self, bucket: &str, which: BucketConfig) -> Result<Option<String>> {
+        self.settings.bucket_config(bucket, which).await
+    }
+
+    async fn uploads(&self, bucket: &Bucket, key: Option<&str>, page: Option<&str>) -> Result<UploadPage> {
+        self.settings.uploads(bucket, key, page).await
+    }
+
+    async fn purges_pending(&self, bucket: &Bucket) -> Result<bool> {
+        self.settings.purges_pending(bucket).await
+    }
+
+    async fn create_bucket(&self, _: &str, _: bool) -> Result<()> {
+        unused()
+    }
+
+    async fn enable_versioning(&self, _: &Bucket) -> Result<()> {
+        unused()
+    }
+
+    async fn put_bucket_config(&self, _: &str, _: BucketConfig, _: &str) -> Result<()> {
+        unused()
+    }
+
+    async fn part_sizes(&self, _: &Bucket, _: &str, _: &Entry) -> Result<Option<Vec<u64>>> {
+        unused()
+    }
+
+    async fn put_marker(&self, _: &Bucket, _: &str, _: Option<&Identity>) -> Result<Written> {
+        unused()
+    }
+
+    async fn create_upload(&self, _: &Bucket, _: &Write) -> Result<Upload> {
+        unused()
+    }
+
+    async fn put_part(&self, _: &Bucket, _: &Upload, _: i32, _: Body) -> Result<Written> {
+        unused()
+    }
+
+    async fn complete_upload(&self, _: &Bucket, _: &Write, _: &Upload, _: &[Part]) -> Result<Written> {
+        unused()
+    }
+
+    async fn abort_upload(&self, _: &Bucket, _: &Upload) -> Result<()> {
+        unused()
+    }
+
+    async fn put_tags(&self, _: &Bucket, _: &str, _: &str, _: &Tags) -> Result<()> {
+        unused()
+    }
+
+    async fn put_retention(&self, _: &Bucket, _: &str, _: &str, _: Retention) -> Result<()> {
+        unused()
+    }
+
+    async fn put_legal_hold(&self, _: &Bucket, _: &str, _: &str, _: bool) -> Result<()> {
+        unused()
+    }
+
+    async fn hide(&self, _: &Bucket, hidings: &[Hiding]) -> Vec<Result<()>> {
+        hidings.iter().map(|_| unused()).collect()
+    }
+}
