@@ -10,6 +10,7 @@ use kube::{Client, Config};
 
 use super::keys;
 use crate::api::pool::StoragePool;
+use crate::engine::deleter::Pool;
 use crate::operator::cluster::{ApiError, Cluster, Kind};
 use crate::operator::{connection, pools};
 use crate::store::{Limiter, Store, s3};
@@ -104,7 +105,7 @@ impl Session {
     }
 
     /// Connects from this machine, with the pool's Secret if it has one, and within its limits.
-    pub async fn store(&self, pool: &str) -> anyhow::Result<Arc<dyn Store>> {
+    pub async fn store(&self, pool: &str) -> anyhow::Result<Pool> {
         let resource: StoragePool = self.get(pool).await?;
         let connection = connection::resolve(&self.cluster, &resource, keys::own()).await;
         let connection = connection.with_context(|| format!("pool {pool}"))?;

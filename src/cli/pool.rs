@@ -8,6 +8,7 @@ use anyhow::{Context, anyhow};
 use super::cluster::{ClusterArgs, Session};
 use super::{input, keys};
 use crate::api::Flavor;
+use crate::engine::deleter::Pool;
 use crate::engine::retry::backoff;
 use crate::store::s3::{self, Connection};
 use crate::store::{self, Limiter, Limits, Store};
@@ -56,7 +57,7 @@ impl PoolArgs {
     }
 
     /// A pool's Secret is never sent to `--endpoint`.
-    pub async fn store(&self, namespace: Option<&str>, pool: &str) -> anyhow::Result<Arc<dyn Store>> {
+    pub async fn store(&self, namespace: Option<&str>, pool: &str) -> anyhow::Result<Pool> {
         let Some(endpoint) = &self.endpoint else {
             let session = self.session(namespace).await.context("give --endpoint, or a cluster that has the pool")?;
             return session.store(pool).await;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::moves::report::Report;
-use super::moves::{Reader, Trouble, concurrently, read_attributes, same_bytes};
+use super::moves::{Trouble, VersionBytes, concurrently, read_attributes, same_bytes};
 use crate::api::decommission::Verify;
 use crate::core::history::{Entry, History, Retention};
 use crate::core::migration::drain::find_copies;
@@ -137,7 +137,7 @@ impl Comparison<'_> {
             }
             let tags =
                 |entry: &Entry| entry.attributes.as_ref().map(|own| self.terms.carried(&source.key, own).tags.clone());
-            let version = Reader { store: self.from, bucket: &self.source, key: &source.key, version: entry };
+            let version = VersionBytes { store: self.from, bucket: &self.source, key: &source.key, version: entry };
             let what = if whole && tags(entry) != tags(copy) {
                 "tags"
             } else if whole && self.lacks_lock(entry, copy).await? {
@@ -230,7 +230,7 @@ impl Comparison<'_> {
         }
     }
 
-    fn reader<'b>(&'b self, key: &'b str, version: &'b Entry) -> Reader<'b> {
-        Reader { store: self.to, bucket: &self.target, key, version }
+    fn reader<'b>(&'b self, key: &'b str, version: &'b Entry) -> VersionBytes<'b> {
+        VersionBytes { store: self.to, bucket: &self.target, key, version }
     }
 }

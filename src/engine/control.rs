@@ -9,6 +9,7 @@ use crate::api::PolicyVersion;
 use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::cancel::Cancellation;
 use crate::engine::audit::{Audit, Source};
+use crate::engine::deleter::Principal;
 use crate::engine::in_doubt::InDoubtWrites;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -120,6 +121,11 @@ pub struct Context {
 }
 
 impl Context {
+    pub fn principal(&self) -> Principal {
+        let (audit, in_doubt) = (self.audit.clone(), self.in_doubt.clone());
+        Principal { audit, source: self.source, resource: self.resource(), in_doubt }
+    }
+
     /// `Kind/namespace/name`, as audit lines give it.
     pub fn resource(&self) -> String {
         format!("{}/{}/{}", self.subject.kind, self.namespace, self.subject.name)

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use super::TaskError;
 use crate::core::history::{Entry, History};
-use crate::engine::executor::FenceCheck;
+use crate::engine::deleter::FenceCheck;
 use crate::store::Bucket;
 
 /// An entry that a rule removes for good or, if `hidden`, puts a marker above.

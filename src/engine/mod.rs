@@ -2,8 +2,10 @@
 
 pub mod audit;
 pub mod blockers;
+pub mod bytes;
 pub mod comparison;
 pub mod control;
+pub mod deleter;
 pub mod executor;
 pub mod expiry;
 pub mod expiry_first;
@@ -17,11 +19,18 @@ use std::time::Duration;
 
 use self::control::ControlError;
 use crate::cancel::Cancelled;
-use crate::engine::executor::FenceError;
 use crate::store::{ErrorKind, StoreError};
 
 /// A page that was listed ahead and has waited longer, as behind large objects, retries or a blocker, is listed again.
 const SHELF_LIFE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FenceError {
+    #[error("what the work was decided by has changed")]
+    Changed,
+    #[error("cannot confirm that the policies are unchanged: {0}")]
+    Unreadable(String),
+}
 
 /// Why a piece of work ended early.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

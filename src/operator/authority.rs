@@ -20,6 +20,7 @@ use crate::api::PolicyVersion;
 use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::{ACCESS_KEY_ID_KEY, SECRET_ACCESS_KEY_KEY, StoragePool};
+use crate::engine::deleter::Pool;
 use crate::engine::executor::grpc::{Authority, Grant};
 use crate::store::s3::{Connection, Credentials, connect};
 use crate::store::{Limiter, Limits, Store};
@@ -28,7 +29,7 @@ use crate::store::{Limiter, Limits, Store};
 const POOL_LIFE: Duration = Duration::from_secs(15);
 
 /// With the time at which the settings were read.
-type Connected = (Connection, Arc<dyn Store>, Instant);
+type Connected = (Connection, Pool, Instant);
 
 pub struct LiveAuthority {
     cluster: Cluster,
@@ -116,7 +117,7 @@ impl Authority for LiveAuthority {
         (&self.namespace, &self.pool)
     }
 
-    async fn store(&self) -> Result<Arc<dyn Store>, String> {
+    async fn store(&self) -> Result<Pool, String> {
         let mut connected = self.connected.lock().await;
         if let Some((_, store, _)) = connected.as_ref().filter(|(.., read_at)| read_at.elapsed() < POOL_LIFE) {
             return Ok(store.clone());

@@ -59,7 +59,7 @@ use crate::api::pool::StoragePool;
 use crate::api::rebalance::PoolRebalance;
 
 use crate::cancel::Cancellation;
-use crate::engine::moves::Buffers;
+use crate::engine::bytes::Buffers;
 use crate::store::s3::{IdentityError, PodIdentity};
 
 /// Within the chart's termination grace period.

@@ -16,6 +16,7 @@ use super::options::Extras;
 use crate::api::Flavor;
 use crate::api::pool::{self, StoragePool};
 use crate::engine::control::{Health, State};
+use crate::engine::deleter::Pool;
 use crate::engine::executor::grpc::Remote;
 use crate::engine::retry::backoff;
 use crate::store::s3::{Connection, connect};
@@ -33,7 +34,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
 pub struct Link {
     pub pool: Name,
     pub uid: String,
-    pub store: Arc<dyn Store>,
+    pub store: Pool,
     pub executor: Option<Remote>,
     pub change_log: Option<Arc<dyn ChangeLog>>,
     suspicion: Arc<Notify>,

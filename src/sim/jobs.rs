@@ -141,7 +141,7 @@ async fn start(order: &Order, shift: &Shift, cancel: &Cancellation) -> Result<()
             tiers: Vec::new(),
             moved_buckets: vec![BUCKET.into()],
             target_has_policy: world.scenario.target_policy,
-            buffers: moves::Buffers::default(),
+            buffers: crate::engine::bytes::Buffers::default(),
         };
         let sink = Sink::new(&access);
         sink.drive(Box::pin(moves::run(context, job, sink.clone()))).await;

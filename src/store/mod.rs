@@ -1,4 +1,4 @@
-//! The `Store` trait: one S3 endpoint, with its quirks hidden behind honest histories.
+//! One S3 endpoint, with its quirks hidden behind honest histories.
 //!
 //! Every call is one attempt; retries belong to the tasks.
 
@@ -37,8 +37,9 @@ pub type Result<T> = std::result::Result<T, StoreError>;
 /// The most keys in one call to `histories` or `remove`.
 pub const MAX_BATCH: usize = 1000;
 
+/// All that a store does but destroy.
 #[async_trait]
-pub trait Store: Send + Sync {
+pub trait Store: Lister + Reader + Writer + Buckets {
     /// The pool's name, for messages and audit lines.
     fn name(&self) -> &str;
 
@@ -47,62 +48,18 @@ pub trait Store: Send + Sync {
     /// How many requests the pool's limits let run at once, as of now.
     fn concurrency(&self) -> usize;
 
-    /// The same store for one task. Once `cancel` fires it sends nothing more and abandons reads.
-    /// A write that is already sent is awaited.
-    fn until(&self, cancel: Cancellation) -> Arc<dyn Store>;
-
     /// The same store. If `bare`, its listings may leave attributes out, which on MinIO saves most of their cost.
     fn bare_if(&self, bare: bool) -> Arc<dyn Store>;
 
-    /// The same store, which fails where a named filer does. The gateway's listings leave keys out without a word.
-    fn strict(&self) -> Arc<dyn Store> {
-        self.bare_if(false)
-    }
-
-    /// How long after it is sent the store can still accept a write with a body of this size, or a delete.
-    /// It grows when bodies prove slow to send, so ask once the write has failed.
-    fn write_lifetime(&self, _size: u64) -> Duration {
-        self.capabilities().write_timeout
-    }
-
-    /// Whether the store can encrypt what it is sent, if it tells without a write.
-    async fn can_encrypt(&self) -> Result<Option<bool>> {
-        Ok(None)
-    }
-
     /// A time that the store's own clock has certainly reached. It rarely costs a request.
     async fn now(&self, bucket: &str) -> Result<Timestamp>;
+}
 
-    async fn bucket_names(&self) -> Result<Vec<String>>;
-
-    async fn bucket(&self, name: &str) -> Result<Bucket>;
-
-    /// Succeeds if the bucket is already ours.
-    async fn create_bucket(&self, name: &str, object_lock: bool) -> Result<()>;
-
-    /// Keeps the bucket's excluded prefixes.
-    async fn enable_versioning(&self, bucket: &Bucket) -> Result<()>;
-
-    /// Leaves a bucket alone unless versioning is on. The store refuses under object lock or replication.
-    async fn suspend_versioning(&self, _bucket: &Bucket) -> Result<()> {
-        Err(StoreError::new(ErrorKind::NotImplemented, "the store cannot suspend versioning"))
-    }
-
-    async fn bucket_tags(&self, bucket: &str) -> Result<Tags>;
-
-    /// Replaces the whole set, which may be empty.
-    async fn put_bucket_tags(&self, bucket: &str, tags: &Tags) -> Result<()>;
-
-    /// The document as the store gives it; `None` if there is none or the store has no such thing.
-    async fn bucket_config(&self, bucket: &str, which: BucketConfig) -> Result<Option<String>>;
-
-    async fn put_bucket_config(&self, bucket: &str, which: BucketConfig, document: &str) -> Result<()>;
-
+/// Lists whole histories, and unfinished uploads.
+#[async_trait]
+pub trait Lister: Send + Sync {
     /// How the store treats writes to this key.
     fn versioning(&self, bucket: &Bucket, key: &str) -> Versioning;
-
-    /// Why the store would refuse this version, or would keep it under another name or with less in it.
-    fn objection(&self, bucket: &Bucket, write: &Write, size: u64) -> Option<String>;
 
     /// The first page of `range`, about `MAX_BATCH` entries long. Attributes are there where the listing has them.
     /// MinIO lists a version as untagged if the pool's keys may not read its tags; `read` and `entry` then fail.
@@ -130,6 +87,23 @@ pub trait Store: Send + Sync {
         Ok(Some(Vec::new()))
     }
 
+    /// This bucket's unfinished uploads and no other's: all of them, or those of one exact key.
+    async fn uploads(&self, bucket: &Bucket, key: Option<&str>, page: Option<&str>) -> Result<UploadPage>;
+
+    /// Whether deleted versions that no listing shows may still be waiting for their replica to be purged.
+    /// It is meant for a bucket that lists as empty: beside listed entries, a pending purge can go unseen.
+    async fn purges_pending(&self, bucket: &Bucket) -> Result<bool>;
+
+    /// The keys that change from now on, if the store has such a feed. It connects when first polled,
+    /// has no replay, may drop events, and ends only with an error.
+    fn hints(&self, _bucket: &str) -> Option<BoxStream<'static, Result<Change>>> {
+        None
+    }
+}
+
+/// Reads one version.
+#[async_trait]
+pub trait Reader: Send + Sync {
     /// Asks for one entry by id, with a version's attributes. `None` only if the store says that it does not exist.
     /// `AccessDenied` if the pool's keys may not see its tags or its lock.
     /// Its time may be coarser than a listing's. A marker has attributes only to say that it is owed to a replica.
@@ -145,13 +119,27 @@ pub trait Store: Send + Sync {
 
     /// The stored bytes, never decoded. `PreconditionFailed` if the id now holds another ETag; a short body is an error.
     async fn read(&self, bucket: &Bucket, key: &str, version: &Entry, range: Option<Range<u64>>) -> Result<ByteStream>;
+}
+
+/// Adds versions and markers, and edits tags and locks.
+#[async_trait]
+pub trait Writer: Send + Sync {
+    /// How long after it is sent the store can still accept a write with a body of this size, or a delete.
+    /// It grows when bodies prove slow to send, so ask once the write has failed.
+    fn write_lifetime(&self, size: u64) -> Duration;
+
+    /// Whether the store can encrypt what it is sent, if it tells without a write.
+    async fn can_encrypt(&self) -> Result<Option<bool>> {
+        Ok(None)
+    }
+
+    /// Why the store would refuse this version, or would keep it under another name or with less in it.
+    fn objection(&self, bucket: &Bucket, write: &Write, size: u64) -> Option<String>;
 
     async fn put(&self, bucket: &Bucket, write: &Write, body: Body) -> Result<Written>;
 
     /// Whether `put_bundle` can write this version with nothing lost.
-    fn fits_bundle(&self, bucket: &Bucket, write: &Write, size: u64) -> bool {
-        flavor::fits_bundle(self.capabilities().flavor, bucket, write, size)
-    }
+    fn fits_bundle(&self, bucket: &Bucket, write: &Write, size: u64) -> bool;
 
     /// Writes versions of different keys in one request, in any order, and none with other bytes than were given.
     /// Each replaces a version with its id, whatever it expects. After an error, any of them may be written.
@@ -167,12 +155,6 @@ pub trait Store: Send + Sync {
     async fn complete_upload(&self, bucket: &Bucket, write: &Write, upload: &Upload, parts: &[Part])
     -> Result<Written>;
 
-    /// Succeeds if the upload is gone already.
-    async fn abort_upload(&self, bucket: &Bucket, upload: &Upload) -> Result<()>;
-
-    /// This bucket's unfinished uploads and no other's: all of them, or those of one exact key.
-    async fn uploads(&self, bucket: &Bucket, key: Option<&str>, page: Option<&str>) -> Result<UploadPage>;
-
     async fn put_tags(&self, bucket: &Bucket, key: &str, id: &str, tags: &Tags) -> Result<()>;
 
     /// Never bypasses governance.
@@ -180,20 +162,59 @@ pub trait Store: Send + Sync {
 
     async fn put_legal_hold(&self, bucket: &Bucket, key: &str, id: &str, on: bool) -> Result<()>;
 
+    /// Copies a marker onto one version and no other, on a store with conditional deletes.
+    async fn put_marker_above(&self, bucket: &Bucket, version: Hiding) -> Result<()>;
+}
+
+/// Buckets and their settings.
+#[async_trait]
+pub trait Buckets: Send + Sync {
+    async fn bucket_names(&self) -> Result<Vec<String>>;
+
+    async fn bucket(&self, name: &str) -> Result<Bucket>;
+
+    /// Succeeds if the bucket is already ours.
+    async fn create_bucket(&self, name: &str, object_lock: bool) -> Result<()>;
+
+    /// Keeps the bucket's excluded prefixes.
+    async fn enable_versioning(&self, bucket: &Bucket) -> Result<()>;
+
+    /// Leaves a bucket alone unless versioning is on. The store refuses under object lock or replication.
+    async fn suspend_versioning(&self, _bucket: &Bucket) -> Result<()> {
+        Err(StoreError::new(ErrorKind::NotImplemented, "the store cannot suspend versioning"))
+    }
+
+    async fn bucket_tags(&self, bucket: &str) -> Result<Tags>;
+
+    /// Replaces the whole set, which may be empty.
+    async fn put_bucket_tags(&self, bucket: &str, tags: &Tags) -> Result<()>;
+
+    /// The document as the store gives it; `None` if there is none or the store has no such thing.
+    async fn bucket_config(&self, bucket: &str, which: BucketConfig) -> Result<Option<String>>;
+
+    async fn put_bucket_config(&self, bucket: &str, which: BucketConfig, document: &str) -> Result<()>;
+}
+
+/// The requests that destroy. It is no part of `Store`: only the engine's `Deleter` can reach it.
+#[async_trait]
+pub trait Remover: Send + Sync {
+    /// Succeeds if the upload is gone already.
+    async fn abort_upload(&self, bucket: &Bucket, upload: &Upload) -> Result<()>;
+
     /// One result for each removal, in their order; they may be applied in any order. An entry that is gone already is a success.
     /// Governance is never bypassed.
     async fn remove(&self, bucket: &Bucket, removals: &[Removal], replica: Replica) -> Vec<Result<()>>;
 
     /// One result for each, in their order. On a store with neither safeguard, these are plain deletes.
     async fn hide(&self, bucket: &Bucket, hidings: &[Hiding]) -> Vec<Result<()>>;
+}
 
-    /// Whether deleted versions that no listing shows may still be waiting for their replica to be purged.
-    /// It is meant for a bucket that lists as empty: beside listed entries, a pending purge can go unseen.
-    async fn purges_pending(&self, bucket: &Bucket) -> Result<bool>;
+/// A whole store, as a host connects to it.
+pub trait Backend: Store + Remover {
+    /// The same store for one task. Once `cancel` fires it sends nothing more and abandons reads.
+    /// A write that is already sent is awaited.
+    fn until(&self, cancel: Cancellation) -> Arc<dyn Backend>;
 
-    /// The keys that change from now on, if the store has such a feed. It connects when first polled,
-    /// has no replay, may drop events, and ends only with an error.
-    fn hints(&self, _bucket: &str) -> Option<BoxStream<'static, Result<Change>>> {
-        None
-    }
+    /// The same store, which fails where a named filer does. The gateway's listings leave keys out without a word.
+    fn strict(&self) -> Arc<dyn Backend>;
 }

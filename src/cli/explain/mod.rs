@@ -208,7 +208,7 @@ fn lines(history: &History, verdict: &Verdict) -> Vec<Line> {
     let mut lines: Vec<_> = history.entries.iter().map(Line::of).collect();
     lines.last_mut().into_iter().for_each(|line| line.current = true);
     verdict.stays.iter().for_each(|stay| lines[stay.entry].stays(&stay.why));
-    for action @ Action { rule, op, entries, due } in &verdict.actions {
+    for action @ Action { rule, op, entries, due, .. } in &verdict.actions {
         let (reason, effect) = match op {
             Op::AddMarker { .. } => ("AddMarker", "the new marker destroys it, since versioning is suspended"),
             Op::DeleteVersion => ("DeleteVersion", "to be deleted for good"),

@@ -37,7 +37,7 @@ impl Policy {
                 verdict.stays[shield].why = Why::ShieldOnTop { rule };
             } else {
                 verdict.stays.remove(shield);
-                verdict.actions.push(Action { rule, op: Op::DeleteVersion, entries, due: at.now });
+                verdict.actions.push(Action { rule, op: Op::DeleteVersion, entries, due: at.now, judged: () });
             }
             return verdict;
         }
@@ -123,7 +123,10 @@ impl Judge<'_> {
 
         let whole = self.hold_back_whole(whole);
         if let Finding::Due(rule, due) = whole[top].clone() {
-            return self.finish(vec![Action { rule, op: Op::DeleteAllVersions, entries: 0..top + 1, due }], Vec::new());
+            return self.finish(
+                vec![Action { rule, op: Op::DeleteAllVersions, entries: 0..top + 1, due, judged: () }],
+                Vec::new(),
+            );
         }
         // A marker added now would keep the rule for whole objects from ever matching.
         if whole[top].may_be_due() && matches!(op, Op::AddMarker { .. }) {
@@ -148,7 +151,9 @@ impl Judge<'_> {
             let op = if entry == top { op } else { Op::DeleteVersion };
             match own.or(whole) {
                 _ if destroyed == Some(entry) => {}
-                Finding::Due(rule, due) => actions.push(Action { rule, op, entries: entry..entry + 1, due }),
+                Finding::Due(rule, due) => {
+                    actions.push(Action { rule, op, entries: entry..entry + 1, due, judged: () })
+                }
                 Finding::Stays(why) => stays.push(Stay { entry, why }),
             }
         }

@@ -23,7 +23,7 @@ pub use self::hash::RuleHash;
 pub use self::newest::{Newest, NewestCollector};
 pub use self::policy::{Policy, first_written, outermost};
 pub use self::rule::{ActionId, RuleAction};
-pub use self::shield::{is_shield, shield_id};
+pub use self::shield::{is_shield, is_shield_id, shield_id};
 pub use self::timing::{DAY, Timing, later};
 pub use self::validate::Invalid;
 pub use self::verdict::{Action, Circumstances, Op, Stay, UploadVerdict, Verdict, Why};

@@ -14,5 +14,9 @@ pub fn shield_id(version: &Entry, now: Timestamp) -> String {
 }
 
 pub fn is_shield(entry: &Entry) -> bool {
-    entry.is_marker() && entry.id.starts_with(ID_PREFIX)
+    entry.is_marker() && is_shield_id(&entry.id)
+}
+
+pub fn is_shield_id(id: &str) -> bool {
+    id.starts_with(ID_PREFIX)
 }

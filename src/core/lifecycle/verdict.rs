@@ -61,6 +61,8 @@ pub struct Action {
     pub entries: Range<usize>,
     /// Since when it has been due, as far as the history shows.
     pub due: Timestamp,
+    /// Only the evaluator can make an action, so one is proof that its entries were found due.
+    pub(super) judged: (),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

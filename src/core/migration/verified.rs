@@ -57,7 +57,7 @@ impl fmt::Display for Item {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Verified {
+pub struct CutoverRecord {
     pub entries: i64,
     /// In whole milliseconds, rounded up.
     newest: i64,
@@ -65,7 +65,7 @@ pub struct Verified {
     cells: [u64; ROWS * COLUMNS],
 }
 
-impl Verified {
+impl CutoverRecord {
     pub fn add(&mut self, key: &str, entry: &Entry) {
         self.entries += 1;
         let rounding = i64::from(entry.time.subsec_nanosecond() % 1_000_000 > 0);
@@ -115,7 +115,7 @@ impl Verified {
     }
 }
 
-impl fmt::Display for Verified {
+impl fmt::Display for CutoverRecord {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let bytes: Vec<u8> = self.cells.iter().flat_map(|cell| cell.to_be_bytes()[8 - CELL_BYTES..].to_vec()).collect();
         write!(out, "v1:{}:{}:{}", self.entries, self.newest, BASE64_STANDARD.encode(bytes))
@@ -130,8 +130,8 @@ mod tests {
         Entry { id: number.to_string(), time: Timestamp::from_second(number).unwrap(), ..Entry::default() }
     }
 
-    fn set(numbers: impl IntoIterator<Item = i64>) -> Verified {
-        let mut set = Verified::default();
+    fn set(numbers: impl IntoIterator<Item = i64>) -> CutoverRecord {
+        let mut set = CutoverRecord::default();
         numbers.into_iter().for_each(|number| set.add("key", &entry(number)));
         set
     }
@@ -155,9 +155,9 @@ mod tests {
     fn it_is_a_stored_format_that_fits_a_tag() {
         let text = set([7]).to_string();
         assert_eq!((&text[..10], Item::of("key", &entry(7)).to_string().as_str()), ("v1:1:7000:", "e81736b4e1e2"));
-        assert_eq!(Verified::parse(&text), Some(set([7])));
-        let largest = Verified { entries: 99_999_999_999, ..set([4_000_000_000]) };
+        assert_eq!(CutoverRecord::parse(&text), Some(set([7])));
+        let largest = CutoverRecord { entries: 99_999_999_999, ..set([4_000_000_000]) };
         assert!(largest.to_string().len() <= 256);
-        assert_eq!([Verified::parse(&text[..100]), Verified::parse("v1:1:2:")], [None, None]);
+        assert_eq!([CutoverRecord::parse(&text[..100]), CutoverRecord::parse("v1:1:2:")], [None, None]);
     }
 }

@@ -1,4 +1,4 @@
-//! The only code that deletes for a rule. It takes orders, judges each again on the live key, and answers with outcomes.
+//! Deletes for a rule. It takes orders, judges each again on the live key, and answers with outcomes.
 
 pub mod grpc;
 mod judge;
@@ -12,26 +12,14 @@ use jiff::Timestamp;
 
 pub use self::judge::{Judge, read_attributes};
 pub use self::listing::{Ranking, Walk, needs_attributes};
-pub use self::local::{Local, Principal, TICK};
+pub use self::local::{Local, Mandate};
 pub use self::order::{Noop, Order, Outcome, Target, Witness, is_unconditional};
 pub use self::undeletes::{STAND_BACK, Undeletes};
+use super::deleter::FenceCheck;
+use super::{FenceError, TaskError};
 use crate::core::lifecycle::{Newest, Policy};
 use crate::core::migration::claim::{Claim, cutover_time};
 use crate::store::{self, Bucket, ErrorKind, Store, StoreError};
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum FenceError {
-    #[error("what the work was decided by has changed")]
-    Changed,
-    #[error("cannot confirm that the policies are unchanged: {0}")]
-    Unreadable(String),
-}
-
-/// Asked after the re-read and before each batch of deletes. Any error means that nothing more is deleted.
-#[async_trait]
-pub trait FenceCheck: Send + Sync {
-    async fn check(&self) -> Result<(), FenceError>;
-}
 
 /// What moves have left in a bucket's tags.
 #[derive(Debug, Default)]
@@ -78,6 +66,16 @@ pub enum Interruption {
     /// A remote executor is out of reach.
     #[error("{0}")]
     Executor(String),
+}
+
+/// For a check of the fence that failed.
+impl From<TaskError> for Interruption {
+    fn from(error: TaskError) -> Self {
+        Self::Fence(match error {
+            TaskError::Fence(error) => error,
+            other => FenceError::Unreadable(other.to_string()),
+        })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

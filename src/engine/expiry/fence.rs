@@ -3,7 +3,9 @@
 use async_trait::async_trait;
 
 use crate::engine::control::Context;
-use crate::engine::executor::{FenceCheck, FenceError, Marks};
+use crate::engine::deleter::FenceCheck;
+use crate::engine::executor::Marks;
+use crate::engine::{FenceError, TaskError};
 use crate::store::Store;
 
 pub struct PolicyFence<'a> {
@@ -14,15 +16,11 @@ pub struct PolicyFence<'a> {
 
 #[async_trait]
 impl FenceCheck for PolicyFence<'_> {
-    async fn check(&self) -> Result<(), FenceError> {
-        #[cfg(test)]
-        if crate::sim::Sabotage::SkipTheFence.is_on() {
-            return Ok(());
-        }
+    async fn check_fence(&self) -> Result<(), TaskError> {
         let holder = Marks::read(self.store, self.bucket).await.map_err(unreadable)?.holder;
         let fence = self.context.cancel.race(self.context.control.fence()).await.map_err(unreadable)?;
         let unchanged = fence.map_err(unreadable)? == self.context.fence && holder.is_none();
-        if unchanged { self.context.cancel.check().map_err(unreadable) } else { Err(FenceError::Changed) }
+        Ok(if unchanged { self.context.cancel.check().map_err(unreadable) } else { Err(FenceError::Changed) }?)
     }
 }
 

@@ -20,6 +20,7 @@ use crate::core::lifecycle::{Action, Op, Permits, Policy, RuleAction, RuleHash, 
 use crate::engine::TaskError;
 use crate::engine::blockers::Blockers;
 use crate::engine::control::Context;
+use crate::engine::deleter::Pool;
 use crate::engine::executor::{
     Batch, Executor, FenceCheck, Interruption, Judge, Marks, Order, Outcome, Ranking, TICK, is_unconditional,
 };
@@ -35,7 +36,7 @@ pub struct SourcePolicy {
 
 pub struct SourcePolicies {
     context: Context,
-    store: Arc<dyn Store>,
+    store: Pool,
     members: Vec<Member>,
     /// When an earlier move gave the source bucket to its clients; `None` until `prepare` has read that.
     cutover: RwLock<Option<Option<Timestamp>>>,
@@ -96,7 +97,7 @@ impl Standing {
 
 impl SourcePolicies {
     /// A policy that does not compile expires nothing.
-    pub fn new(context: &Context, store: Arc<dyn Store>, policies: Vec<SourcePolicy>, options: &Options) -> Self {
+    pub fn new(context: &Context, store: Pool, policies: Vec<SourcePolicy>, options: &Options) -> Self {
         let store = store.until(context.cancel.clone());
         let members = policies.into_iter().filter_map(|source| {
             let plain = Policy::compile(&source.spec).ok()?;

@@ -35,14 +35,16 @@ use crate::api::policy::PolicySpec;
 use crate::api::policy_status::{DegradedReason, PolicyStatus};
 use crate::core::lifecycle::{Invalid, Policy};
 use crate::engine::audit::Source;
+use crate::engine::deleter::Pool;
+use crate::engine::deleter::Principal;
 use crate::engine::executor::grpc::{PolicyRef, Remote};
-use crate::engine::executor::{Executor, Local, Principal};
+use crate::engine::executor::{Executor, Local, Mandate};
 use crate::store::Store;
 
 pub struct Job {
     pub spec: PolicySpec,
     pub status: PolicyStatus,
-    pub store: Arc<dyn Store>,
+    pub store: Pool,
     /// The annotation `sluice.dev/requested-at`; empty if there is none.
     pub requested_at: watch::Receiver<String>,
     pub options: Options,
@@ -59,7 +61,7 @@ impl Options {
     fn executor(
         &self,
         context: &Context,
-        store: &Arc<dyn Store>,
+        store: &Pool,
         spec: &PolicySpec,
         policy: &SubjectRef,
         generation: i64,
@@ -69,16 +71,14 @@ impl Options {
             let policy = PolicyRef { namespace, name, uid, generation, bucket: spec.bucket.clone() };
             return remote.executor(policy, &context.cancel, &context.in_doubt);
         }
-        let principal = Principal {
-            audit: context.audit.clone(),
-            source: Source::Lifecycle,
-            resource: format!("LifecyclePolicy/{namespace}/{name}"),
+        let resource = format!("LifecyclePolicy/{namespace}/{name}");
+        let mandate = Mandate {
+            principal: Principal { source: Source::Lifecycle, resource, ..context.principal() },
             allow_unconditional: spec.allow_unconditional_delete,
-            in_doubt: context.in_doubt.clone(),
             undeletes: Arc::default(),
             lease: context.cancel.lease_alone(),
         };
-        Box::new(Local::new(store.clone(), principal))
+        Box::new(Local::new(store.clone(), mandate))
     }
 }
 

@@ -26,6 +26,7 @@ use crate::core::lifecycle::{Permits, Policy, RuleHash, guard_scope};
 use crate::engine::TaskError;
 use crate::engine::blockers::{Blockers, Failure};
 use crate::engine::control::{Context, ControlError, StatusSink, Turn};
+use crate::engine::deleter::Pool;
 use crate::engine::executor::{Executor, Interruption, Marks, Ranking};
 use crate::engine::retry::backoff;
 use crate::store::{Bucket, MAX_BATCH, Store, StoreError};
@@ -74,7 +75,7 @@ impl Trouble {
 pub struct Runner {
     pub context: Context,
     pub spec: PolicySpec,
-    pub store: Arc<dyn Store>,
+    pub store: Pool,
     pub executor: Box<dyn Executor>,
     pub sink: Arc<dyn StatusSink<PolicyStatus>>,
     pub requested_at: watch::Receiver<String>,

@@ -3,13 +3,13 @@
 use jiff::Timestamp;
 
 use super::Move;
-use super::bytes::Reader;
 use super::look::Look;
 use super::trouble::Trouble;
-use super::verify::same_bytes;
 use crate::api::decommission::{FindingName, Pass, Stage, Tally, Verify};
 use crate::core::history::Entry;
 use crate::core::migration::pairing::{Equal, is_bare_folder};
+use crate::engine::bytes::VersionBytes;
+use crate::engine::bytes::same_bytes;
 
 impl Move<'_> {
     /// Reads the versions that have no stamp and may hold a source version's bytes, where the ETags cannot tell.
@@ -27,8 +27,8 @@ impl Move<'_> {
             for version in look.source.entries.iter().filter(is_open) {
                 let stays = !self.has_room_for_stamp(key, version);
                 let is_wanted = stays || (self.is_before_cutover() && pairing.foreign.contains(&position));
-                let ours = Reader { store: self.from(), bucket: &self.source, key, version };
-                let theirs = Reader { store: self.to(), bucket: &self.target, key, version: held };
+                let ours = VersionBytes { store: self.from(), bucket: &self.source, key, version };
+                let theirs = VersionBytes { store: self.to(), bucket: &self.target, key, version: held };
                 if is_wanted && same_bytes(ours, theirs, Verify::ReadBack).await? {
                     equal.push(Equal { version_id: version.id.clone(), held_id: held.id.clone(), stays });
                 }

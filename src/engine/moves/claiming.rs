@@ -7,7 +7,7 @@ use super::{Stop, Task};
 use crate::api::decommission::FindingName;
 use crate::core::history::Tags;
 use crate::core::migration::claim::{CLAIM_TAG, CUTOVER_TAG, Claim, Side, State, VERIFIED_TAG, cutover_time};
-use crate::core::migration::verified::Verified;
+use crate::core::migration::verified::CutoverRecord;
 use crate::engine::executor::FenceError;
 use crate::store::{self, ErrorKind, Store};
 
@@ -221,7 +221,7 @@ impl Task {
         let [(from, source), (to, target)] = self.sides();
         let verified = tags_or_none(from, source).await?.remove(VERIFIED_TAG);
         // Where copies keep their times, none is much newer than the newest entry that was verified.
-        let newest = verified.as_deref().and_then(Verified::parse).filter(|_| to.capabilities().keeps_identity);
+        let newest = verified.as_deref().and_then(CutoverRecord::parse).filter(|_| to.capabilities().keeps_identity);
         let newest = newest.and_then(|verified| verified.newest().checked_add(SignedDuration::from_secs(1)).ok());
         let time = cutover_time(&tags_or_none(to, target).await?).or(newest);
         self.tracker.update(|status| {

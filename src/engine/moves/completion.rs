@@ -13,10 +13,10 @@ use crate::api::decommission::{BucketStatus, FindingName, MovePhase, Pass, Tally
 use crate::core::history::Versioning;
 use crate::core::migration::claim::State;
 use crate::engine::blockers::Blockers;
+use crate::engine::deleter::Abandoned;
+use crate::engine::deleter::FenceCheck;
 use crate::store::{self, Bucket, ErrorKind, KeyRange, Page, Store};
 
-/// What we know of a store's clock can lag it by this much.
-const CLOCK_LAG: SignedDuration = SignedDuration::from_secs(2);
 /// A retained bucket rests this many times as long as a look at it takes.
 pub const REST_FACTOR: u32 = 10;
 
@@ -48,7 +48,7 @@ async fn first_page(store: &dyn Store, bucket: &Bucket, prefix: &str) -> store::
 
 impl Move<'_> {
     pub(super) async fn drain(&mut self, blockers: &mut Blockers) -> Result<(), Stop> {
-        let Task { context, job, tracker } = self.task;
+        let Task { context, job, tracker, .. } = self.task;
         self.enter_walk(blockers).await?;
         if tracker.read(|status| status.phase != MovePhase::Retained) {
             tracker.working(MovePhase::Draining, "Verifying each copy and removing the source's.");
@@ -94,7 +94,7 @@ impl Move<'_> {
         );
         context.cancel.sleep(job.spec.settle_time.duration()).await?;
         self.look_empty().await?;
-        self.confirm().await?;
+        self.check_fence().await?;
         self.task.advance(&self.id, State::Done).await?;
         self.task.end_walk();
         self.look_at_tiers().await?;
@@ -146,7 +146,7 @@ impl Move<'_> {
     /// With versioning on, a straggler's write gets an id of its own, which removing `null` cannot take.
     /// A write begun before the switch still lands as `null`, hence the wait. Returns whether there may be keys to drain.
     async fn settle(&mut self, has_blockers: bool) -> Result<bool, Stop> {
-        let Task { context, job, tracker } = self.task;
+        let Task { context, job, tracker, .. } = self.task;
         if tracker.read(|status| status.source_cutover_time.is_none()) {
             let now = self.from().now(&self.source.name).await?;
             tracker.update(|status| status.source_cutover_time = Some(now));
@@ -191,22 +191,15 @@ impl Move<'_> {
 
     /// Aborts the uploads begun before cutover, and returns how many later ones there are.
     async fn abort_old_uploads(&self) -> Result<usize, Stop> {
-        let cutover = self
-            .task
-            .tracker
-            .read(|status| status.source_cutover_time)
-            .and_then(|time| time.checked_add(CLOCK_LAG).ok());
+        let cutover = self.task.tracker.read(|status| status.source_cutover_time);
         let (mut later, mut next) = (0, None);
         loop {
             let page = self.from().uploads(&self.source, None, next.as_deref()).await?;
-            // An upload that the store cannot date has no part yet, so it holds no data.
-            let (old, new): (Vec<_>, Vec<_>) = page.uploads.iter().partition(|upload| upload.initiated <= cutover);
-            later += new.len();
+            let old: Vec<_> = page.uploads.iter().filter_map(|upload| Abandoned::upload(upload, cutover)).collect();
+            later += page.uploads.len() - old.len();
             if !old.is_empty() {
-                self.confirm().await?;
-            }
-            for upload in old {
-                self.abort((self.from(), &self.source), upload).await?;
+                let aborted = self.fence_source().await?.delete(&old.iter().collect::<Vec<_>>()).await;
+                aborted.into_iter().collect::<crate::store::Result<()>>()?;
             }
             next = page.next;
             if next.is_none() {
@@ -216,7 +209,7 @@ impl Move<'_> {
     }
 
     async fn retain(&self, tally: &Tally, took: Duration) -> Result<Stop, Stop> {
-        self.confirm().await?;
+        self.check_fence().await?;
         self.task.advance(&self.id, State::Done).await?;
         self.task.end_walk();
         let mut message = format!("{} versions stay on the source:", tally.retained_versions);
@@ -245,15 +238,6 @@ impl Move<'_> {
 
     /// Succeeds only if the source holds nothing at all, by a look taken now.
     async fn look_empty(&self) -> Result<(), Stop> {
-        #[cfg(test)]
-        if crate::sim::Sabotage::TrustACounterForComplete.is_on()
-            && self
-                .task
-                .tracker
-                .read(|status| status.progress.iter().any(|it| it.removed_versions >= it.copied_versions))
-        {
-            return Ok(());
-        }
         let (from, bucket) = (self.from(), &self.source);
         let page = first_page(from, bucket, "").await?;
         if page.histories.iter().any(|history| !history.entries.is_empty()) {

@@ -17,6 +17,7 @@ use crate::core::history::{Entry, History};
 use crate::core::migration::record::{self, Record};
 use crate::core::migration::sync::{self, Conflict, SyncPlan};
 use crate::engine::TaskError;
+use crate::engine::deleter::FenceCheck;
 use crate::engine::expiry_first::Due;
 use crate::store::{MAX_BATCH, MAX_BUNDLED_BYTES};
 
@@ -46,7 +47,7 @@ impl Move<'_> {
             }
             Err(error) => return Err(error),
         };
-        self.confirm().await?;
+        self.check_fence().await?;
         let (looks, held) = (&looks, &held);
         let copy = |index: usize, carriage| async move {
             let outcome = match held {

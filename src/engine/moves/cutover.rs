@@ -14,8 +14,9 @@ use crate::core::history::{Doubt, Entry, History};
 use crate::core::migration::editable::Edit;
 use crate::core::migration::record::{self, Record};
 use crate::core::migration::sync::SyncPlan;
-use crate::core::migration::verified::Verified;
+use crate::core::migration::verified::CutoverRecord;
 use crate::engine::TaskError;
+use crate::engine::deleter::Fenced;
 
 /// A copy's retention can outlast its source's by a rounding, and by what the two clocks differ.
 const SOON: SignedDuration = SignedDuration::from_mins(5);
@@ -23,7 +24,7 @@ const SOON: SignedDuration = SignedDuration::from_mins(5);
 /// What a pass that changes nothing has seen of the keys that are equal on both sides.
 #[derive(Debug, Default)]
 pub struct Evidence {
-    pub verified: Verified,
+    pub verified: CutoverRecord,
     /// By the target's clock.
     pub newest_copy: Option<Timestamp>,
     pub carried_edits: Vec<String>,
@@ -83,15 +84,14 @@ impl Move<'_> {
         let mut results = Vec::new();
         if !jobs.is_empty() {
             self.prepare_expiry().await?;
-            self.confirm().await?;
+            let mut target = self.fence_target().await?;
             let added = self.each(jobs.len(), |index| self.add(jobs[index], now)).await;
             if jobs.iter().any(|job| !job.plan.extras.is_empty()) {
-                self.confirm().await?;
+                target = self.fence_target().await?;
             }
             let (jobs, added) = (&jobs, &added);
-            results = self
-                .each(jobs.len(), |index| async move { self.trim(jobs[index], added[index].clone()?, now).await })
-                .await;
+            let trim = |index: usize| async move { self.trim(target, jobs[index], added[index].clone()?, now).await };
+            results = self.each(jobs.len(), trim).await;
         }
         let mut results = results.into_iter();
         let outcome = |need| match need? {
@@ -221,10 +221,10 @@ impl Move<'_> {
     }
 
     /// Removes the extras, oldest first and one at a time, and reads the key back.
-    async fn trim(&self, Job { look, plan }: &Job, mut tally: Tally, now: Timestamp) -> Outcome {
+    async fn trim(&self, target: Fenced<'_>, Job { look, plan }: &Job, mut tally: Tally, now: Timestamp) -> Outcome {
         let (to, key) = (self.to(), look.key());
         for &position in &plan.extras {
-            self.remove_from_target(key, &look.target.entries[position]).await?;
+            self.remove_from_target(target, look, position).await?;
         }
         if plan.rebuild {
             let emptied = History::empty(key, look.target.versioning);

@@ -6,11 +6,9 @@ use super::Move;
 use super::causes::Cause;
 use super::late::Consent;
 use super::look::Look;
-use super::missing::Absence;
 use super::pass::{Mode, Outcome};
 use super::preflight::is_folder_marker;
 use super::trouble::{During, Trouble};
-use super::verify::Cleared;
 use crate::api::blocker::Reason;
 use crate::api::decommission::{FindingName, Tally};
 use crate::core::history::{Entry, History, Versioning};
@@ -18,7 +16,8 @@ use crate::core::migration::claim::State;
 use crate::core::migration::drain::{find_copies, first_of_clients};
 use crate::core::migration::record::{self, Record};
 use crate::engine::TaskError;
-use crate::store::{ErrorKind, MAX_BATCH, Replica};
+use crate::engine::deleter::{Absence, Verified};
+use crate::store::{ErrorKind, MAX_BATCH};
 
 /// What the target has for each of a key's source entries.
 struct Account {
@@ -27,7 +26,7 @@ struct Account {
     /// By position on the source, for each entry that has none.
     absent: Vec<(usize, Absence)>,
     /// For each entry whose copy was verified just now.
-    verified: Vec<Option<Cleared>>,
+    verified: Vec<Option<Verified>>,
 }
 
 impl Account {
@@ -40,7 +39,7 @@ impl Account {
 struct Draining {
     source: History,
     /// The entries that go now, oldest first: all that lie below the first locked one.
-    going: Vec<Cleared>,
+    going: Vec<Verified>,
     /// For entries whose fate Cutover's records do not tell.
     records: Vec<Record>,
     tally: Tally,
@@ -71,10 +70,6 @@ impl Move<'_> {
             keys.iter_mut().flatten().for_each(|key| key.going.clear());
         } else if let Some(report) = &self.report {
             report.amend(keys.iter().flatten().flat_map(|key| key.records.iter().cloned()).collect()).await?;
-        }
-        #[cfg(test)]
-        if remove && crate::sim::Sabotage::RemoveNewestFirst.is_on() {
-            self.remove_from_source(&mut keys, |key| &key.going[key.going.len().saturating_sub(1)..]).await?;
         }
         if remove {
             self.remove_from_source(&mut keys, |key| &key.going[..key.going.len() - usize::from(key.last_waits())])
@@ -128,7 +123,9 @@ impl Move<'_> {
         }
         for &(index, absence) in account.absent.iter().filter(|(index, _)| *index < free) {
             let entry = &source.entries[index];
-            account.verified[index] = self.excuse(entry, absence, self.count_as_missing(key, entry, mode));
+            let accepted = self.task.tracker.read(|status| status.unrecorded_accepted);
+            let counted = self.count_as_missing(key, entry, mode);
+            account.verified[index] = Verified::absent(key, entry, absence, counted, accepted);
         }
         let locked = &source.entries[free..];
         let releases =
@@ -252,28 +249,26 @@ impl Move<'_> {
     async fn remove_from_source(
         &self,
         keys: &mut [Result<Draining, Trouble>],
-        pick: fn(&Draining) -> &[Cleared],
+        pick: fn(&Draining) -> &[Verified],
     ) -> Result<(), TaskError> {
-        let mut queue: Vec<(usize, String, Cleared)> = Vec::new();
+        let mut queue: Vec<(usize, String, Verified)> = Vec::new();
         for (index, key) in keys.iter().enumerate() {
-            queue.extend(
-                key.iter().flat_map(|key| {
-                    pick(key).iter().map(move |cleared| (index, key.source.key.clone(), cleared.clone()))
-                }),
-            );
+            queue.extend(key.iter().flat_map(|key| {
+                pick(key).iter().map(move |verified| (index, key.source.key.clone(), verified.clone()))
+            }));
         }
         let from = self.from();
         for batch in queue.chunks(MAX_BATCH) {
             let batch: Vec<_> = batch.iter().filter(|(index, ..)| keys[*index].is_ok()).collect();
-            let entries: Vec<_> = batch.iter().map(|(_, key, cleared)| (key.as_str(), cleared.entry())).collect();
+            let entries: Vec<_> = batch.iter().map(|(_, key, verified)| (key.as_str(), verified.entry())).collect();
             self.expect_removal(&entries).await?;
-            self.confirm().await?;
-            let results = self.remove("RemoveFromSource", (from, &self.source), &entries, Replica::Spared).await;
+            let proofs: Vec<_> = batch.iter().map(|(.., verified)| verified).collect();
+            let results = self.fence_source().await?.delete(&proofs).await;
             let gone = entries.iter().zip(&results).filter(|(_, result)| result.is_ok()).map(|(entry, _)| *entry);
             self.confirm_removal(&gone.collect::<Vec<_>>());
             let (mut versions, mut bytes, mut accepted) = (0, 0, 0);
-            for ((index, _, cleared), result) in batch.into_iter().zip(results) {
-                let entry = cleared.entry();
+            for ((index, _, verified), result) in batch.into_iter().zip(results) {
+                let entry = verified.entry();
                 let result = match result {
                     Err(error) if error.kind == ErrorKind::Locked => {
                         Err(Trouble::Stale(format!("the version is locked: {error}")))
@@ -284,7 +279,7 @@ impl Move<'_> {
                     Ok(()) => {
                         versions += i64::from(!entry.is_marker());
                         bytes += entry.size.cast_signed();
-                        accepted += i64::from(!entry.is_marker() && !cleared.has_copy());
+                        accepted += i64::from(!entry.is_marker() && !verified.has_copy());
                     }
                     Err(trouble) => keys[*index] = Err(trouble),
                 }

@@ -9,9 +9,10 @@ use super::{Move, Stop, Task};
 use crate::api::blocker::{BlockerSpec, Phase, Reason, Resolution, Stream};
 use crate::api::decommission::{OnPolicyChange, Walk};
 use crate::core::migration::claim::{Side, State};
+use crate::engine::FenceError;
 use crate::engine::TaskError;
 use crate::engine::blockers::{Blockers, Failure};
-use crate::engine::executor::{FenceCheck, FenceError};
+use crate::engine::deleter::FenceCheck;
 use crate::store::{self, Bucket, BucketConfig};
 
 /// Policies that appear this soon after the move came with it, in one apply, and are no change of mind.
@@ -49,7 +50,7 @@ impl Task {
 impl Move<'_> {
     /// Begins a walk, or goes on with the one in progress if it still stands on the same fence.
     pub(super) async fn enter_walk(&self, blockers: &mut Blockers) -> Result<(), Stop> {
-        let Task { context, tracker, job } = self.task;
+        let Task { context, tracker, job, .. } = self.task;
         let hash = self.task.fence_hash(&self.native_rules);
         let live = &context.fence.policies;
         let (walk, recorded) = tracker.read(|status| (status.walk.clone(), status.policies.clone()));
@@ -108,9 +109,12 @@ impl Move<'_> {
         tracker.save().await?;
         Ok(blockers.supersede(Reason::PolicyChanged, None).await?)
     }
+}
 
+#[async_trait]
+impl FenceCheck for Move<'_> {
     /// Whether all that the step began with still holds. The cluster is asked last, nearest to the deletes.
-    pub(super) async fn confirm(&self) -> Result<(), TaskError> {
+    async fn check_fence(&self) -> Result<(), TaskError> {
         let (native_rules, source_tag, target_tag, source, target) = tokio::try_join!(
             biased;
             self.task.native_rules(&self.source, Some(&self.target)),
@@ -126,15 +130,5 @@ impl Move<'_> {
             && (&native_rules, &source, &target) == (&self.native_rules, &self.source, &self.target)
             && context.cancel.race(context.control.fence()).await?? == context.fence;
         if unchanged { Ok(()) } else { Err(FenceError::Changed.into()) }
-    }
-}
-
-#[async_trait]
-impl FenceCheck for Move<'_> {
-    async fn check(&self) -> Result<(), FenceError> {
-        self.confirm().await.map_err(|error| match error {
-            TaskError::Fence(error) => error,
-            other => FenceError::Unreadable(other.to_string()),
-        })
     }
 }

@@ -14,6 +14,7 @@ use crate::api::decommission::FindingName;
 use crate::core::history::{Entry, History, Versioning};
 use crate::core::migration::drain::{Place, find_copies, first_of_clients, place_missing};
 use crate::core::migration::editable::{Edit, Editable};
+use crate::engine::deleter::Fenced;
 
 const RISK: &str = "Resume may undo what a client did on the target";
 
@@ -145,7 +146,7 @@ impl Move<'_> {
     }
 
     pub(super) async fn carry(&self, look: &mut Look, changes: LateChanges) -> Result<(), Trouble> {
-        self.confirm().await?;
+        let target = self.fence_target().await?;
         for (index, position, edit) in &changes.edits {
             let (version, copy) = (&look.source.entries[*index], &look.target.entries[*position]);
             self.edit(look, version, copy, edit).await?;
@@ -156,7 +157,7 @@ impl Move<'_> {
         let places = changes.places.unwrap_or_default();
         self.transfer(&look.source, &places, look.target.clone(), Carriage::Single).await?;
         let before = self.look_at_target(look).await?;
-        if self.uncover(look, &before, &places).await? {
+        if self.uncover(target, look, &before, &places).await? {
             self.look_at_target(look).await?;
         }
         Ok(())
@@ -182,7 +183,13 @@ impl Move<'_> {
 
     /// Not every write can carry a condition. Where ours has landed above one that a client made in that instant,
     /// clients are given back what they read. Returns whether that was so.
-    async fn uncover(&self, look: &Look, before: &History, places: &[(usize, Place)]) -> Result<bool, Trouble> {
+    async fn uncover(
+        &self,
+        target: Fenced<'_>,
+        look: &Look,
+        before: &History,
+        places: &[(usize, Place)],
+    ) -> Result<bool, Trouble> {
         let (held, copies) = (&look.target.entries, find_copies(&self.pairing(look)));
         let ours: Vec<usize> = places.iter().filter_map(|(index, _)| copies[*index]).collect();
         let is_new = |entry: &Entry| before.entry(&entry.id).is_none();
@@ -193,7 +200,7 @@ impl Move<'_> {
             self.wrote(marked).during(self.to(), "put a client's delete back on top", "")?;
         } else if !held[theirs].is_marker() {
             for &position in ours.iter().filter(|position| **position > theirs) {
-                self.remove_from_target(look.key(), &held[position]).await?;
+                self.remove_from_target(target, look, position).await?;
             }
         }
         Ok(true)

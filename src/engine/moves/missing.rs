@@ -15,6 +15,7 @@ use crate::core::history::{Entry, History};
 use crate::core::migration::claim::State;
 use crate::core::migration::verified::Item;
 use crate::engine::blockers::{Blockers, Failure};
+use crate::engine::deleter::Absence;
 
 /// Copies are missing in bulk from this many on, if they are also more than one in so many of the bucket's versions.
 const BULK: [(i64, i64); 2] = [(10, 3), (1000, 20)];
@@ -23,19 +24,6 @@ const MAX_COUNTED: usize = 250_000;
 /// A Resume accepts what its blocker's message has said.
 const IN_BULK: &str = "which is so many that it may have lost data";
 const NO_RECORD: &str = "and this move has no record to show that they once had one";
-
-/// What is known of an entry with no copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Absence {
-    /// Cutover verified its copy.
-    Verified,
-    /// It is older than cutover, and no record says whether Cutover saw it.
-    Unrecorded,
-    /// It is a marker that a rule of the source's put above a locked version.
-    Ruled,
-    /// Cutover never saw it, or its copy was damaged.
-    Late,
-}
 
 fn question(message: String) -> Failure {
     let spec = BlockerSpec { stream: Stream::Migration, reason: Reason::TargetConflict, ..BlockerSpec::default() };

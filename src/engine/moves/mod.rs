@@ -5,7 +5,6 @@
 mod adoption;
 mod answers;
 mod bundler;
-mod bytes;
 mod causes;
 mod claiming;
 mod completion;
@@ -45,24 +44,25 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 
 use self::bundler::Bundler;
-pub use self::bytes::{Buffers, Reader};
 pub use self::claiming::release;
 use self::look::Look;
 pub use self::look::{read_attributes, target_history};
 use self::progress::Tracker;
 use self::report::Report;
 pub use self::trouble::Trouble;
-pub use self::verify::same_bytes;
 use super::TaskError;
 use super::blockers::Blockers;
+use super::bytes::Buffers;
 use super::control::{Context, Health, State, StatusSink};
 use super::expiry_first::ExpiryFirst;
 use super::retry::backoff;
 use crate::api::decommission::{BucketStatus, DecommissionSpec, FindingName, MovePhase};
 use crate::core::migration::claim;
 use crate::core::migration::pairing::{Pairing, Terms};
-use crate::core::migration::verified::{Item, Verified};
-use crate::engine::executor::FenceError;
+use crate::core::migration::verified::{CutoverRecord, Item};
+use crate::engine::FenceError;
+use crate::engine::deleter::Pool;
+use crate::engine::deleter::Principal;
 use crate::store::{self, Bucket, Store};
 
 /// How soon a fault that is not one key's, or a wait for a person, is looked at again.
@@ -76,7 +76,7 @@ const IDLE: Duration = Duration::from_secs(3600);
 /// Where the source pool keeps transitioned data.
 #[derive(Clone)]
 pub struct Tier {
-    pub store: Arc<dyn Store>,
+    pub store: Pool,
     pub bucket: String,
     pub prefix: String,
 }
@@ -86,9 +86,9 @@ pub struct Job {
     /// When the resource was created.
     pub created: Timestamp,
     pub status: BucketStatus,
-    pub source: Arc<dyn Store>,
-    pub target: Arc<dyn Store>,
-    pub report: Option<Arc<dyn Store>>,
+    pub source: Pool,
+    pub target: Pool,
+    pub report: Option<Pool>,
     pub tiers: Vec<Tier>,
     /// Every source bucket of the move.
     pub moved_buckets: Vec<String>,
@@ -100,6 +100,7 @@ pub struct Job {
 /// What stays the same for the life of the task.
 struct Task {
     context: Context,
+    principal: Principal,
     job: Job,
     tracker: Tracker,
 }
@@ -131,7 +132,7 @@ struct Move<'a> {
     state: claim::State,
     terms: Terms,
     /// Cutover's record, once it has finished.
-    verified: Option<Verified>,
+    verified: Option<CutoverRecord>,
     /// The buckets' own lifecycle configurations.
     native_rules: [Option<String>; 2],
     report: Option<Report>,
@@ -253,7 +254,7 @@ pub async fn run(context: Context, job: Job, sink: Arc<dyn StatusSink<BucketStat
     let job = Job { source: job.source.strict(), target: job.target.strict(), ..job };
     let tracker = Tracker::new(&context, &job, sink);
     let mut blockers = Blockers::new(&context, job.source.name(), &job.status.name);
-    let task = Task { context, job, tracker };
+    let task = Task { principal: context.principal(), context, job, tracker };
     let cancel = &task.context.cancel;
     let mut failures = 0;
     while cancel.check().is_ok() {

@@ -233,7 +233,7 @@ impl Move<'_> {
 
     /// Holds the walk at these keys, within the retry budget.
     async fn persist(&self, mode: Mode, mut keys: Vec<String>, blockers: &mut Blockers) -> Result<Handled, Stop> {
-        let Task { context, job, tracker } = self.task;
+        let Task { context, job, tracker, .. } = self.task;
         let shown = tracker.read(|status| (status.phase, status.health()));
         let mut handled = Handled::default();
         let (mut failed_once, mut rounds) = (false, 0);

@@ -11,6 +11,7 @@ use md5::{Digest, Md5};
 use crate::api::decommission::ReportLocation;
 use crate::core::history::{Attributes, Entry};
 use crate::core::migration::record::{FORMAT, Record};
+use crate::engine::deleter::Pool;
 use crate::engine::in_doubt::InDoubtWrites;
 use crate::store::{Body, Bucket, Content, ErrorKind, Expect, KeyRange, Result, Store, StoreError, Write};
 
@@ -20,7 +21,7 @@ const INTENT: &str = "expiring.tmp";
 const MAX_OBJECT: u64 = 256 << 20;
 
 pub struct Report {
-    store: Arc<dyn Store>,
+    store: Pool,
     bucket: Bucket,
     folder: String,
     in_doubt: InDoubtWrites,
@@ -43,12 +44,7 @@ fn name_for(kind: &str, records: &[Record]) -> String {
 }
 
 impl Report {
-    pub async fn open(
-        store: Arc<dyn Store>,
-        location: &ReportLocation,
-        source_bucket: &str,
-        move_id: &str,
-    ) -> Result<Self> {
+    pub async fn open(store: Pool, location: &ReportLocation, source_bucket: &str, move_id: &str) -> Result<Self> {
         let bucket = store.bucket(&location.bucket).await?;
         let folder = format!("{}{source_bucket}/{move_id}/", location.prefix);
         Ok(Self { store, bucket, folder, in_doubt: InDoubtWrites::default(), recent: tokio::sync::Mutex::default() })

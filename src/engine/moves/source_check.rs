@@ -12,7 +12,7 @@ use super::{Move, Stop};
 use crate::api::decommission::{KeySpan, RecordState, SourceCheck, Tally};
 use crate::core::history::Entry;
 use crate::core::migration::ranges;
-use crate::core::migration::verified::{Item, Verified};
+use crate::core::migration::verified::{CutoverRecord, Item};
 use crate::engine::TaskError;
 use crate::engine::blockers::Blockers;
 
@@ -24,14 +24,14 @@ const MAX_UNCONFIRMED: usize = 1000;
 #[derive(Default)]
 struct Listing {
     /// The entries that are no newer than Cutover's record.
-    old: Verified,
+    old: CutoverRecord,
     newer: i64,
 }
 
 impl Move<'_> {
     /// No entry that is newer than this was on the source at cutover.
     pub(super) fn horizon(&self) -> Option<Timestamp> {
-        let recorded = self.verified.as_ref().map(Verified::newest);
+        let recorded = self.verified.as_ref().map(CutoverRecord::newest);
         recorded.or_else(|| self.task.tracker.read(|status| status.source_cutover_time))
     }
 

@@ -18,10 +18,11 @@ use crate::api::blocker::{BlockerSpec, LifecycleBlocker, Reason, Resolution, Str
 use crate::api::decommission::{BucketStatus, LastPass, MovePhase, Pass, Stage, Tally};
 use crate::core::migration::claim::{Claim, State};
 use crate::core::migration::drain::TICK;
-use crate::core::migration::verified::Verified;
+use crate::core::migration::verified::CutoverRecord;
 use crate::engine::TaskError;
 use crate::engine::blockers::{Blockers, Failure};
 use crate::engine::control::{self, Health};
+use crate::engine::deleter::FenceCheck;
 use crate::store::{ErrorKind, StoreError};
 
 /// The longest gap between two listings of a small source that is cut over.
@@ -158,7 +159,7 @@ async fn open<'a>(task: &'a Task, blockers: &mut Blockers) -> Result<Move<'a>, S
     let state = state.unwrap_or(State::Copying);
     let (from, to) = ((job.source.as_ref(), &source), (job.target.as_ref(), &target));
     let terms = tracker.read(|status| terms(&id, from, to, &job.spec, status));
-    let verified = tracker.read(|status| status.verified.as_deref().and_then(Verified::parse));
+    let verified = tracker.read(|status| status.verified.as_deref().and_then(CutoverRecord::parse));
     let (expiry_prepared, bundler, vanished, counted) = Default::default();
     Ok(Move {
         task,
@@ -229,7 +230,7 @@ pub fn blocked(blockers: &Blockers) -> Result<(), Stop> {
 impl Move<'_> {
     /// Copy: a pass, and another every `catchUpInterval`.
     async fn catch_up(&self, blockers: &mut Blockers) -> Result<(), Stop> {
-        let Task { context, job, tracker } = self.task;
+        let Task { context, job, tracker, .. } = self.task;
         let interval = job.spec.catch_up_interval.duration().max(BREATH);
         let (last, under_way) = tracker.read(|status| (status.last_pass.clone(), status.pass.is_some()));
         let since = |last: &LastPass| {
@@ -341,7 +342,7 @@ impl Move<'_> {
             (status.verified, status.carried_edits) = (Some(evidence.verified.to_string()), evidence.carried_edits);
         });
         tracker.save().await?;
-        self.confirm().await?;
+        self.check_fence().await?;
         let advanced = self.task.advance(&self.id, State::CutOver).await;
         if advanced.is_err() {
             // The tag may still land, so the policies must still wait at the bucket lock.

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::bytes::{Reader, ranges};
 use super::causes::Cause;
 use super::trouble::{During, Snag, Trouble};
 use super::{Move, concurrently};
@@ -19,6 +18,8 @@ use crate::core::migration::etag::{self, Proof};
 use crate::core::migration::pairing::copy_id;
 use crate::core::migration::stamp::STAMP_NAME;
 use crate::engine::TaskError;
+use crate::engine::bytes::{VersionBytes, ranges};
+use crate::engine::deleter::OwnCopy;
 use crate::store::{self, Body, Content, ErrorKind, Expect, Hiding, Identity, Md5, Part, Write, Written};
 
 const MIB: u64 = 1 << 20;
@@ -129,7 +130,7 @@ impl Move<'_> {
             return self.wrote(to.put_marker(&self.target, key, identity).await);
         };
         let hiding = Hiding { key: key.to_owned(), etag: top.etag.clone(), time: top.time };
-        self.wrote(to.hide(&self.target, &[hiding]).await.into_iter().collect::<store::Result<()>>())?;
+        self.wrote(to.put_marker_above(&self.target, hiding).await)?;
         Ok(Written { id: String::new(), etag: String::new(), encryption: None })
     }
 
@@ -150,7 +151,7 @@ impl Move<'_> {
 
     async fn send(&self, version: &Entry, write: &Write, carriage: Carriage) -> Result<Written, Trouble> {
         let (from, to) = (self.from(), self.to());
-        let reader = Reader { store: from, bucket: &self.source, key: &write.key, version };
+        let reader = VersionBytes { store: from, bucket: &self.source, key: &write.key, version };
         let legal = |parts: &Vec<Range<u64>>| parts.iter().rev().skip(1).all(|part| part.end - part.start >= MIN_PART);
         if let Some(parts) = reader.parts().await.during(from, "list this version's parts", &version.id)?.filter(legal)
         {
@@ -186,7 +187,7 @@ impl Move<'_> {
     /// With `by_etag`, the parts' MD5s must add up to the source's ETag before the upload is completed.
     async fn send_parts(
         &self,
-        reader: Reader<'_>,
+        reader: VersionBytes<'_>,
         write: &Write,
         parts: &[Range<u64>],
         by_etag: bool,
@@ -222,7 +223,7 @@ impl Move<'_> {
 
     async fn send_part(
         &self,
-        reader: Reader<'_>,
+        reader: VersionBytes<'_>,
         upload: &Upload,
         index: usize,
         range: Range<u64>,
@@ -271,7 +272,7 @@ impl Move<'_> {
             // Without its id, an upload is known to be ours only while the target is not the clients'.
             let is_ours = |upload: &Upload| own.id.as_ref().map_or(self.state == State::Copying, |id| *id == upload.id);
             for upload in self.to().uploads(&self.target, Some(key), None).await?.uploads.into_iter().filter(is_ours) {
-                self.abort((self.to(), &self.target), &upload).await?;
+                self.fence_target().await?.delete_one(&OwnCopy::upload(&upload)).await?;
             }
             if is_certain {
                 tracker.update(|status| status.uploading.retain(|other| *other != own));
@@ -291,7 +292,7 @@ impl Move<'_> {
                 let goes_in_parts =
                     |entry: &Entry| entry.size > MAX_PUT || matches!(etag::shape(&entry.etag), Proof::Parts(_));
                 if history.entries.iter().any(goes_in_parts) {
-                    self.abort((self.to(), &self.target), upload).await?;
+                    self.fence_target().await?.delete_one(&OwnCopy::upload(upload)).await?;
                 }
             }
             next = page.next;
@@ -303,6 +304,6 @@ impl Move<'_> {
 }
 
 /// Where the ETag proves nothing, the bytes are read twice: the first reading's MD5 goes with the second as its Content-MD5.
-async fn first_reading(reader: Reader<'_>, range: Range<u64>) -> Result<Option<Md5>, Trouble> {
+async fn first_reading(reader: VersionBytes<'_>, range: Range<u64>) -> Result<Option<Md5>, Trouble> {
     Ok(reader.hash(&[range]).await.during(reader.store, "read this version", &reader.version.id)?.pop())
 }

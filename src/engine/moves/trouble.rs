@@ -4,6 +4,7 @@ use super::causes::Cause;
 use crate::api::blocker::{BlockerSpec, Reason, Stream};
 use crate::engine::TaskError;
 use crate::engine::blockers::Failure;
+use crate::engine::bytes::ReadError;
 use crate::store::{ErrorKind, StoreError};
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -136,5 +137,11 @@ impl<T> During<T> for Result<T, StoreError> {
         self.map_err(|error| {
             Trouble::from_store(error, pool.name(), doing, Some(version_id).filter(|id| !id.is_empty()))
         })
+    }
+}
+
+impl From<ReadError> for Trouble {
+    fn from(ReadError { error, pool, doing, version_id }: ReadError) -> Self {
+        Self::from_store(error, &pool, doing, Some(&version_id))
     }
 }

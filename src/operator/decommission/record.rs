@@ -11,6 +11,7 @@ use serde::Deserialize;
 use super::enrolment::{enrol_found, enrol_named};
 use crate::api::decommission::{BucketStatus, DecommissionSpec, DecommissionStatus, MovePhase};
 use crate::engine::control::{Health, State};
+use crate::engine::deleter::Pool;
 use crate::engine::moves::summary::summarize;
 use crate::operator::cluster::ApiError;
 use crate::operator::conditions;
@@ -26,7 +27,7 @@ pub struct Recorder {
     pub found_late: bool,
     pub links: Vec<Link>,
     /// `None` for a bucket that gets no walker.
-    pub source: Option<Arc<dyn Store>>,
+    pub source: Option<Pool>,
 }
 
 /// A fresh look at the whole source, which a move needs before it may be Complete.

@@ -11,6 +11,7 @@ use crate::cancel::Cancellation;
 use crate::core::history::Entry;
 use crate::core::migration::claim::{self, Claim};
 use crate::engine::control::{Health, State};
+use crate::engine::deleter::Pool;
 use crate::engine::retry::backoff;
 use crate::operator::agenda::outside_window;
 use crate::operator::crew::JobError;
@@ -36,7 +37,7 @@ pub struct Measured {
 }
 
 pub struct Meter<'a> {
-    pub store: Arc<dyn Store>,
+    pub store: Pool,
     pub schedule: Schedule,
     pub cancel: &'a Cancellation,
     pub writer: &'a StatusWriter,

@@ -101,7 +101,7 @@ async fn drain(keys: usize, depth: usize) {
         moved_buckets: vec![BUCKET.into()],
         expiry: Arc::new(SourcePolicies::new(&context, source.clone(), Vec::new(), &Default::default())),
         target_has_policy: false,
-        buffers: moves::Buffers::default(),
+        buffers: crate::engine::bytes::Buffers::default(),
     };
     Box::pin(moves::run(context, job, cluster.clone())).await;
     let all = keys * depth;

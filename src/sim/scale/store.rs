@@ -25,7 +25,7 @@ pub const BUCKET: &str = "large";
 #[derive(Clone)]
 pub struct Synthetic {
     /// Holds the bucket's settings and tags.
-    settings: Arc<dyn Store>,
+    settings: Arc<dyn Backend>,
     keys: usize,
     depth: usize,
     held: Arc<Mutex<Vec<u64>>>,
@@ -135,20 +135,19 @@ impl Store for Synthetic {
         Limits::default().concurrency
     }
 
-    fn until(&self, cancel: Cancellation) -> Arc<dyn Store> {
-        Arc::new(Self { settings: self.settings.until(cancel), ..self.clone() })
-    }
-
     fn bare_if(&self, _: bool) -> Arc<dyn Store> {
         Arc::new(self.clone())
     }
 
+    async fn now(&self, bucket: &str) -> Result<Timestamp> {
+        self.settings.now(bucket).await
+    }
+}
+
+#[async_trait]
+impl Lister for Synthetic {
     fn versioning(&self, _: &Bucket, _: &str) -> Versioning {
         Versioning::Enabled
-    }
-
-    fn objection(&self, bucket: &Bucket, write: &Write, size: u64) -> Option<String> {
-        self.settings.objection(bucket, write, size)
     }
 
     async fn list(&self, _: &Bucket, range: &KeyRange) -> Result<Page> {
@@ -174,6 +173,17 @@ impl Store for Synthetic {
         Ok(keys.iter().map(|key| self.look(key)).collect())
     }
 
+    async fn uploads(&self, bucket: &Bucket, key: Option<&str>, page: Option<&str>) -> Result<UploadPage> {
+        self.settings.uploads(bucket, key, page).await
+    }
+
+    async fn purges_pending(&self, bucket: &Bucket) -> Result<bool> {
+        self.settings.purges_pending(bucket).await
+    }
+}
+
+#[async_trait]
+impl Reader for Synthetic {
     async fn entry(&self, _: &Bucket, key: &str, id: &str) -> Result<Option<Entry>> {
         Ok(self.has(number_of(id)).then(|| self.version(key, number_of(id))))
     }
@@ -181,6 +191,21 @@ impl Store for Synthetic {
     async fn read(&self, _: &Bucket, _: &str, version: &Entry, _: Option<Range<u64>>) -> Result<ByteStream> {
         assert!(self.has(number_of(&version.id)));
         Ok(futures::stream::iter([Ok(body_of(number_of(&version.id)))]).boxed())
+    }
+
+    async fn part_sizes(&self, _: &Bucket, _: &str, _: &Entry) -> Result<Option<Vec<u64>>> {
+        unused()
+    }
+}
+
+#[async_trait]
+impl Writer for Synthetic {
+    fn write_lifetime(&self, size: u64) -> std::time::Duration {
+        self.settings.write_lifetime(size)
+    }
+
+    fn objection(&self, bucket: &Bucket, write: &Write, size: u64) -> Option<String> {
+        self.settings.objection(bucket, write, size)
     }
 
     async fn put(&self, _: &Bucket, write: &Write, body: Body) -> Result<Written> {
@@ -193,20 +218,45 @@ impl Store for Synthetic {
         Ok(())
     }
 
-    async fn remove(&self, _: &Bucket, removals: &[Removal], _: Replica) -> Vec<Result<()>> {
-        for number in removals.iter().map(|removal| number_of(&removal.id)) {
-            assert!(self.copies.as_ref().is_none_or(|copies| copies.has(number)), "version {number} has no copy");
-            let is_current = (number + 1).is_multiple_of(self.depth);
-            assert!(!is_current || self.depth == 1 || !self.has(number - 1), "version {number} uncovers another");
-            self.set(number, false);
-        }
-        vec![Ok(()); removals.len()]
+    async fn put_marker(&self, _: &Bucket, _: &str, _: Option<&Identity>) -> Result<Written> {
+        unused()
     }
 
-    async fn now(&self, bucket: &str) -> Result<Timestamp> {
-        self.settings.now(bucket).await
+    async fn create_upload(&self, _: &Bucket, _: &Write) -> Result<Upload> {
+        unused()
     }
 
+    async fn put_part(&self, _: &Bucket, _: &Upload, _: i32, _: Body) -> Result<Written> {
+        unused()
+    }
+
+    async fn complete_upload(&self, _: &Bucket, _: &Write, _: &Upload, _: &[Part]) -> Result<Written> {
+        unused()
+    }
+
+    async fn put_tags(&self, _: &Bucket, _: &str, _: &str, _: &Tags) -> Result<()> {
+        unused()
+    }
+
+    async fn put_retention(&self, _: &Bucket, _: &str, _: &str, _: Retention) -> Result<()> {
+        unused()
+    }
+
+    async fn put_legal_hold(&self, _: &Bucket, _: &str, _: &str, _: bool) -> Result<()> {
+        unused()
+    }
+
+    async fn put_marker_above(&self, bucket: &Bucket, version: Hiding) -> Result<()> {
+        self.hide(bucket, &[version]).await.into_iter().collect()
+    }
+
+    fn fits_bundle(&self, bucket: &Bucket, write: &Write, size: u64) -> bool {
+        self.settings.fits_bundle(bucket, write, size)
+    }
+}
+
+#[async_trait]
+impl Buckets for Synthetic {
     async fn bucket_names(&self) -> Result<Vec<String>> {
         self.settings.bucket_names().await
     }
@@ -227,14 +277,6 @@ impl Store for Synthetic {
         self.settings.bucket_config(bucket, which).await
     }
 
-    async fn uploads(&self, bucket: &Bucket, key: Option<&str>, page: Option<&str>) -> Result<UploadPage> {
-        self.settings.uploads(bucket, key, page).await
-    }
-
-    async fn purges_pending(&self, bucket: &Bucket) -> Result<bool> {
-        self.settings.purges_pending(bucket).await
-    }
-
     async fn create_bucket(&self, _: &str, _: bool) -> Result<()> {
         unused()
     }
@@ -246,44 +288,35 @@ impl Store for Synthetic {
     async fn put_bucket_config(&self, _: &str, _: BucketConfig, _: &str) -> Result<()> {
         unused()
     }
+}
 
-    async fn part_sizes(&self, _: &Bucket, _: &str, _: &Entry) -> Result<Option<Vec<u64>>> {
-        unused()
-    }
-
-    async fn put_marker(&self, _: &Bucket, _: &str, _: Option<&Identity>) -> Result<Written> {
-        unused()
-    }
-
-    async fn create_upload(&self, _: &Bucket, _: &Write) -> Result<Upload> {
-        unused()
-    }
-
-    async fn put_part(&self, _: &Bucket, _: &Upload, _: i32, _: Body) -> Result<Written> {
-        unused()
-    }
-
-    async fn complete_upload(&self, _: &Bucket, _: &Write, _: &Upload, _: &[Part]) -> Result<Written> {
-        unused()
+#[async_trait]
+impl Remover for Synthetic {
+    async fn remove(&self, _: &Bucket, removals: &[Removal], _: Replica) -> Vec<Result<()>> {
+        for number in removals.iter().map(|removal| number_of(&removal.id)) {
+            assert!(self.copies.as_ref().is_none_or(|copies| copies.has(number)), "version {number} has no copy");
+            let is_current = (number + 1).is_multiple_of(self.depth);
+            assert!(!is_current || self.depth == 1 || !self.has(number - 1), "version {number} uncovers another");
+            self.set(number, false);
+        }
+        vec![Ok(()); removals.len()]
     }
 
     async fn abort_upload(&self, _: &Bucket, _: &Upload) -> Result<()> {
         unused()
     }
 
-    async fn put_tags(&self, _: &Bucket, _: &str, _: &str, _: &Tags) -> Result<()> {
-        unused()
-    }
-
-    async fn put_retention(&self, _: &Bucket, _: &str, _: &str, _: Retention) -> Result<()> {
-        unused()
-    }
-
-    async fn put_legal_hold(&self, _: &Bucket, _: &str, _: &str, _: bool) -> Result<()> {
-        unused()
-    }
-
     async fn hide(&self, _: &Bucket, hidings: &[Hiding]) -> Vec<Result<()>> {
         hidings.iter().map(|_| unused()).collect()
+    }
+}
+
+impl Backend for Synthetic {
+    fn until(&self, cancel: Cancellation) -> Arc<dyn Backend> {
+        Arc::new(Self { settings: self.settings.until(cancel), ..self.clone() })
+    }
+
+    fn strict(&self) -> Arc<dyn Backend> {
+        Arc::new(self.clone())
     }
 }

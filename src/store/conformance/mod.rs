@@ -19,7 +19,7 @@ use crate::core::history::*;
 /// What a test needs beyond the trait: the acts of a store's other clients.
 #[async_trait]
 pub trait Backstage: Send + Sync {
-    fn with_page_size(&self, entries: usize) -> Arc<dyn Store>;
+    fn with_page_size(&self, entries: usize) -> Arc<dyn Backend>;
     async fn client_put(&self, bucket: &str, key: &str, body: &str);
     async fn client_delete(&self, bucket: &str, key: &str);
     async fn suspend_versioning(&self, bucket: &str);
@@ -27,7 +27,7 @@ pub trait Backstage: Send + Sync {
 }
 
 pub struct Subject {
-    pub store: Arc<dyn Store>,
+    pub store: Arc<dyn Backend>,
     pub backstage: Box<dyn Backstage>,
 }
 
@@ -143,7 +143,7 @@ impl Subject {
 
 #[async_trait]
 impl Backstage for Memory {
-    fn with_page_size(&self, entries: usize) -> Arc<dyn Store> {
+    fn with_page_size(&self, entries: usize) -> Arc<dyn Backend> {
         self.set_page_size(entries);
         self.store()
     }

@@ -113,12 +113,12 @@ impl Memory {
     }
 
     /// The store as the code under test gets it. Its calls and mutations carry the actor `sluice`.
-    pub fn store(&self) -> Arc<dyn Store> {
+    pub fn store(&self) -> Arc<dyn Backend> {
         self.store_for("sluice")
     }
 
     /// The same, under another actor's name, such as one for each replica.
-    pub fn store_for(&self, actor: &str) -> Arc<dyn Store> {
+    pub fn store_for(&self, actor: &str) -> Arc<dyn Backend> {
         Arc::new(Self { actor: actor.into(), ..self.clone() })
     }
 

@@ -136,111 +136,19 @@ impl Store for Memory {
         self.shared.state.lock().concurrency
     }
 
-    fn until(&self, cancel: Cancellation) -> Arc<dyn Store> {
-        Arc::new(Self { cancel, ..self.clone() })
-    }
-
     fn bare_if(&self, bare: bool) -> Arc<dyn Store> {
         Arc::new(Self { bare, ..self.clone() })
-    }
-
-    fn strict(&self) -> Arc<dyn Store> {
-        Arc::new(self.clone())
-    }
-
-    fn write_lifetime(&self, size: u64) -> Duration {
-        flavor::write_lifetime(size, flavor::BODY_RATE)
-    }
-
-    async fn can_encrypt(&self) -> Result<Option<bool>> {
-        Ok(self.shared.state.lock().can_encrypt)
     }
 
     async fn now(&self, _: &str) -> Result<Timestamp> {
         self.call((Op::Now, ""), |store, _| Ok(store.time())).await
     }
+}
 
-    async fn bucket_names(&self) -> Result<Vec<String>> {
-        self.call((Op::BucketNames, ""), |store, _| Ok(store.shared.state.lock().buckets.keys().cloned().collect()))
-            .await
-    }
-
-    async fn bucket(&self, name: &str) -> Result<Bucket> {
-        self.ask((Op::Bucket, name, ""), |shelf, _, _| Ok(shelf.settings.clone())).await
-    }
-
-    async fn create_bucket(&self, name: &str, object_lock: bool) -> Result<()> {
-        let owned = name.to_owned();
-        self.call((Op::CreateBucket, ""), move |store, _| {
-            store.add_bucket(&owned, object_lock);
-            Ok(())
-        })
-        .await
-    }
-
-    async fn enable_versioning(&self, bucket: &Bucket) -> Result<()> {
-        self.ask((Op::EnableVersioning, &bucket.name, ""), |shelf, _, _| {
-            shelf.settings.versioning = Versioning::Enabled;
-            Ok(())
-        })
-        .await
-    }
-
-    async fn suspend_versioning(&self, bucket: &Bucket) -> Result<()> {
-        self.ask((Op::EnableVersioning, &bucket.name, ""), |shelf, _, _| {
-            if shelf.settings.object_lock || shelf.settings.replicates {
-                return Err(refusal(ErrorKind::Rejected));
-            }
-            if shelf.settings.versioning == Versioning::Enabled {
-                shelf.settings.versioning = Versioning::Suspended;
-                shelf.settings.excluded_prefixes.clear();
-            }
-            Ok(())
-        })
-        .await
-    }
-
-    async fn bucket_tags(&self, bucket: &str) -> Result<Tags> {
-        self.ask((Op::BucketTags, bucket, ""), |shelf, _, _| Ok(shelf.tags.clone())).await
-    }
-
-    async fn put_bucket_tags(&self, bucket: &str, tags: &Tags) -> Result<()> {
-        let tags = tags.clone();
-        self.ask((Op::PutBucketTags, bucket, ""), |shelf, _, _| {
-            shelf.tags = tags;
-            Ok(())
-        })
-        .await
-    }
-
-    async fn bucket_config(&self, bucket: &str, which: BucketConfig) -> Result<Option<String>> {
-        self.ask((Op::BucketConfig, bucket, ""), move |shelf, _, _| Ok(shelf.configs.get(&which).cloned())).await
-    }
-
-    async fn put_bucket_config(&self, bucket: &str, which: BucketConfig, document: &str) -> Result<()> {
-        self.check_encryption(which == BucketConfig::Encryption)?;
-        let document = document.to_owned();
-        self.ask((Op::PutBucketConfig, bucket, ""), move |shelf, _, _| match which {
-            BucketConfig::Lifecycle => Err(refusal(ErrorKind::Rejected)),
-            BucketConfig::Cors if shelf.flavor == Flavor::MinIO => Err(refusal(ErrorKind::NotImplemented)),
-            BucketConfig::ObjectLock if !shelf.settings.object_lock => Err(refusal(ErrorKind::Rejected)),
-            _ => {
-                if which == BucketConfig::ObjectLock {
-                    shelf.settings.default_retention = document.contains("<DefaultRetention>");
-                }
-                shelf.configs.insert(which, document);
-                Ok(())
-            }
-        })
-        .await
-    }
-
+#[async_trait]
+impl Lister for Memory {
     fn versioning(&self, bucket: &Bucket, key: &str) -> Versioning {
         flavor::versioning(self.flavor, bucket, key)
-    }
-
-    fn objection(&self, bucket: &Bucket, write: &Write, size: u64) -> Option<String> {
-        flavor::objection(self.capabilities(), bucket, write, size)
     }
 
     async fn list(&self, bucket: &Bucket, range: &KeyRange) -> Result<Page> {
@@ -293,6 +201,29 @@ impl Store for Memory {
         .await
     }
 
+    async fn uploads(&self, bucket: &Bucket, key: Option<&str>, page: Option<&str>) -> Result<UploadPage> {
+        let (after, size) = (page.map(str::to_owned), self.shared.state.lock().page_size);
+        self.ask((Op::Uploads, &bucket.name, key.unwrap_or_default()), move |shelf, key, _| {
+            let all = shelf.uploads.values().map(|unfinished| &unfinished.upload);
+            let wanted =
+                all.filter(|upload| (key.is_empty() || upload.key == key) && Some(&upload.id) > after.as_ref());
+            let uploads: Vec<_> = wanted.take(size).cloned().collect();
+            Ok(UploadPage { next: uploads.get(size - 1).map(|last| last.id.clone()), uploads })
+        })
+        .await
+    }
+
+    async fn purges_pending(&self, bucket: &Bucket) -> Result<bool> {
+        self.ask((Op::PurgesPending, &bucket.name, ""), |shelf, _, _| Ok(!shelf.replica.purges.is_empty())).await
+    }
+
+    fn hints(&self, bucket: &str) -> Option<BoxStream<'static, Result<Change>>> {
+        (self.flavor == Flavor::MinIO).then(|| self.listen(bucket))
+    }
+}
+
+#[async_trait]
+impl Reader for Memory {
     async fn entry(&self, bucket: &Bucket, key: &str, id: &str) -> Result<Option<Entry>> {
         let id = id.to_owned();
         self.ask((Op::Entry, &bucket.name, key), move |shelf, key, _| {
@@ -331,6 +262,21 @@ impl Store for Memory {
             }))
         })
         .await
+    }
+}
+
+#[async_trait]
+impl Writer for Memory {
+    fn write_lifetime(&self, size: u64) -> Duration {
+        flavor::write_lifetime(size, flavor::BODY_RATE)
+    }
+
+    async fn can_encrypt(&self) -> Result<Option<bool>> {
+        Ok(self.shared.state.lock().can_encrypt)
+    }
+
+    fn objection(&self, bucket: &Bucket, write: &Write, size: u64) -> Option<String> {
+        flavor::objection(self.capabilities(), bucket, write, size)
     }
 
     async fn put(&self, bucket: &Bucket, write: &Write, body: Body) -> Result<Written> {
@@ -413,27 +359,6 @@ impl Store for Memory {
         .await
     }
 
-    async fn abort_upload(&self, bucket: &Bucket, upload: &Upload) -> Result<()> {
-        let id = upload.id.clone();
-        self.ask((Op::AbortUpload, &bucket.name, &upload.key), move |shelf, _, _| {
-            shelf.uploads.remove(&id);
-            Ok(())
-        })
-        .await
-    }
-
-    async fn uploads(&self, bucket: &Bucket, key: Option<&str>, page: Option<&str>) -> Result<UploadPage> {
-        let (after, size) = (page.map(str::to_owned), self.shared.state.lock().page_size);
-        self.ask((Op::Uploads, &bucket.name, key.unwrap_or_default()), move |shelf, key, _| {
-            let all = shelf.uploads.values().map(|unfinished| &unfinished.upload);
-            let wanted =
-                all.filter(|upload| (key.is_empty() || upload.key == key) && Some(&upload.id) > after.as_ref());
-            let uploads: Vec<_> = wanted.take(size).cloned().collect();
-            Ok(UploadPage { next: uploads.get(size - 1).map(|last| last.id.clone()), uploads })
-        })
-        .await
-    }
-
     async fn put_tags(&self, bucket: &Bucket, key: &str, id: &str, tags: &Tags) -> Result<()> {
         let (id, tags) = (id.to_owned(), tags.clone());
         self.ask((Op::PutTags, &bucket.name, key), move |shelf, key, _| shelf.tag(key, &id, tags)).await
@@ -447,6 +372,104 @@ impl Store for Memory {
     async fn put_legal_hold(&self, bucket: &Bucket, key: &str, id: &str, on: bool) -> Result<()> {
         let id = id.to_owned();
         self.ask((Op::PutLegalHold, &bucket.name, key), move |shelf, key, _| shelf.hold(key, &id, on)).await
+    }
+
+    async fn put_marker_above(&self, bucket: &Bucket, version: Hiding) -> Result<()> {
+        self.hide(bucket, &[version]).await.into_iter().collect()
+    }
+
+    fn fits_bundle(&self, bucket: &Bucket, write: &Write, size: u64) -> bool {
+        flavor::fits_bundle(self.flavor, bucket, write, size)
+    }
+}
+
+#[async_trait]
+impl Buckets for Memory {
+    async fn bucket_names(&self) -> Result<Vec<String>> {
+        self.call((Op::BucketNames, ""), |store, _| Ok(store.shared.state.lock().buckets.keys().cloned().collect()))
+            .await
+    }
+
+    async fn bucket(&self, name: &str) -> Result<Bucket> {
+        self.ask((Op::Bucket, name, ""), |shelf, _, _| Ok(shelf.settings.clone())).await
+    }
+
+    async fn create_bucket(&self, name: &str, object_lock: bool) -> Result<()> {
+        let owned = name.to_owned();
+        self.call((Op::CreateBucket, ""), move |store, _| {
+            store.add_bucket(&owned, object_lock);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn enable_versioning(&self, bucket: &Bucket) -> Result<()> {
+        self.ask((Op::EnableVersioning, &bucket.name, ""), |shelf, _, _| {
+            shelf.settings.versioning = Versioning::Enabled;
+            Ok(())
+        })
+        .await
+    }
+
+    async fn suspend_versioning(&self, bucket: &Bucket) -> Result<()> {
+        self.ask((Op::EnableVersioning, &bucket.name, ""), |shelf, _, _| {
+            if shelf.settings.object_lock || shelf.settings.replicates {
+                return Err(refusal(ErrorKind::Rejected));
+            }
+            if shelf.settings.versioning == Versioning::Enabled {
+                shelf.settings.versioning = Versioning::Suspended;
+                shelf.settings.excluded_prefixes.clear();
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn bucket_tags(&self, bucket: &str) -> Result<Tags> {
+        self.ask((Op::BucketTags, bucket, ""), |shelf, _, _| Ok(shelf.tags.clone())).await
+    }
+
+    async fn put_bucket_tags(&self, bucket: &str, tags: &Tags) -> Result<()> {
+        let tags = tags.clone();
+        self.ask((Op::PutBucketTags, bucket, ""), |shelf, _, _| {
+            shelf.tags = tags;
+            Ok(())
+        })
+        .await
+    }
+
+    async fn bucket_config(&self, bucket: &str, which: BucketConfig) -> Result<Option<String>> {
+        self.ask((Op::BucketConfig, bucket, ""), move |shelf, _, _| Ok(shelf.configs.get(&which).cloned())).await
+    }
+
+    async fn put_bucket_config(&self, bucket: &str, which: BucketConfig, document: &str) -> Result<()> {
+        self.check_encryption(which == BucketConfig::Encryption)?;
+        let document = document.to_owned();
+        self.ask((Op::PutBucketConfig, bucket, ""), move |shelf, _, _| match which {
+            BucketConfig::Lifecycle => Err(refusal(ErrorKind::Rejected)),
+            BucketConfig::Cors if shelf.flavor == Flavor::MinIO => Err(refusal(ErrorKind::NotImplemented)),
+            BucketConfig::ObjectLock if !shelf.settings.object_lock => Err(refusal(ErrorKind::Rejected)),
+            _ => {
+                if which == BucketConfig::ObjectLock {
+                    shelf.settings.default_retention = document.contains("<DefaultRetention>");
+                }
+                shelf.configs.insert(which, document);
+                Ok(())
+            }
+        })
+        .await
+    }
+}
+
+#[async_trait]
+impl Remover for Memory {
+    async fn abort_upload(&self, bucket: &Bucket, upload: &Upload) -> Result<()> {
+        let id = upload.id.clone();
+        self.ask((Op::AbortUpload, &bucket.name, &upload.key), move |shelf, _, _| {
+            shelf.uploads.remove(&id);
+            Ok(())
+        })
+        .await
     }
 
     async fn remove(&self, bucket: &Bucket, removals: &[Removal], replica: Replica) -> Vec<Result<()>> {
@@ -478,12 +501,14 @@ impl Store for Memory {
         }
         outcomes
     }
+}
 
-    async fn purges_pending(&self, bucket: &Bucket) -> Result<bool> {
-        self.ask((Op::PurgesPending, &bucket.name, ""), |shelf, _, _| Ok(!shelf.replica.purges.is_empty())).await
+impl Backend for Memory {
+    fn until(&self, cancel: Cancellation) -> Arc<dyn Backend> {
+        Arc::new(Self { cancel, ..self.clone() })
     }
 
-    fn hints(&self, bucket: &str) -> Option<BoxStream<'static, Result<Change>>> {
-        (self.flavor == Flavor::MinIO).then(|| self.listen(bucket))
+    fn strict(&self) -> Arc<dyn Backend> {
+        Arc::new(self.clone())
     }
 }

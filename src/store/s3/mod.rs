@@ -128,7 +128,7 @@ struct Learnt {
 
 /// Fails with `InvalidCredentials` for wrong keys, `Unreachable` for an endpoint that is down,
 /// `BadResponse` for one that is not S3, and `Rejected` for a URL or CA bundle that cannot be used.
-pub async fn connect(connection: Connection, limiter: Arc<Limiter>) -> Result<Arc<dyn Store>> {
+pub async fn connect(connection: Connection, limiter: Arc<Limiter>) -> Result<Arc<dyn Backend>> {
     Ok(Arc::new(S3::connect(connection, limiter).await?))
 }
 

@@ -25,10 +25,11 @@ use crate::api::policy_status::PolicyStatus;
 use crate::cancel::Cancellation;
 use crate::core::lifecycle::{ActionKind, Permits, Policy};
 use crate::engine::audit::{Audit, Source};
+use crate::engine::deleter::{FenceCheck, Pool, Principal};
 use crate::engine::executor::{
-    Batch, Executor, FenceCheck, FenceError, Interruption, Local, Marks, Noop, Order, Outcome, Principal, Ranking,
-    Target, Undeletes,
+    Batch, Executor, Interruption, Local, Mandate, Marks, Noop, Order, Outcome, Ranking, Target, Undeletes,
 };
+use crate::engine::{FenceError, TaskError};
 use crate::store::{MAX_BATCH, Store, StoreError};
 
 /// How long a batch waits for more calls to join it.
@@ -78,7 +79,7 @@ pub trait Authority: Send + Sync {
     /// The namespace and name of the one pool that is served.
     fn pool(&self) -> (&str, &str);
 
-    async fn store(&self) -> Result<Arc<dyn Store>, String>;
+    async fn store(&self) -> Result<Pool, String>;
 
     /// Read from the API server, never from a cache.
     async fn policy(&self, name: &str) -> Result<Option<Grant>, String>;
@@ -252,13 +253,16 @@ impl Desk {
             None => Ok(None),
         };
         let newest = newest.map_err(later)?;
-        let principal = Principal {
-            in_doubt: Default::default(),
+        let resource = format!("LifecyclePolicy/{namespace}/{}", asked.name);
+        let mandate = Mandate {
+            principal: Principal {
+                audit: self.audit.clone(),
+                source: Source::Lifecycle,
+                resource,
+                in_doubt: Default::default(),
+            },
             undeletes: undeletes.clone(),
             lease: Cancellation::default(),
-            audit: self.audit.clone(),
-            source: Source::Lifecycle,
-            resource: format!("LifecyclePolicy/{namespace}/{}", asked.name),
             allow_unconditional: grant.spec.allow_unconditional_delete,
         };
         let fence = Fence { desk: self, asked, store: store.as_ref(), calls, grant: &grant, policy: &policy, now };
@@ -266,7 +270,7 @@ impl Desk {
             Batch { bucket: &bucket, policy: &policy, newest: newest.as_deref(), orders: &orders, fence: &fence };
         // Under a rate limit one round of deletes can outlast its caller's Lease.
         let cancel = Cancellation::default();
-        let local = Local::new(store.until(cancel.clone()), principal);
+        let local = Local::new(store.until(cancel.clone()), mandate);
         let mut work = local.execute(batch);
         let executed = loop {
             match tokio::time::timeout(HANG_UP_POLL, &mut work).await {
@@ -306,7 +310,7 @@ struct Fence<'a> {
 
 #[async_trait]
 impl FenceCheck for Fence<'_> {
-    async fn check(&self) -> Result<(), FenceError> {
+    async fn check_fence(&self) -> Result<(), TaskError> {
         let marks = Marks::read(self.store, &self.asked.bucket).await;
         let marks = marks.map_err(|error| FenceError::Unreadable(error.to_string()))?;
         let live = self.desk.current(self.asked).await.map_err(FenceError::Unreadable)?.ok_or(FenceError::Changed)?;
@@ -317,11 +321,11 @@ impl FenceCheck for Fence<'_> {
             || allowed.actions().len() < self.policy.actions().len()
             || self.calls.iter().any(is_newly_aside)
         {
-            return Err(FenceError::Changed);
+            return Err(FenceError::Changed.into());
         }
         // A caller that has gone may have lost its Lease.
         if self.calls.iter().any(|call| call.reply.is_closed()) {
-            return Err(FenceError::Unreadable("a caller hung up".into()));
+            return Err(FenceError::Unreadable("a caller hung up".into()).into());
         }
         Ok(())
     }

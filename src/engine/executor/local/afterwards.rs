@@ -11,8 +11,9 @@ use super::Run;
 use super::exposed::Exposed;
 use crate::core::history::{Attributes, Entry, History, Versioning};
 use crate::engine::audit::Act;
+use crate::engine::deleter::{Deleter, Pool, Shield};
 use crate::engine::executor::{Noop, Outcome};
-use crate::store::{self, Body, Content, ErrorKind, Expect, Identity, Removal, Replica, Store, StoreError, Write};
+use crate::store::{self, Body, Content, ErrorKind, Expect, Identity, Store, StoreError, Write};
 
 const POLL: Duration = Duration::from_secs(1);
 /// For how long it keeps trying once no request can land any more.
@@ -59,8 +60,9 @@ impl Exposed {
 
 impl Run<'_> {
     pub(super) async fn look_afterwards(&mut self, mut open: Vec<Exposed>) {
-        let lease = &self.local.principal.lease;
-        let (store, began) = (self.store().until(lease.clone()).bare_if(true), Instant::now());
+        let lease = &self.local.mandate.lease;
+        let pool = self.local.store.until(lease.clone());
+        let (store, began) = (pool.bare_if(true), Instant::now());
         let landing = store.capabilities().write_timeout;
         open.retain(|it| it.shield.is_some() || it.may_be_gone());
         while !open.is_empty() {
@@ -70,19 +72,19 @@ impl Run<'_> {
             for it in open {
                 let live = live.get(&it.history.key).filter(|live| settled || !it.may_land(live));
                 if live.is_some_and(|live| it.covers_in(live) < it.above().len()) {
-                    self.local.principal.undeletes.note();
+                    self.local.mandate.undeletes.note();
                 }
                 match live {
                     None if it.needs_look() => waiting.push(it),
                     Some(live) if !it.is_shielded_in(live) => {
-                        if !self.mend(store.as_ref(), &it, live, last).await {
+                        if !self.repair(store.as_ref(), &it, live, last).await {
                             waiting.push(it);
                         }
                     }
                     _ => shielded.push(it),
                 }
             }
-            waiting.extend(self.lower_shields(store.as_ref(), shielded).await);
+            waiting.extend(self.lower_shields(&pool, shielded).await);
             open = waiting;
             if open.is_empty() || last || lease.sleep(POLL).await.is_err() {
                 break;
@@ -95,7 +97,11 @@ impl Run<'_> {
                 let unfinished = Outcome::RetryLater("the store stopped answering while a version was removed".into());
                 self.outcomes[it.step.order] = Some(unfinished);
             } else {
-                self.local.principal.audit.record(&Act { audit: "Unchecked", ..self.act(&it.step) });
+                self.local
+                    .mandate
+                    .principal
+                    .audit
+                    .record(&Act { audit: "Unchecked", ..self.deleter().act(&it.step.due) });
             }
         }
     }
@@ -110,26 +116,23 @@ impl Run<'_> {
     }
 
     /// Returns those whose shield may still be there.
-    async fn lower_shields(&self, store: &dyn Store, shielded: Vec<Exposed>) -> Vec<Exposed> {
-        let removal = |it: &Exposed| {
-            Some(Removal { key: it.history.key.clone(), id: it.shield.as_ref()?.0.clone(), etag: String::new() })
-        };
-        let removals: Vec<_> = shielded.iter().filter_map(removal).collect();
-        if removals.is_empty() {
+    async fn lower_shields(&self, pool: &Pool, shielded: Vec<Exposed>) -> Vec<Exposed> {
+        let shield = |it: &Exposed| Shield::of(&it.history.key, &it.shield.as_ref()?.0);
+        let shields: Vec<_> = shielded.iter().filter_map(shield).collect();
+        if shields.is_empty() {
             return Vec::new();
         }
-        let results = store.remove(self.batch.bucket, &removals, Replica::Spared).await;
-        results.iter().for_each(|result| self.local.principal.in_doubt.heed(result));
+        let results = Deleter { pool, ..self.deleter() }.lower(&shields).await;
         shielded.into_iter().zip(results).filter(|(_, result)| result.is_err()).map(|(it, _)| it).collect()
     }
 
     /// Returns false if it is worth another try.
-    async fn mend(&mut self, store: &dyn Store, it: &Exposed, live: &History, last: bool) -> bool {
-        let principal = &self.local.principal;
+    async fn repair(&mut self, store: &dyn Store, it: &Exposed, live: &History, last: bool) -> bool {
+        let principal = &self.local.mandate.principal;
         if !it.is_overtaken(live) {
             return true;
         }
-        let act = self.act(&it.step);
+        let act = self.deleter().act(&it.step.due);
         self.outcomes[it.step.order] = Some(match self.put_back(store, it).await {
             Ok(()) => Outcome::NoopResolved(Noop::Changed),
             Err(error) if !last && (error.is_transient() || error.kind == ErrorKind::PreconditionFailed) => {
@@ -174,7 +177,8 @@ impl Run<'_> {
             identity: in_place.then(|| Identity { id: version.id.clone(), time: version.time }),
             expect: current.map_or(Expect::NoVersion, |current| Expect::Etag(current.etag.clone())),
         };
-        let (principal, act) = (&self.local.principal, Act { audit: "PutBack", ..self.act(&it.step) });
+        let (principal, act) =
+            (&self.local.mandate.principal, Act { audit: "PutBack", ..self.deleter().act(&it.step.due) });
         principal.audit.intend(std::slice::from_ref(&act));
         let result = store.put(bucket, &write, Body { content: Content::Whole(bytes.clone()), md5: None }).await;
         principal.in_doubt.heed(&result);

@@ -11,9 +11,10 @@ use jiff::Timestamp;
 use md5::{Digest, Md5};
 use tokio::sync::Semaphore;
 
-use super::{Run, Step, TICK, is_retagged};
+use super::{Run, Step, is_retagged};
 use crate::core::history::{Attributes, Entry, History, Versioning};
 use crate::core::lifecycle::shield_id;
+use crate::core::migration::drain::TICK;
 use crate::core::migration::etag::{Proof, proof};
 use crate::engine::executor::{Interruption, Noop, Outcome};
 use crate::store::{self, Identity, StoreError};
@@ -61,7 +62,7 @@ pub fn exposed_in(history: &History) -> Option<usize> {
 impl Run<'_> {
     pub(super) async fn remove_exposed(&mut self, mut all: Vec<Exposed>, now: Timestamp) -> Result<(), Interruption> {
         all.retain(|it| self.outcomes[it.step.order].is_none());
-        let undeletes = &self.local.principal.undeletes;
+        let undeletes = &self.local.mandate.undeletes;
         while !all.is_empty() {
             if undeletes.go_on(self.store(), self.batch.bucket).await? {
                 for it in all {
@@ -96,7 +97,7 @@ impl Run<'_> {
         }
         open.retain(|it| self.outcomes[it.step.order].is_none());
         let steps: Vec<_> = open.iter().map(|it| &it.step).collect();
-        let results = self.send_removals(&steps).await?;
+        let results = self.send(steps.iter().map(|step| &step.due).collect()).await?;
         let settled = self.settle_steps(&steps, &results);
         open.into_iter().zip(results).for_each(|(it, result)| it.removal = Some(result));
         settled
@@ -107,7 +108,7 @@ impl Run<'_> {
         let Some(live) = live.filter(|live| live.doubt.is_none()) else { return Some(Noop::Changed) };
         let uncovered = it.covers_in(live) < it.above().len();
         if uncovered {
-            self.local.principal.undeletes.note();
+            self.local.mandate.undeletes.note();
         }
         let Some(version) = live.entry(&it.step.entry.id) else { return Some(Noop::Gone) };
         let differs = |judged: &Entry| {
@@ -178,13 +179,13 @@ impl Run<'_> {
         if wanted.is_empty() {
             return Ok(());
         }
-        self.batch.fence.check().await?;
+        self.batch.fence.check_fence().await?;
         let (store, bucket) = (self.store(), self.batch.bucket);
         let writes: Vec<_> =
             wanted.iter().map(|(id, it)| store.put_marker(bucket, &it.history.key, Some(id))).collect();
         let results: Vec<_> = stream::iter(writes).buffered(store.concurrency().max(1)).collect().await;
         for ((identity, it), result) in wanted.into_iter().zip(&results) {
-            self.local.principal.in_doubt.heed(result);
+            self.local.mandate.principal.in_doubt.heed(result);
             self.outcomes[it.step.order] = result.as_ref().err().map(Outcome::from);
             if result.as_ref().err().is_none_or(|error| error.outcome_unknown) {
                 it.shield = Some((identity.id, result.clone().map(drop)));

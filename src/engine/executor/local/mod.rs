@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::future::join_all;
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
 use self::exposed::{Exposed, exposed_in};
 use super::listing::confirm;
@@ -18,33 +18,27 @@ use super::{
 };
 use crate::cancel::Cancellation;
 use crate::core::history::{Entry, History, Upload};
-use crate::core::lifecycle::{Action, ActionId, Op, RuleAction, UploadVerdict, Verdict, Why};
-use crate::engine::audit::{Act, Audit, Source};
-use crate::engine::in_doubt::InDoubtWrites;
-use crate::store::{self, Bucket, ErrorKind, Hiding, MAX_BATCH, Removal, Replica, Store, StoreError};
+use crate::core::lifecycle::{Action, ActionId, Op, Verdict, Why};
+use crate::engine::deleter::Pool;
+use crate::engine::deleter::{Deleter, Due, Principal};
+use crate::store::{self, Bucket, ErrorKind, MAX_BATCH, Store, StoreError};
 
 /// The most pages of unfinished uploads that are read for one key.
 const MAX_UPLOAD_PAGES: usize = 1000;
-/// The finest step of the times that a listing shows.
-pub const TICK: SignedDuration = SignedDuration::from_millis(1);
 
-/// On whose behalf an executor deletes.
+/// What an executor may do, and for whom.
 #[derive(Clone)]
-pub struct Principal {
-    pub audit: Arc<dyn Audit>,
-    pub source: Source,
-    /// `Kind/namespace/name`.
-    pub resource: String,
+pub struct Mandate {
+    pub principal: Principal,
     pub allow_unconditional: bool,
-    pub in_doubt: InDoubtWrites,
     pub undeletes: Arc<Undeletes>,
     /// Ends the clean-up after a delete, which an order to stop does not.
     pub lease: Cancellation,
 }
 
 pub struct Local {
-    store: Arc<dyn Store>,
-    principal: Principal,
+    store: Pool,
+    mandate: Mandate,
 }
 
 #[async_trait]
@@ -57,8 +51,8 @@ impl Executor for Local {
 }
 
 impl Local {
-    pub fn new(store: Arc<dyn Store>, principal: Principal) -> Self {
-        Self { store, principal }
+    pub fn new(store: Pool, mandate: Mandate) -> Self {
+        Self { store, mandate }
     }
 
     /// Every unfinished upload of one key.
@@ -82,8 +76,7 @@ struct Step {
     entry: Entry,
     /// Its position in its history.
     at: usize,
-    rule: Arc<RuleAction>,
-    audit: &'static str,
+    due: Due,
     /// The order is done when this step is.
     last: bool,
 }
@@ -96,7 +89,7 @@ struct Plan {
     exposed: Vec<Exposed>,
     /// Current entries, which go only once all below them are seen to be gone.
     tops: Vec<Step>,
-    aborts: Vec<(usize, Upload, Arc<RuleAction>)>,
+    aborts: Vec<(usize, Due)>,
 }
 
 struct Run<'a> {
@@ -128,14 +121,14 @@ impl<'a> Run<'a> {
         if self.store().bucket(&bucket.name).await? != *bucket {
             return Err(Interruption::BucketChanged);
         }
-        self.hide(&plan.hidings, now).await?;
+        self.delete(&plan.hidings).await?;
         plan.removals.sort_by_key(|step| step.order);
         // The markers above an exposed version wait for it, so that only a client can have taken them.
         let exposed: BTreeMap<_, _> = plan.exposed.iter().map(|it| (self.key(it.step.order), it.step.at)).collect();
         let is_above = |step: &Step| exposed.get(self.key(step.order)).is_some_and(|at| step.at > *at);
         let (above, below): (Vec<_>, Vec<_>) = plan.removals.into_iter().partition(is_above);
         let orders: BTreeMap<_, _> = plan.exposed.iter().map(|it| (self.key(it.step.order), it.step.order)).collect();
-        self.remove(&below).await?;
+        self.delete(&below).await?;
         self.remove_exposed(plan.exposed, now).await?;
         for step in &above {
             let noop = match self.outcomes[orders[self.key(step.order)]] {
@@ -145,9 +138,9 @@ impl<'a> Run<'a> {
             };
             self.outcomes[step.order].get_or_insert(Outcome::NoopResolved(noop));
         }
-        self.remove(&above).await?;
+        self.delete(&above).await?;
         let tops = self.uncovered(plan.tops).await?;
-        self.remove(&tops).await?;
+        self.delete(&tops).await?;
         self.abort(&plan.aborts).await
     }
 
@@ -182,7 +175,7 @@ impl<'a> Run<'a> {
         // A holding copy needs the attributes.
         let mut live = self.reread(all.into_iter(), orders.iter().any(Order::is_for_noncurrent)).await?;
         if orders.iter().any(|order| live.get(&order.key).is_some_and(|history| is_undeleted(order, history))) {
-            self.local.principal.undeletes.note();
+            self.local.mandate.undeletes.note();
         }
         if policy.excludes_by_tags() {
             live.values_mut().for_each(History::distrust_untagged);
@@ -207,7 +200,7 @@ impl<'a> Run<'a> {
             for (history, (verdict, error)) in histories.into_iter().zip(verdicts) {
                 for &order in &keys[history.key.as_str()] {
                     match self.admit(&self.batch.orders[order], &history, &verdict, error.as_ref()) {
-                        Ok(action) => plan.add(order, &history, action),
+                        Ok(action) => plan.add(order, &history, action, now),
                         Err(outcome) => self.outcomes[order] = Some(outcome),
                     }
                 }
@@ -256,7 +249,7 @@ impl<'a> Run<'a> {
                 _ => noop(Noop::NotDue),
             });
         };
-        if !self.local.principal.allow_unconditional && is_unconditional(self.store().capabilities(), history, action) {
+        if !self.local.mandate.allow_unconditional && is_unconditional(self.store().capabilities(), history, action) {
             return Err(Outcome::refused(
                 "this store cannot make the delete conditional, and allowUnconditionalDelete is not set",
             ));
@@ -277,12 +270,12 @@ impl<'a> Run<'a> {
             let noop = match uploads.iter().find(|upload| upload.id == *id) {
                 _ if policy.actions().is_empty() => Noop::PolicyChanged,
                 None => Noop::Gone,
-                Some(upload) => match policy.evaluate_upload(upload, now) {
-                    UploadVerdict::AbortUpload { rule, .. } => {
-                        plan.aborts.push((index, upload.clone(), rule));
+                Some(upload) => match Due::upload(&policy, upload, now) {
+                    Some(due) => {
+                        plan.aborts.push((index, due));
                         continue;
                     }
-                    _ => Noop::NotDue,
+                    None => Noop::NotDue,
                 },
             };
             self.outcomes[index] = Some(Outcome::NoopResolved(noop));
@@ -290,51 +283,24 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    async fn hide(&mut self, steps: &[Step], now: Timestamp) -> Result<(), Interruption> {
-        if steps.is_empty() {
-            return Ok(());
-        }
-        // A marker would win a tie with a write of the same millisecond.
-        let before = now.checked_sub(TICK).unwrap_or(now);
-        let hiding = |step: &Step| {
-            let above = step.entry.time.checked_add(TICK).unwrap_or(Timestamp::MAX);
-            Hiding { key: self.key(step.order).clone(), etag: step.entry.etag.clone(), time: before.max(above) }
-        };
-        let hidings: Vec<_> = steps.iter().map(hiding).collect();
-        let steps: Vec<_> = steps.iter().collect();
-        self.announce(steps.iter().map(|step| self.act(step)).collect()).await?;
-        let results = self.store().hide(self.batch.bucket, &hidings).await;
-        self.settle_steps(&steps, &results)
+    fn deleter(&self) -> Deleter<'a> {
+        Deleter { pool: &self.local.store, bucket: self.batch.bucket, principal: &self.local.mandate.principal }
     }
 
-    async fn remove(&mut self, steps: &[Step]) -> Result<(), Interruption> {
+    async fn delete(&mut self, steps: &[Step]) -> Result<(), Interruption> {
         for steps in steps.chunks(MAX_BATCH) {
             let steps: Vec<_> = steps.iter().filter(|step| self.outcomes[step.order].is_none()).collect();
-            let results = self.send_removals(&steps).await?;
+            let results = self.send(steps.iter().map(|step| &step.due).collect()).await?;
             self.settle_steps(&steps, &results)?;
         }
         Ok(())
     }
 
-    async fn send_removals(&self, steps: &[&Step]) -> Result<Vec<store::Result<()>>, Interruption> {
-        if steps.is_empty() {
+    async fn send(&self, due: Vec<&Due>) -> Result<Vec<store::Result<()>>, Interruption> {
+        if due.is_empty() {
             return Ok(Vec::new());
         }
-        let removal = |step: &&Step| Removal {
-            key: self.key(step.order).clone(),
-            id: step.entry.id.clone(),
-            etag: step.entry.etag.clone(),
-        };
-        let removals: Vec<_> = steps.iter().map(removal).collect();
-        self.announce(steps.iter().map(|step| self.act(step)).collect()).await?;
-        Ok(self.store().remove(self.batch.bucket, &removals, Replica::Follows).await)
-    }
-
-    /// The last thing before a request that deletes.
-    async fn announce(&self, acts: Vec<Act<'_>>) -> Result<(), Interruption> {
-        self.batch.fence.check().await?;
-        self.local.principal.audit.intend(&acts);
-        Ok(())
+        Ok(self.deleter().fenced(self.batch.fence).await?.delete(&due).await)
     }
 
     /// Keeps the entries that a fresh look shows alone in their history. Removing any other would bring back what lies below.
@@ -360,71 +326,18 @@ impl<'a> Run<'a> {
         Ok(tops)
     }
 
-    async fn abort(&mut self, aborts: &[(usize, Upload, Arc<RuleAction>)]) -> Result<(), Interruption> {
-        if aborts.is_empty() {
-            return Ok(());
-        }
-        let acts: Vec<_> = (aborts.iter())
-            .map(|(order, upload, rule)| Act {
-                audit: "AbortUpload",
-                upload_id: Some(&upload.id),
-                rule_id: Some(&rule.rule_id),
-                ..self.act_on(*order)
-            })
-            .collect();
-        self.announce(acts.clone()).await?;
-        let (store, bucket) = (self.store(), self.batch.bucket);
-        let results = join_all(aborts.iter().map(|(_, upload, _)| store.abort_upload(bucket, upload))).await;
-        for (((order, ..), act), result) in aborts.iter().zip(acts).zip(&results) {
-            self.settle(*order, true, act, result);
-        }
+    async fn abort(&mut self, aborts: &[(usize, Due)]) -> Result<(), Interruption> {
+        let results = self.send(aborts.iter().map(|(_, due)| due).collect()).await?;
+        aborts.iter().zip(&results).for_each(|((order, _), result)| self.settle(*order, true, result));
         cancelled(&results)
     }
 
-    fn act_on(&self, order: usize) -> Act<'a> {
-        let principal = &self.local.principal;
-        Act {
-            source: principal.source,
-            resource: &principal.resource,
-            pool: self.store().name(),
-            bucket: &self.batch.bucket.name,
-            key: Some(self.key(order)),
-            ..Act::default()
-        }
-    }
-
-    fn act<'s>(&self, step: &'s Step) -> Act<'s>
-    where
-        'a: 's,
-    {
-        Act {
-            audit: step.audit,
-            version_id: Some(&step.entry.id),
-            size: Some(step.entry.size),
-            rule_id: Some(&step.rule.rule_id),
-            ..self.act_on(step.order)
-        }
-    }
-
     fn settle_steps(&mut self, steps: &[&Step], results: &[store::Result<()>]) -> Result<(), Interruption> {
-        for (step, result) in steps.iter().zip(results) {
-            self.settle(step.order, step.last, self.act(step), result);
-        }
+        steps.iter().zip(results).for_each(|(step, result)| self.settle(step.order, step.last, result));
         cancelled(results)
     }
 
-    fn settle(&mut self, order: usize, last: bool, act: Act<'_>, result: &store::Result<()>) {
-        let principal = &self.local.principal;
-        principal.in_doubt.heed(result);
-        match result {
-            Ok(()) => principal.audit.record(&act),
-            // If it did take effect, the next look finds nothing to delete, and this line is the only record.
-            Err(error) if error.outcome_unknown => {
-                let reason = format!("{} was sent and may have taken effect: {error}", act.audit);
-                principal.audit.record(&Act { audit: "Unconfirmed", reason: Some(&reason), ..act });
-            }
-            Err(_) => {}
-        }
+    fn settle(&mut self, order: usize, last: bool, result: &store::Result<()>) {
         match result {
             Ok(()) if last => self.outcomes[order] = Some(Outcome::Done),
             Ok(()) => {}
@@ -455,20 +368,12 @@ fn cancelled<T>(results: &[store::Result<T>]) -> Result<(), Interruption> {
 }
 
 impl Plan {
-    fn add(&mut self, order: usize, history: &History, action: &Action) {
-        let audit = match action.op {
-            Op::AddMarker { .. } => "AddMarker",
-            Op::DeleteVersion => "DeleteVersion",
-            Op::DeleteObject => "DeleteObject",
-            Op::DeleteAllVersions => "DeleteAllVersions",
-        };
+    fn add(&mut self, order: usize, history: &History, action: &Action, now: Timestamp) {
         let (several, exposed) = (action.entries.len() > 1, exposed_in(history));
-        for at in action.entries.clone() {
+        for (at, due) in action.entries.clone().zip(Due::entries(history, action, now)) {
             let (entry, last) = (history.entries[at].clone(), at + 1 == action.entries.end);
-            let step = Step { order, entry, at, rule: action.rule.clone(), audit, last };
+            let step = Step { order, entry, at, due, last };
             match action.op {
-                #[cfg(test)]
-                Op::AddMarker { .. } if crate::sim::Sabotage::TreatAddMarkerAsGone.is_on() => self.removals.push(step),
                 Op::AddMarker { .. } => self.hidings.push(step),
                 _ if several && last => self.tops.push(step),
                 _ if exposed == Some(at) => self.exposed.push(Exposed::new(step, history.clone())),

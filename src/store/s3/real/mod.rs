@@ -85,7 +85,7 @@ impl Real {
 
 #[async_trait]
 impl Backstage for Real {
-    fn with_page_size(&self, page_size: usize) -> Arc<dyn Store> {
+    fn with_page_size(&self, page_size: usize) -> Arc<dyn Backend> {
         Arc::new(S3 { page_size, ..self.0.clone() })
     }
 

@@ -9,9 +9,10 @@ use md5::{Digest, Md5};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use crate::api::decommission::Verify;
 use crate::core::history::Entry;
 use crate::core::migration::etag::{self, Proof};
-use crate::store::{self, Body, Bucket, ByteStream, Content, Store};
+use crate::store::{self, Body, Bucket, ByteStream, Content, Store, StoreError};
 
 const KIB: u64 = 1024;
 /// The memory that all of a process's moves may hold object bytes in.
@@ -33,7 +34,7 @@ impl Default for Buffers {
 
 /// One version's bytes on one store.
 #[derive(Clone, Copy)]
-pub struct Reader<'a> {
+pub struct VersionBytes<'a> {
     pub store: &'a dyn Store,
     pub bucket: &'a Bucket,
     pub key: &'a str,
@@ -53,7 +54,7 @@ impl Piece<'_> {
     }
 }
 
-impl Reader<'_> {
+impl VersionBytes<'_> {
     pub fn whole(&self) -> Range<u64> {
         0..self.version.size
     }
@@ -136,7 +137,7 @@ impl Reader<'_> {
         hash.lock().update(&whole);
         let piece = Piece { hash, _memory: memory };
         if md5.is_some_and(|md5| md5 != piece.md5()) {
-            return Err(store::StoreError::new(store::ErrorKind::BadDigest, "the bytes read do not match their MD5"));
+            return Err(StoreError::new(store::ErrorKind::BadDigest, "the bytes read do not match their MD5"));
         }
         Ok((Body { content: Content::Whole(whole.freeze()), md5: Some(piece.md5()) }, piece))
     }
@@ -151,9 +152,42 @@ pub fn ranges(sizes: impl IntoIterator<Item = u64>) -> Vec<Range<u64>> {
     sizes.into_iter().scan(0, next).collect()
 }
 
-fn wrong_length(store: &dyn Store) -> store::StoreError {
-    store::StoreError::new(
-        store::ErrorKind::BadResponse,
-        format!("pool {} sent another length than it lists", store.name()),
-    )
+fn wrong_length(store: &dyn Store) -> StoreError {
+    StoreError::new(store::ErrorKind::BadResponse, format!("pool {} sent another length than it lists", store.name()))
+}
+
+pub struct ReadError {
+    pub error: StoreError,
+    pub pool: String,
+    /// It completes "Pool X could not ...".
+    pub doing: &'static str,
+    pub version_id: String,
+}
+
+/// Whether two versions hold the same bytes. The attributes of both must have been read.
+pub async fn same_bytes(version: VersionBytes<'_>, copy: VersionBytes<'_>, how: Verify) -> Result<bool, ReadError> {
+    let failed = |on: VersionBytes<'_>, doing| {
+        let (pool, version_id) = (on.store.name().to_owned(), version.version.id.clone());
+        move |error| ReadError { error, pool, doing, version_id }
+    };
+    let proof = version.proof();
+    if how == Verify::Checksum
+        && proof != Proof::Nothing
+        && copy.proof() == proof
+        && version.version.etag == copy.version.etag
+    {
+        return Ok(true);
+    }
+    if let Proof::Parts(_) = proof
+        && let Some(parts) = version.parts().await.map_err(failed(version, "list this version's parts"))?
+    {
+        let hashes = copy.hash(&parts).await.map_err(failed(copy, "read the copy of this version"))?;
+        return Ok(etag::of_parts(&hashes).eq_ignore_ascii_case(&version.version.etag));
+    }
+    let found = copy.hash(&[copy.whole()]).await.map_err(failed(copy, "read the copy of this version"))?;
+    let expected = match proof {
+        Proof::Whole(md5) => vec![md5],
+        _ => version.hash(&[version.whole()]).await.map_err(failed(version, "read this version"))?,
+    };
+    Ok(found == expected)
 }
