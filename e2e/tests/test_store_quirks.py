@@ -89,7 +89,9 @@ def test_a_version_that_has_gained_tags_that_may_not_be_read_is_not_drained(rout
     r = route(source, seaweedfs)
     r.old = r.ns.pool(minio, user=minio.user_denied(source, "secret/", "s3:GetObjectTagging"))
     move = r.reach("Copy")
-    minio.s3.put_object_tagging(Bucket=source.name, Key="secret/tagged", Tagging={"TagSet": [{"Key": "a", "Value": "b"}]})
+    minio.s3.put_object_tagging(
+        Bucket=source.name, Key="secret/tagged", Tagging={"TagSet": [{"Key": "a", "Value": "b"}]}
+    )
     move.patch(stage="Drain")
     move.wait_blocker(reason="AccessDenied", key="secret/tagged")
     source.wait_shapes({"secret/tagged": "v1"})
