@@ -37,7 +37,7 @@ pub struct BlockerSpec {
     /// The stream of work that is held.
     pub stream: Stream,
     /// The kind of failure.
-    pub reason: self::Reason,
+    pub reason: BlockerReason,
     /// The bucket; for a move, the source bucket.
     #[schemars(length(max = 255))]
     pub bucket: String,
@@ -84,7 +84,7 @@ pub struct BlockerSpec {
 impl LifecycleBlocker {
     /// Whether it is the guard's, for this generation of its policy.
     pub fn guards(&self, generation: i64) -> bool {
-        self.spec.reason == self::Reason::GuardExceeded
+        self.spec.reason == BlockerReason::GuardExceeded
             && self.spec.policies.iter().any(|policy| policy.generation == generation)
     }
 
@@ -125,7 +125,7 @@ pub enum Stream {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Reason {
+pub enum BlockerReason {
     AccessDenied,
     RetryBudgetExhausted,
     PolicyChanged,

@@ -10,6 +10,7 @@ mod decommission_status;
 pub mod policy;
 pub mod policy_status;
 pub mod pool;
+pub mod reason;
 pub mod rebalance;
 
 pub use self::byte_count::ByteCount;

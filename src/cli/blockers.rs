@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::cluster::{ScopeArgs, Session};
 use super::output::{self, OutputArgs};
-use crate::api::blocker::{LifecycleBlocker, Phase, Reason, Resolution};
+use crate::api::blocker::{BlockerReason, LifecycleBlocker, Phase, Resolution};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -45,7 +45,7 @@ pub struct Args {
     bucket: Option<String>,
     /// Select the open blockers with this reason, such as AccessDenied
     #[arg(long, group = "which", value_parser = reason)]
-    reason: Option<Reason>,
+    reason: Option<BlockerReason>,
     /// Show which blockers would be changed, and change none
     #[arg(long)]
     dry_run: bool,
@@ -55,7 +55,7 @@ pub struct Args {
     scope: ScopeArgs,
 }
 
-fn reason(text: &str) -> serde_json::Result<Reason> {
+fn reason(text: &str) -> serde_json::Result<BlockerReason> {
     serde_json::from_value(text.into())
 }
 

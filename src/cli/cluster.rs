@@ -1,7 +1,6 @@
 //! Takes kubectl's flags, and gives a session with the cluster and the stores that its pools name.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 use kube::api::{DynamicObject, ListParams};
@@ -13,7 +12,7 @@ use crate::api::pool::StoragePool;
 use crate::engine::deleter::Pool;
 use crate::operator::cluster::{ApiError, Cluster, Kind};
 use crate::operator::{connection, pools};
-use crate::store::{Limiter, Store, s3};
+use crate::store::{Limiter, s3};
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -112,6 +111,7 @@ impl Session {
         let limits = pools::divide(resource.spec.limits.as_ref(), 1);
         s3::connect(connection, Limiter::new(limits))
             .await
+            .map(Pool::new)
             .with_context(|| format!("cannot use pool {pool} at {} from this machine", resource.spec.endpoint))
     }
 }

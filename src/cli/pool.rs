@@ -1,7 +1,6 @@
 //! Takes a pool's name, or `--endpoint` and the AWS key variables, and gives the store.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 
@@ -11,7 +10,7 @@ use crate::api::Flavor;
 use crate::engine::deleter::Pool;
 use crate::engine::retry::backoff;
 use crate::store::s3::{self, Connection};
-use crate::store::{self, Limiter, Limits, Store};
+use crate::store::{self, Limiter, Limits};
 
 /// Someone is waiting, so a fault that lasts is reported within seconds.
 const MAX_ATTEMPTS: i32 = 4;
@@ -72,7 +71,7 @@ impl PoolArgs {
             ca_bundle: self.ca_bundle.as_deref().map(input::read).transpose()?.map(String::into_bytes),
             filers: None,
         };
-        s3::connect(connection, Limiter::new(Limits::default())).await.context("cannot use --endpoint")
+        s3::connect(connection, Limiter::new(Limits::default())).await.map(Pool::new).context("cannot use --endpoint")
     }
 }
 

@@ -6,7 +6,7 @@ use kube::ResourceExt;
 use sha2::{Digest, Sha256};
 
 use super::control::{Context, ControlError};
-use crate::api::blocker::{BlockerSpec, BlockerStatus, LifecycleBlocker, Phase, Reason, Resolution};
+use crate::api::blocker::{BlockerReason, BlockerSpec, BlockerStatus, LifecycleBlocker, Phase, Resolution};
 use crate::engine::audit::Act;
 
 /// With the suffix, a name stays within the 63 characters of a label.
@@ -59,7 +59,8 @@ impl Blockers {
         let live = self.context.control.blockers(&self.context.subject).await?;
         let live: BTreeMap<_, _> = live.into_iter().map(|blocker| (blocker.name_any(), blocker)).collect();
         // The move may have acted on such an answer already. If not, it opens the blocker again itself.
-        let spent = |blocker: &LifecycleBlocker| blocker.spec.reason == Reason::PolicyChanged && blocker.is_answered();
+        let spent =
+            |blocker: &LifecycleBlocker| blocker.spec.reason == BlockerReason::PolicyChanged && blocker.is_answered();
         self.known.retain(|_, blocker| blocker.phase() != Phase::Resolved && !spent(blocker));
         let deleted: Vec<_> =
             self.unresolved().filter(|blocker| !live.contains_key(&blocker.name_any())).cloned().collect();
@@ -211,7 +212,7 @@ impl Blockers {
     }
 
     /// Resolves the open blockers of this kind, apart from `except`: what they asked about has passed.
-    pub async fn supersede(&mut self, reason: Reason, except: Option<&str>) -> Result<(), ControlError> {
+    pub async fn supersede(&mut self, reason: BlockerReason, except: Option<&str>) -> Result<(), ControlError> {
         let names: Vec<_> =
             self.open().filter(|blocker| blocker.spec.reason == reason).map(ResourceExt::name_any).collect();
         for name in names.iter().filter(|name| Some(name.as_str()) != except) {

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
+use super::bytes::{VersionBytes, same_bytes};
 use super::moves::report::Report;
-use super::moves::{Trouble, VersionBytes, concurrently, read_attributes, same_bytes};
+use super::moves::{Trouble, concurrently, read_attributes};
 use crate::api::decommission::Verify;
 use crate::core::history::{Entry, History, Retention};
 use crate::core::migration::drain::find_copies;

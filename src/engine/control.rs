@@ -7,6 +7,7 @@ use jiff::Timestamp;
 
 use crate::api::PolicyVersion;
 use crate::api::blocker::{LifecycleBlocker, SubjectRef};
+use crate::api::reason::Reason;
 use crate::cancel::Cancellation;
 use crate::engine::audit::{Audit, Source};
 use crate::engine::deleter::Principal;
@@ -72,8 +73,7 @@ pub trait Control: Send + Sync {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Health {
     pub state: State,
-    /// One CamelCase word.
-    pub reason: String,
+    pub reason: Reason,
     pub message: String,
 }
 
@@ -88,8 +88,8 @@ pub enum State {
 }
 
 impl Health {
-    pub fn new(state: State, reason: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { state, reason: reason.into(), message: message.into() }
+    pub fn new(state: State, reason: Reason, message: impl Into<String>) -> Self {
+        Self { state, reason, message: message.into() }
     }
 }
 

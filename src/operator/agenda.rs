@@ -22,6 +22,7 @@ use super::{decommission, duties, policy, rebalance};
 use crate::api::decommission::PoolDecommission;
 use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::StoragePool;
+use crate::api::reason::Reason;
 use crate::api::rebalance::PoolRebalance;
 use crate::engine::control::{Fence, Health, State};
 
@@ -162,7 +163,7 @@ pub fn fence<K: Kind>(subject: &Generation<K>, policies: &[&Seen<LifecyclePolicy
     }
 }
 
-fn unfit(state: State, reason: &str, message: String) -> Pause {
+fn unfit(state: State, reason: Reason, message: String) -> Pause {
     Pause::Unfit(Health::new(state, reason, message))
 }
 
@@ -172,12 +173,12 @@ impl World<'_> {
             Some(Ok(pool)) => Ok(pool),
             Some(Err(_)) => Err(unfit(
                 State::Stalled,
-                "InvalidPool",
+                Reason::InvalidPool,
                 format!("StoragePool {name} cannot be read; its status says why."),
             )),
             None => Err(unfit(
                 State::Reconciling,
-                "PoolNotFound",
+                Reason::PoolNotFound,
                 format!("StoragePool {name} does not exist. Create it in this namespace."),
             )),
         }
@@ -189,21 +190,21 @@ impl World<'_> {
             self.probed.get(&name_of(&pool.metadata)).filter(|probed| Some(&probed.uid) == pool.metadata.uid.as_ref());
         let Probed { link, health, .. } = probed.ok_or(Pause::Probing)?;
         link.clone()
-            .ok_or_else(|| unfit(health.state, &health.reason, format!("StoragePool {name}: {}", health.message)))
+            .ok_or_else(|| unfit(health.state, health.reason, format!("StoragePool {name}: {}", health.message)))
     }
 
     /// Passes if a window of each of these pools is open now.
     pub fn open(&self, namespace: &str, pools: &[&str]) -> Result<(), Pause> {
         let schedule = |name: &&str| {
             Schedule::new(&self.pool(namespace, name)?.spec.windows)
-                .map_err(|error| unfit(State::Stalled, "InvalidWindow", format!("StoragePool {name}: {error}")))
+                .map_err(|error| unfit(State::Stalled, Reason::InvalidWindow, format!("StoragePool {name}: {error}")))
         };
         match next_open(&pools.iter().map(schedule).collect::<Result<Vec<_>, _>>()?, self.now) {
             Some(time) if time == self.now => Ok(()),
             Some(until) => Err(Pause::OutsideWindow { until }),
             None => Err(unfit(
                 State::Stalled,
-                "InvalidWindow",
+                Reason::InvalidWindow,
                 format!("The windows of {} never overlap.", pools.join(" and ")),
             )),
         }

@@ -129,6 +129,7 @@ impl Authority for LiveAuthority {
             Some((_, store, _)) => store,
             None => connect(connection.clone(), self.limiter.clone())
                 .await
+                .map(Pool::new)
                 .map_err(|error| format!("the executor cannot use {}: {error}", pool.spec.endpoint))?,
         };
         *connected = Some((connection, store.clone(), Instant::now()));

@@ -33,7 +33,7 @@ pub fn set(
     let mut new = Condition {
         type_: type_.into(),
         status: if holds { "True" } else { "False" }.into(),
-        reason: health.reason.clone(),
+        reason: health.reason.to_string(),
         message: clip(&health.message, MAX_MESSAGE_BYTES).into(),
         observed_generation: Some(generation),
         last_transition_time: Time(now),
@@ -57,7 +57,7 @@ pub fn health(conditions: &[Condition]) -> Option<Health> {
         (_, true) => State::Stalled,
         (_, false) => State::Reconciling,
     };
-    Some(Health::new(state, &ready.reason, &ready.message))
+    Some(Health::new(state, ready.reason.parse().ok()?, &ready.message))
 }
 
 pub fn clip(text: &str, bytes: usize) -> &str {
@@ -67,6 +67,7 @@ pub fn clip(text: &str, bytes: usize) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::reason::Reason;
 
     fn at(second: i64) -> Timestamp {
         Timestamp::from_second(second).unwrap()
@@ -80,7 +81,7 @@ mod tests {
             (State::Stalled, vec!["Ready=False", "Stalled=True"]),
             (State::Ready, vec!["Ready=True"]),
         ] {
-            let given = Health::new(state, "Why", "Because.");
+            let given = Health::new(state, Reason::Retrying, "Because.");
             show(&mut conditions, &given, 1, at(0));
             let shown: Vec<_> = conditions.iter().map(|one| format!("{}={}", one.type_, one.status)).collect();
             assert_eq!(shown, expected);
@@ -90,7 +91,7 @@ mod tests {
 
     #[test]
     fn the_same_health_later_changes_nothing() {
-        let (mut conditions, health) = (Vec::new(), Health::new(State::Stalled, "Why", "Because."));
+        let (mut conditions, health) = (Vec::new(), Health::new(State::Stalled, Reason::Retrying, "Because."));
         show(&mut conditions, &health, 1, at(0));
         let first = conditions.clone();
         show(&mut conditions, &health, 1, at(100));

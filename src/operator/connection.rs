@@ -10,6 +10,7 @@ use kube::ResourceExt;
 use super::Settings;
 use super::cluster::{ApiError, Cluster, Kind};
 use crate::api::pool::{Addressing, CaBundle, ChangeLogSpec, StoragePool};
+use crate::api::reason::Reason;
 use crate::engine::control::{Health, State};
 use crate::engine::executor::grpc::Tls;
 use crate::store::s3::{Connection, Credentials, FilerTls, Filers, IdentityError};
@@ -41,21 +42,26 @@ pub enum ConnectionError {
 
 impl ConnectionError {
     pub fn health(&self) -> Health {
+        let of = |kind: &str, secret, config_map| if kind == "Secret" { secret } else { config_map };
         let (state, reason) = match self {
-            Self::NotAllowed(_) => (State::Stalled, "EndpointNotAllowed".into()),
+            Self::NotAllowed(_) => (State::Stalled, Reason::EndpointNotAllowed),
             // It may be part of the same apply, or wait for another operator.
-            Self::Missing { kind, .. } => (State::Reconciling, format!("{kind}NotFound")),
-            Self::NoEntry { kind, .. } => (State::Stalled, format!("Invalid{kind}")),
-            Self::NotText { .. } => (State::Stalled, "InvalidSecret".into()),
-            Self::Unreadable { kind, error: ApiError::NotGranted(_), .. } => {
-                (State::Stalled, format!("{kind}Unreadable"))
+            Self::Missing { kind, .. } => {
+                (State::Reconciling, of(kind, Reason::SecretNotFound, Reason::ConfigMapNotFound))
             }
-            Self::Unreadable { kind, .. } => (State::Reconciling, format!("{kind}Unreadable")),
-            Self::IdentityNotAllowed => (State::Stalled, "PodIdentityNotAllowed".into()),
-            Self::Identity(IdentityError::Missing) => (State::Stalled, "PodIdentityMissing".into()),
-            Self::Identity(IdentityError::Refused(_)) => (State::Stalled, "PodIdentityRefused".into()),
-            Self::Identity(IdentityError::Unavailable(_)) => (State::Reconciling, "PodIdentityUnavailable".into()),
-            Self::NoCredentials => (State::Stalled, "InvalidResource".into()),
+            Self::NoEntry { kind, .. } => (State::Stalled, of(kind, Reason::InvalidSecret, Reason::InvalidConfigMap)),
+            Self::NotText { .. } => (State::Stalled, Reason::InvalidSecret),
+            Self::Unreadable { kind, error: ApiError::NotGranted(_), .. } => {
+                (State::Stalled, of(kind, Reason::SecretUnreadable, Reason::ConfigMapUnreadable))
+            }
+            Self::Unreadable { kind, .. } => {
+                (State::Reconciling, of(kind, Reason::SecretUnreadable, Reason::ConfigMapUnreadable))
+            }
+            Self::IdentityNotAllowed => (State::Stalled, Reason::PodIdentityNotAllowed),
+            Self::Identity(IdentityError::Missing) => (State::Stalled, Reason::PodIdentityMissing),
+            Self::Identity(IdentityError::Refused(_)) => (State::Stalled, Reason::PodIdentityRefused),
+            Self::Identity(IdentityError::Unavailable(_)) => (State::Reconciling, Reason::PodIdentityUnavailable),
+            Self::NoCredentials => (State::Stalled, Reason::InvalidResource),
         };
         Health::new(state, reason, self.to_string())
     }
@@ -237,7 +243,9 @@ mod tests {
 
     fn read(bytes: &[u8]) -> Result<String, String> {
         let data = [("key".into(), ByteString(bytes.into()))].into();
-        Entries { kind: "Secret", name: "keys".into(), data }.text("key").map_err(|error| error.health().reason)
+        Entries { kind: "Secret", name: "keys".into(), data }
+            .text("key")
+            .map_err(|error| error.health().reason.to_string())
     }
 
     #[test]

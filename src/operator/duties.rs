@@ -17,9 +17,9 @@ use super::windows::Schedule;
 use crate::api::Flavor;
 use crate::api::blocker::{LifecycleBlocker, Phase};
 use crate::api::pool::{PoolStatus, StoragePool};
+use crate::api::reason::Reason;
 use crate::engine::control::{Health, State};
 
-pub const INVALID_RESOURCE: &str = "InvalidResource";
 const KEEP_RESOLVED: SignedDuration = SignedDuration::from_hours(24);
 const SWEEP_GAP: Duration = Duration::from_secs(60);
 
@@ -31,7 +31,7 @@ pub fn plan(world: &World, duties: &mut Agenda) {
         {
             let health = match Schedule::new(&pool.spec.windows) {
                 Ok(_) => probed.health.clone(),
-                Err(error) => Health::new(State::Stalled, "InvalidWindow", error.to_string()),
+                Err(error) => Health::new(State::Stalled, Reason::InvalidWindow, error.to_string()),
             };
             let report = PoolReport { pool: Generation(pool.clone()), health, flavor: probed.flavor() };
             duties.insert(job_name(seen), Job::Pool(report));
@@ -93,7 +93,7 @@ impl InvalidReport {
     pub async fn run(&self, shift: &Shift) -> Result<(), JobError> {
         let Undecodable { object, error } = &*self.resource;
         let message = format!("Sluice cannot read this resource, so it does nothing for it: {error}");
-        let health = Health::new(State::Stalled, INVALID_RESOURCE, message);
+        let health = Health::new(State::Stalled, Reason::InvalidResource, message);
         let writer = (self.writer)(shift, &object.metadata);
         Ok(writer.show(&health, object.metadata.generation.unwrap_or_default()).await?)
     }

@@ -15,6 +15,7 @@ use super::connection::{ConnectionError, resolve};
 use super::options::Extras;
 use crate::api::Flavor;
 use crate::api::pool::{self, StoragePool};
+use crate::api::reason::Reason;
 use crate::engine::control::{Health, State};
 use crate::engine::deleter::Pool;
 use crate::engine::executor::grpc::Remote;
@@ -42,16 +43,15 @@ pub struct Link {
 
 impl PartialEq for Link {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.store, &other.store)
+        self.store == other.store
     }
 }
 
 impl Link {
     /// Asks for an early probe if a task's health suggests that the pool's keys or endpoint have stopped working.
     pub fn heed(&self, health: &Health) {
-        let kinds =
-            [ErrorKind::InvalidCredentials, ErrorKind::AccessDenied, ErrorKind::Unreachable, ErrorKind::BadResponse];
-        if kinds.into_iter().any(|kind| StoreError::new(kind, "").reason() == health.reason) {
+        use Reason::{AccessDenied, EndpointUnreachable, InvalidCredentials, NotS3};
+        if matches!(health.reason, InvalidCredentials | AccessDenied | EndpointUnreachable | NotS3) {
             self.suspicion.notify_one();
         }
     }
@@ -209,9 +209,11 @@ impl Prober {
             return None;
         }
         Some(match self.probe(pool, connection).await {
-            Ok(flavor) => {
-                Health::new(State::Ready, "Connected", format!("The endpoint answers as {flavor} and takes the keys."))
-            }
+            Ok(flavor) => Health::new(
+                State::Ready,
+                Reason::Connected,
+                format!("The endpoint answers as {flavor} and takes the keys."),
+            ),
             Err(error) => {
                 self.connected.take_if(|_| !error.is_transient());
                 let passing = matches!(error.kind, ErrorKind::Unreachable | ErrorKind::Unavailable);
@@ -231,7 +233,7 @@ impl Prober {
         self.connected.take_if(|(_, link)| link.store.capabilities().flavor != flavor);
         if self.connected.is_none() {
             let link = Link {
-                store,
+                store: Pool::new(store),
                 executor: extras.executor()?,
                 change_log: extras.change_log(connection)?,
                 pool: name_of(&pool.metadata),

@@ -146,7 +146,7 @@ mod tests {
         let task = async {
             sink.publish(1, starting());
             tokio::time::sleep(FIRST_WAIT * 2).await;
-            sink.publish(2, Health::new(State::Ready, "Done", ""));
+            sink.publish(2, Health::new(State::Ready, crate::api::reason::Reason::Complete, ""));
             tokio::time::sleep(Duration::from_millis(10)).await;
             assert_eq!(*sink.record.written.lock(), [1, 2]);
         };

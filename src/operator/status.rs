@@ -17,6 +17,7 @@ use super::crew::Shift;
 use super::events::{API_VERSION, Severity};
 use super::{Operator, conditions};
 use crate::api::blocker::SubjectRef;
+use crate::api::reason::Reason;
 use crate::cancel::Cancellation;
 use crate::engine::control::{Health, State};
 
@@ -24,17 +25,15 @@ const MAX_CONFLICTS: usize = 10;
 
 /// Shown from the moment a new generation is taken up until its task first reports. It gets no Event.
 pub fn starting() -> Health {
-    Health::new(State::Reconciling, "Starting", "Work on this generation is starting.")
+    Health::new(State::Reconciling, Reason::Starting, "Work on this generation is starting.")
 }
 
 /// Whether something is wrong, even if it may pass by itself.
 fn is_fault(health: &Health) -> bool {
-    const ENDINGS: [&str; 8] =
-        ["NotFound", "Unreadable", "Unreachable", "Unavailable", "NotS3", "Credentials", "Denied", "Retrying"];
     match health.state {
         State::Ready => false,
-        State::Reconciling => ENDINGS.iter().any(|ending| health.reason.ends_with(ending)),
-        State::Stalled => health.reason != "Suspended",
+        State::Reconciling => health.reason.is_fault(),
+        State::Stalled => health.reason != Reason::Suspended,
     }
 }
 
@@ -182,7 +181,13 @@ impl StatusWriter {
         let before = conditions::health(&old.conditions);
         if before.is_none_or(|before| (before.state, &before.reason) != (health.state, &health.reason)) {
             let severity = if is_fault(&health) { Severity::Warning } else { Severity::Normal };
-            self.operator.events.send(&self.namespace, &self.subject, severity, &health.reason, &health.message);
+            self.operator.events.send(
+                &self.namespace,
+                &self.subject,
+                severity,
+                &health.reason.to_string(),
+                &health.message,
+            );
         }
     }
 }

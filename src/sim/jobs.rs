@@ -16,6 +16,7 @@ use crate::api::decommission::{MovePhase, OnTargetChange};
 use crate::cancel::Cancellation;
 use crate::engine::audit::Source;
 use crate::engine::control::{Context, ControlError, Fence};
+use crate::engine::deleter::Pool;
 use crate::engine::expiry::{self, Idle, SourcePolicies, SourcePolicy};
 use crate::engine::in_doubt::InDoubtWrites;
 use crate::engine::moves;
@@ -98,7 +99,7 @@ async fn start(order: &Order, shift: &Shift, cancel: &Cancellation) -> Result<()
         bucket_lock: shift.bucket_lock.clone(),
         in_doubt: shift.in_doubt.clone(),
     };
-    let store = |memory: &Memory| memory.store_for(&actor).until(cancel.clone());
+    let store = |memory: &Memory| Pool::new(memory.store_for(&actor)).until(cancel.clone());
     if let Some(policy) = policy {
         if policy.status.observed_generation != order.generation {
             access.record(&*policy.status).await?;

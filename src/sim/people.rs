@@ -9,7 +9,7 @@ use super::rules::Policy;
 use super::scenario::MIDNIGHT;
 use super::world::{BUCKET, Side, World, note};
 use super::{check, clients};
-use crate::api::blocker::{LifecycleBlocker, Phase, Reason, Resolution, SubjectRef};
+use crate::api::blocker::{BlockerReason, LifecycleBlocker, Phase, Resolution, SubjectRef};
 use crate::api::decommission::{AcceptedFinding, BucketStatus, DecommissionSpec, FindingName};
 use crate::api::policy_status::PolicyStatus;
 use crate::core::lifecycle::is_shield;
@@ -156,7 +156,7 @@ pub fn answer_with_care(world: &World) {
         let answers = blocker.spec.key.as_ref().and_then(|key| world.checker.lock().answers.get(key).copied());
         let tried = answers > Some(4) || blocker.status.as_ref().is_some_and(|status| status.retry_count > 0);
         let disturbed = blocker.spec.key.as_deref().is_some_and(|key| world.checker.lock().is_disturbed(key));
-        let hopeless = tried && disturbed && blocker.spec.reason != Reason::AccessDenied;
+        let hopeless = tried && disturbed && blocker.spec.reason != BlockerReason::AccessDenied;
         answer(world, &blocker, if hopeless { Resolution::Quarantine } else { Resolution::Resume });
     }
 }
@@ -231,7 +231,7 @@ pub fn follow_advice(world: &World) {
             continue;
         };
         let tries = world.checker.lock().answers.get(key).copied().unwrap_or(0);
-        if tries > 4 && world.checker.lock().is_disturbed(key) && spec.reason != Reason::AccessDenied {
+        if tries > 4 && world.checker.lock().is_disturbed(key) && spec.reason != BlockerReason::AccessDenied {
             answer(world, &blocker, Resolution::Quarantine);
             continue;
         }

@@ -1,5 +1,6 @@
 //! Store failures, classed by what the caller must do next.
 
+use crate::api::reason::Reason;
 use crate::cancel::Cancelled;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,24 +55,24 @@ impl StoreError {
     }
 
     /// The reason shown in conditions, Events and metrics.
-    pub fn reason(&self) -> &'static str {
+    pub fn reason(&self) -> Reason {
         match self.kind {
-            ErrorKind::Cancelled => "Stopped",
-            ErrorKind::Unreachable => "EndpointUnreachable",
-            ErrorKind::Unavailable => "StoreUnavailable",
-            ErrorKind::BadResponse => "NotS3",
-            ErrorKind::InvalidCredentials => "InvalidCredentials",
-            ErrorKind::AccessDenied => "AccessDenied",
-            ErrorKind::NoSuchBucket => "BucketNotFound",
-            ErrorKind::NotFound => "NotFound",
-            ErrorKind::PreconditionFailed => "PreconditionFailed",
-            ErrorKind::BadDigest => "BadDigest",
-            ErrorKind::Locked => "ObjectLocked",
-            ErrorKind::Archived => "Archived",
-            ErrorKind::NotImplemented => "NotImplemented",
-            ErrorKind::QuotaExceeded => "QuotaExceeded",
-            ErrorKind::EncryptionUnavailable => "EncryptionUnavailable",
-            ErrorKind::Rejected => "Rejected",
+            ErrorKind::Cancelled => Reason::Stopped,
+            ErrorKind::Unreachable => Reason::EndpointUnreachable,
+            ErrorKind::Unavailable => Reason::StoreUnavailable,
+            ErrorKind::BadResponse => Reason::NotS3,
+            ErrorKind::InvalidCredentials => Reason::InvalidCredentials,
+            ErrorKind::AccessDenied => Reason::AccessDenied,
+            ErrorKind::NoSuchBucket => Reason::BucketNotFound,
+            ErrorKind::NotFound => Reason::NotFound,
+            ErrorKind::PreconditionFailed => Reason::PreconditionFailed,
+            ErrorKind::BadDigest => Reason::BadDigest,
+            ErrorKind::Locked => Reason::ObjectLocked,
+            ErrorKind::Archived => Reason::Archived,
+            ErrorKind::NotImplemented => Reason::NotImplemented,
+            ErrorKind::QuotaExceeded => Reason::QuotaExceeded,
+            ErrorKind::EncryptionUnavailable => Reason::EncryptionUnavailable,
+            ErrorKind::Rejected => Reason::Rejected,
         }
     }
 }

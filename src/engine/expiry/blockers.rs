@@ -8,7 +8,7 @@ use super::holds::Lane;
 use super::pending::Spot;
 use super::runner::{Runner, Trouble};
 use super::visit::Failed;
-use crate::api::blocker::{BlockerSpec, LifecycleBlocker, Reason, Resolution, Stream};
+use crate::api::blocker::{BlockerReason, BlockerSpec, LifecycleBlocker, Resolution, Stream};
 use crate::core::history::History;
 use crate::core::lifecycle::{RuleAction, UploadVerdict, Verdict, Why};
 use crate::engine::blockers::Failure;
@@ -27,7 +27,7 @@ pub fn overtaken(order: &Order, rule: &RuleAction, why: &str) -> Failure {
     };
     let spec = BlockerSpec {
         stream: Stream::Pending,
-        reason: Reason::UndeleteOvertaken,
+        reason: BlockerReason::UndeleteOvertaken,
         key: Some(order.key.clone()),
         version_id,
         rule_id: Some(rule.rule_id.clone()),
@@ -78,15 +78,16 @@ impl Runner {
             None => ("show this key's tags and lock", "s3:GetObjectVersion and s3:GetObjectVersionTagging"),
         };
         let (reason, what) = match failed.outcome {
-            _ if let Some(advice) = &failed.advice => (Reason::Rejected, advice.clone()),
-            Outcome::Blocked { denied: true, .. } => {
-                (Reason::AccessDenied, format!("Pool {pool} refused to {deed}. Grant {permission} on {bucket}/*"))
-            }
+            _ if let Some(advice) = &failed.advice => (BlockerReason::Rejected, advice.clone()),
+            Outcome::Blocked { denied: true, .. } => (
+                BlockerReason::AccessDenied,
+                format!("Pool {pool} refused to {deed}. Grant {permission} on {bucket}/*"),
+            ),
             Outcome::Blocked { .. } => {
-                (Reason::Rejected, format!("Pool {pool} refused to {deed} ({error}). Remove the cause"))
+                (BlockerReason::Rejected, format!("Pool {pool} refused to {deed} ({error}). Remove the cause"))
             }
             _ => (
-                Reason::RetryBudgetExhausted,
+                BlockerReason::RetryBudgetExhausted,
                 format!("Pool {pool} kept failing to {deed} until spec.retryBudget ran out ({error}). Fix the store"),
             ),
         };
@@ -119,8 +120,8 @@ impl Runner {
         for blocker in self.blockers.unresolved().cloned().collect::<Vec<_>>() {
             let is_open = self.blockers.open().any(|open| open.metadata.name == blocker.metadata.name);
             match &blocker.spec.key {
-                None if blocker.spec.reason == Reason::GuardExceeded => self.answer_guard(&blocker).await?,
-                None if blocker.spec.reason == Reason::LostLog => self.answer_lost_log(&blocker).await?,
+                None if blocker.spec.reason == BlockerReason::GuardExceeded => self.answer_guard(&blocker).await?,
+                None if blocker.spec.reason == BlockerReason::LostLog => self.answer_lost_log(&blocker).await?,
                 None => {}
                 Some(key) if blocker.is_answered() => {
                     self.on_trial = Some(key.clone());
@@ -141,7 +142,7 @@ impl Runner {
     async fn resolve_if_moot(&mut self, blocker: &LifecycleBlocker, key: &str) -> Result<(), Trouble> {
         // A reason marks a quarantine that was deleted and came back, and that is for a person to lift.
         let was_quarantined = blocker.status.as_ref().is_some_and(|status| !status.resolution_reason.is_empty());
-        if was_quarantined || blocker.spec.reason == Reason::UndeleteOvertaken {
+        if was_quarantined || blocker.spec.reason == BlockerReason::UndeleteOvertaken {
             return Ok(());
         }
         let store = self.store.as_ref();

@@ -17,13 +17,13 @@ use crate::api::policy::PolicySpec;
 use crate::api::policy_status::PolicyStatus;
 use crate::core::history::{Entry, History};
 use crate::core::lifecycle::{Action, Op, Permits, Policy, RuleAction, RuleHash, first_written};
+use crate::core::migration::drain::TICK;
 use crate::engine::TaskError;
 use crate::engine::blockers::Blockers;
 use crate::engine::control::Context;
+use crate::engine::deleter::FenceCheck;
 use crate::engine::deleter::Pool;
-use crate::engine::executor::{
-    Batch, Executor, FenceCheck, Interruption, Judge, Marks, Order, Outcome, Ranking, TICK, is_unconditional,
-};
+use crate::engine::executor::{Batch, Executor, Interruption, Judge, Marks, Order, Outcome, Ranking, is_unconditional};
 use crate::engine::expiry_first::{Due, ExpiryFirst};
 use crate::store::{Bucket, ErrorKind, MAX_BATCH, Store, StoreError};
 

@@ -5,7 +5,7 @@ use kube::ResourceExt;
 use super::census::{Count, Ruling};
 use super::runner::{Runner, Trouble};
 use crate::api::PolicyVersion;
-use crate::api::blocker::{BlockerSpec, LifecycleBlocker, Reason, Resolution, Stream};
+use crate::api::blocker::{BlockerReason, BlockerSpec, LifecycleBlocker, Resolution, Stream};
 use crate::api::policy_status::Backlog;
 use crate::core::lifecycle::{Permits, RuleHash};
 use crate::engine::blockers::Failure;
@@ -110,7 +110,7 @@ impl Runner {
         let rulings = count.rulings(&self.book.permits, self.now);
         self.book.status.held_by_guard = Backlog::default();
         let open = self.enact(&rulings, false).await?;
-        self.blockers.supersede(Reason::GuardExceeded, open.as_deref()).await?;
+        self.blockers.supersede(BlockerReason::GuardExceeded, open.as_deref()).await?;
         let mut passed = Backlog::default();
         rulings.iter().filter(|ruling| ruling.excess.is_none()).for_each(|ruling| passed += ruling.due);
         Ok(passed)
@@ -151,7 +151,7 @@ impl Runner {
             PolicyVersion { name: subject.name.clone(), uid: subject.uid.clone(), generation: self.book.generation };
         let spec = BlockerSpec {
             stream: Stream::Bootstrap,
-            reason: Reason::GuardExceeded,
+            reason: BlockerReason::GuardExceeded,
             rule_id: Some(first.rule_id.clone()),
             rule_hash: Some(first.hash.to_string()),
             policies: vec![version],

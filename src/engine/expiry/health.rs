@@ -8,11 +8,12 @@ use super::census::count;
 use super::runner::{Runner, Trouble};
 use super::scan::Scan;
 use crate::api::policy_status::{Backlog, DegradedReason, PolicyStatus};
+use crate::api::reason::Reason;
 use crate::core::history::Versioning;
 use crate::core::lifecycle::{ActionKind, RuleAction};
+use crate::engine::FenceError;
 use crate::engine::TaskError;
 use crate::engine::control::{ControlError, Health, State};
-use crate::engine::executor::FenceError;
 use crate::store::ErrorKind;
 
 /// A fault that can pass by itself shows in conditions only after this many turns in a row.
@@ -28,7 +29,7 @@ pub fn held_by_move(name: &str) -> Health {
         "Move {name} holds this bucket's policies until it is Complete or Retained. \
          If it was abandoned, run `sluice release`."
     );
-    Health::new(State::Reconciling, "HeldByMove", message)
+    Health::new(State::Reconciling, Reason::HeldByMove, message)
 }
 
 impl Runner {
@@ -87,24 +88,24 @@ impl Runner {
         if let Some(blocker) = self.blockers.open().next() {
             let message = blocker.status.as_ref().map_or("", |status| &status.message);
             let message = format!("LifecycleBlocker {} is open: {message}", blocker.name_any());
-            return Health::new(State::Stalled, format!("{:?}", blocker.spec.reason), message);
+            return Health::new(State::Stalled, blocker.spec.reason.into(), message);
         }
         if !self.spec.dry_run && self.needs_unconditional() {
-            return Health::new(State::Stalled, "UnconditionalDelete", self.unconditional_advice());
+            return Health::new(State::Stalled, Reason::UnconditionalDelete, self.unconditional_advice());
         }
         if let Some(hold) = self.holds.values().find(|hold| hold.attempts >= PATIENCE) {
-            return Health::new(State::Reconciling, "Retrying", format!("Trying again after: {}", hold.error));
+            return Health::new(State::Reconciling, Reason::Retrying, format!("Trying again after: {}", hold.error));
         }
         if !self.book.is_scanned() {
-            return Health::new(State::Reconciling, "Scanning", "The first scan under these rules is under way");
+            return Health::new(State::Reconciling, Reason::Scanning, "The first scan under these rules is under way");
         }
         match &self.book.status.last_scan {
             Some(scan) if self.spec.dry_run => {
                 let (versions, bytes) = (scan.due_versions, scan.due_bytes);
                 let message = format!("{versions} versions ({bytes} bytes) are due; dryRun deletes nothing");
-                Health::new(State::Ready, "DryRun", message)
+                Health::new(State::Ready, Reason::DryRun, message)
             }
-            _ => Health::new(State::Ready, "Active", self.active_message()),
+            _ => Health::new(State::Ready, Reason::Active, self.active_message()),
         }
     }
 
@@ -155,10 +156,10 @@ impl Runner {
             Trouble::HeldByMove(name) => return Some(held_by_move(name)),
             Trouble::Recount => return None,
             Trouble::Task(TaskError::Control(ControlError::Forbidden(message))) => {
-                return Some(Health::new(State::Stalled, "ConfigMapUnreadable", message));
+                return Some(Health::new(State::Stalled, Reason::ConfigMapUnreadable, message));
             }
-            Trouble::BucketChanged => ("BucketChanged", "The bucket's settings keep changing".to_owned(), true),
-            Trouble::Executor(detail) => ("ExecutorUnreachable", format!("The {detail}"), true),
+            Trouble::BucketChanged => (Reason::BucketChanged, "The bucket's settings keep changing".to_owned(), true),
+            Trouble::Executor(detail) => (Reason::ExecutorUnreachable, format!("The {detail}"), true),
             Trouble::Task(TaskError::Store(error)) => {
                 let message = format!("Bucket {} on pool {}: {error}", self.spec.bucket, self.store.name());
                 let needs_person = match error.kind {
@@ -171,8 +172,10 @@ impl Runner {
                 }
                 (error.reason(), message, error.is_transient())
             }
-            Trouble::Task(error @ TaskError::Fence(FenceError::Changed)) => ("PolicyChanged", error.to_string(), true),
-            Trouble::Task(error) => ("Retrying", error.to_string(), true),
+            Trouble::Task(error @ TaskError::Fence(FenceError::Changed)) => {
+                (Reason::PolicyChanged, error.to_string(), true)
+            }
+            Trouble::Task(error) => (Reason::Retrying, error.to_string(), true),
         };
         (!passes || *failures >= PATIENCE).then(|| Health::new(State::Reconciling, reason, message))
     }

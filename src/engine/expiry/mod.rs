@@ -33,13 +33,13 @@ use super::control::{Context, Health, State, StatusSink};
 use crate::api::blocker::SubjectRef;
 use crate::api::policy::PolicySpec;
 use crate::api::policy_status::{DegradedReason, PolicyStatus};
+use crate::api::reason::Reason;
 use crate::core::lifecycle::{Invalid, Policy};
 use crate::engine::audit::Source;
 use crate::engine::deleter::Pool;
 use crate::engine::deleter::Principal;
 use crate::engine::executor::grpc::{PolicyRef, Remote};
 use crate::engine::executor::{Executor, Local, Mandate};
-use crate::store::Store;
 
 pub struct Job {
     pub spec: PolicySpec,
@@ -113,9 +113,9 @@ pub fn idle(spec: &PolicySpec, last: &PolicyStatus, why: &Idle, now: Timestamp) 
     let health = match why {
         Idle::Suspended => {
             book.degrade(now, |action| action.rule.enabled.then_some(DegradedReason::OperatorPaused));
-            Health::new(State::Ready, "Suspended", "spec.suspend is set; nothing is deleted")
+            Health::new(State::Ready, Reason::Suspended, "spec.suspend is set; nothing is deleted")
         }
-        Idle::OutsideWindow => Health::new(State::Ready, "OutsideWindow", "Waiting for the pool's next window"),
+        Idle::OutsideWindow => Health::new(State::Ready, Reason::OutsideWindow, "Waiting for the pool's next window"),
         Idle::HeldByMove { by } => {
             book.owe_scan();
             health::held_by_move(by)
@@ -125,5 +125,5 @@ pub fn idle(spec: &PolicySpec, last: &PolicyStatus, why: &Idle, now: Timestamp) 
 }
 
 fn invalid_rule(invalid: &Invalid) -> Health {
-    Health::new(State::Stalled, "InvalidRule", invalid.to_string())
+    Health::new(State::Stalled, Reason::InvalidRule, invalid.to_string())
 }

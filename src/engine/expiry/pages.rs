@@ -8,7 +8,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::core::history::History;
 use crate::engine::SHELF_LIFE;
-use crate::engine::deleter::Pool;
 use crate::engine::executor::Walk;
 use crate::store::{self, Bucket, Store};
 
@@ -41,7 +40,7 @@ impl Pages {
     }
 
     /// The next page, and the pages after it. Until those replace `self`, it lists the same page again.
-    pub async fn next(&mut self, store: &Pool, bucket: &Bucket) -> store::Result<(Vec<History>, Self)> {
+    pub async fn next(&mut self, store: &Arc<dyn Store>, bucket: &Bucket) -> store::Result<(Vec<History>, Self)> {
         let ahead = self.ahead.take().filter(|ahead| ahead.asked.elapsed() < SHELF_LIFE && ahead.bucket == *bucket);
         let (histories, walk) = match OptionFuture::from(ahead.map(|ahead| ahead.page)).await {
             Some(Ok(page)) => page?,

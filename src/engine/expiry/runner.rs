@@ -18,7 +18,7 @@ use super::holds::{Hold, Lane};
 use super::log::Streams;
 use super::pending::Pending;
 use super::scan::Scan;
-use crate::api::blocker::{Reason, Stream};
+use crate::api::blocker::{BlockerReason, Stream};
 use crate::api::policy::PolicySpec;
 use crate::api::policy_status::{Backlog, PolicyStatus};
 use crate::cancel::Cancelled;
@@ -286,7 +286,7 @@ impl Runner {
     /// It changes what is due, so the guard counts every rule again.
     async fn adopt_cutover(&mut self, cutover: Option<Timestamp>) -> Result<(), Trouble> {
         if let Some(policy) = Policy::compile(&self.spec).ok().filter(|_| self.spec.use_origin_time_before.is_none()) {
-            self.blockers.supersede(Reason::GuardExceeded, None).await?;
+            self.blockers.supersede(BlockerReason::GuardExceeded, None).await?;
             self.restart_scan();
             (self.recount, self.book.status.recount) = (None, None);
             (self.book.permits, self.book.status.cleared_under) =

@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use super::late::Consent;
 use super::pass::{Mode, Setback};
 use super::{Move, Stop};
-use crate::api::blocker::{Reason, Resolution};
+use crate::api::blocker::{BlockerReason, Resolution};
 use crate::engine::blockers::Blockers;
 
 impl Move<'_> {
@@ -18,7 +18,7 @@ impl Move<'_> {
             answered.filter_map(|blocker| Some((blocker.spec.key.clone()?, blocker.clone()))).collect();
         // An attempt for one of a key's blockers can open another of them again, which spends that one's answer.
         // Only a conflict's answer changes what is attempted, so those go first.
-        answered.sort_by_key(|(_, blocker)| blocker.spec.reason != Reason::TargetConflict);
+        answered.sort_by_key(|(_, blocker)| blocker.spec.reason != BlockerReason::TargetConflict);
         for (key, blocker) in &answered {
             let (name, resume) = (blocker.name_any(), blocker.resolution() == Resolution::Resume);
             if !blockers.unresolved().any(|live| live.name_any() == name && live.is_answered()) {
@@ -49,7 +49,7 @@ impl Move<'_> {
     /// Closes the open conflicts whose two sides no longer differ, and keeps the messages of the rest true.
     pub(super) async fn review(&self, mode: Mode, blockers: &mut Blockers) -> Result<(), Stop> {
         let mut conflicts = BTreeMap::new();
-        for blocker in blockers.open().filter(|blocker| blocker.spec.reason == Reason::TargetConflict) {
+        for blocker in blockers.open().filter(|blocker| blocker.spec.reason == BlockerReason::TargetConflict) {
             // A reason marks a quarantine that was deleted and came back, and that is for a person to lift.
             let is_untouched = blocker
                 .status
@@ -64,7 +64,7 @@ impl Move<'_> {
         for (key, outcome) in self.attempt(mode, conflicts.keys().cloned().collect(), Consent::None).await? {
             match outcome {
                 Ok(handled) if handled.tally.deferred_keys == 0 => blockers.resolve(&conflicts[&key]).await?,
-                Err(Setback::Blocked(snag)) if snag.reason == Reason::TargetConflict => {
+                Err(Setback::Blocked(snag)) if snag.reason == BlockerReason::TargetConflict => {
                     blockers.reword(snag.failure(&key)).await?
                 }
                 _ => {}

@@ -3,7 +3,7 @@
 use kube::ResourceExt;
 
 use super::{Move, Stop};
-use crate::api::blocker::{BlockerSpec, LifecycleBlocker, Reason, Resolution, Stream};
+use crate::api::blocker::{BlockerReason, BlockerSpec, LifecycleBlocker, Resolution, Stream};
 use crate::api::decommission::{FindingName, Tally};
 use crate::core::migration::loss;
 use crate::engine::blockers::{Blockers, Failure};
@@ -41,7 +41,7 @@ impl Cause {
                 loss::explain(finding)
             ),
         };
-        let spec = BlockerSpec { stream: Stream::Migration, reason: Reason::Rejected, ..BlockerSpec::default() };
+        let spec = BlockerSpec { stream: Stream::Migration, reason: BlockerReason::Rejected, ..BlockerSpec::default() };
         Failure { spec, salt: format!("{self:?}"), message, last_error: last_error.to_owned() }
     }
 
@@ -82,8 +82,9 @@ impl Move<'_> {
 
     /// A whole pass has ended, and the causes that it did not meet are gone.
     pub(super) async fn close_causes(&self, tally: &Tally, blockers: &mut Blockers) -> Result<(), Stop> {
-        let causes =
-            blockers.open().filter(|blocker| blocker.spec.reason == Reason::Rejected && blocker.spec.key.is_none());
+        let causes = blockers
+            .open()
+            .filter(|blocker| blocker.spec.reason == BlockerReason::Rejected && blocker.spec.key.is_none());
         let gone: Vec<_> = causes.map(ResourceExt::name_any).filter(|name| !tally.causes.contains(name)).collect();
         for name in gone {
             blockers.resolve(&name).await?;

@@ -5,10 +5,11 @@ use sha2::{Digest, Sha256};
 
 use super::{Stop, Task};
 use crate::api::decommission::FindingName;
+use crate::api::reason::Reason;
 use crate::core::history::Tags;
 use crate::core::migration::claim::{CLAIM_TAG, CUTOVER_TAG, Claim, Side, State, VERIFIED_TAG, cutover_time};
 use crate::core::migration::verified::CutoverRecord;
-use crate::engine::executor::FenceError;
+use crate::engine::FenceError;
 use crate::store::{self, ErrorKind, Store};
 
 /// One bucket's claim tag as found.
@@ -125,7 +126,7 @@ impl Task {
 
     pub(super) fn taken(&self, tags: &[Tag; 2]) -> Stop {
         let advice = "A bucket is in one unfinished move at a time. Finish the other move or, if it was given up, clear its tags with `sluice release`.";
-        Stop::stalled("BucketInAnotherMove", format!("{} {advice}", self.describe_tags(tags)))
+        Stop::stalled(Reason::BucketInAnotherMove, format!("{} {advice}", self.describe_tags(tags)))
     }
 
     /// Claims both buckets for a new move, or neither.
@@ -137,7 +138,7 @@ impl Task {
             release(from, source, Some(id)).await?;
             let message =
                 format!("{}/{source} and {}/{target} are one bucket under two names.", from.name(), to.name());
-            return Err(Stop::refused("SameBucket", message));
+            return Err(Stop::refused(Reason::SameBucket, message));
         }
         if !seen.is_free() && seen.state_in(id, Side::Target).is_none() {
             release(from, source, Some(id)).await?;

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use jiff::SignedDuration;
 use tokio::time::Instant;
 
 use super::pass::Mode;
@@ -10,6 +9,7 @@ use super::stages::{BREATH, blocked};
 use super::{IDLE, Move, RECHECK, Stop, Task};
 use crate::api::Flavor;
 use crate::api::decommission::{BucketStatus, FindingName, MovePhase, Pass, Tally};
+use crate::api::reason::Reason;
 use crate::core::history::Versioning;
 use crate::core::migration::claim::State;
 use crate::engine::blockers::Blockers;
@@ -30,7 +30,7 @@ pub fn complete(status: &BucketStatus) -> Stop {
     Stop::reached(MovePhase::Complete, message, IDLE)
 }
 
-fn draining(reason: &str, message: impl Into<String>, wait: Duration) -> Stop {
+fn draining(reason: Reason, message: impl Into<String>, wait: Duration) -> Stop {
     Stop::waiting(MovePhase::Draining, reason, message, wait)
 }
 
@@ -67,10 +67,10 @@ impl Move<'_> {
         });
         blocked(blockers)?;
         if let Some(why) = &tally.deferred_because {
-            return Err(draining("WaitingForSource", why, RECHECK));
+            return Err(draining(Reason::WaitingForSource, why, RECHECK));
         }
         if tally.missing_keys > 0 {
-            return Err(draining("Draining", "More copies have been deleted on the target.", BREATH));
+            return Err(draining(Reason::Draining, "More copies have been deleted on the target.", BREATH));
         }
         let uploads = self.abort_old_uploads().await?;
         if tally.locked_keys + tally.skipped_keys > 0 {
@@ -83,14 +83,14 @@ impl Move<'_> {
         if uploads > 0 {
             let message =
                 format!("{uploads} uploads were begun on the source after cutover. Stop their writer and abort them.");
-            return Err(draining("UnfinishedUploads", message, RECHECK));
+            return Err(draining(Reason::UnfinishedUploads, message, RECHECK));
         }
         self.look_empty().await?;
         let message =
             format!("The source is empty. It is looked at again after settleTime ({}).", job.spec.settle_time);
         tracker.rest(
             Some(MovePhase::Draining),
-            &crate::engine::control::Health::new(crate::engine::control::State::Reconciling, "Settling", message),
+            &crate::engine::control::Health::new(crate::engine::control::State::Reconciling, Reason::Settling, message),
         );
         context.cancel.sleep(job.spec.settle_time.duration()).await?;
         self.look_empty().await?;
@@ -169,7 +169,7 @@ impl Move<'_> {
                     let message = "The source store has neither versioning nor delete conditions. A write in the instant that a key is removed would be lost.";
                     self.task.note(FindingName::UnconditionalDelete, message.into());
                     return Err(Stop::refused(
-                        "FindingsNotAccepted",
+                        Reason::FindingsNotAccepted,
                         format!("{message} List UnconditionalDelete in spec.acceptFindings to go on."),
                     ));
                 }
@@ -241,19 +241,19 @@ impl Move<'_> {
         let (from, bucket) = (self.from(), &self.source);
         let page = first_page(from, bucket, "").await?;
         if page.histories.iter().any(|history| !history.entries.is_empty()) {
-            return Err(draining("Draining", "More has come to light on the source.", BREATH));
+            return Err(draining(Reason::Draining, "More has come to light on the source.", BREATH));
         }
         if !page.histories.is_empty() {
             let message = "The source still has free versions: it has yet to delete transitioned data from its tier. Check that the tier is up.";
-            return Err(draining("FreeVersionsRemain", message, RECHECK));
+            return Err(draining(Reason::FreeVersionsRemain, message, RECHECK));
         }
         let uploads = from.uploads(bucket, None, None).await?;
         if !uploads.uploads.is_empty() || uploads.next.is_some() {
-            return Err(draining("UnfinishedUploads", "The source still has unfinished uploads.", RECHECK));
+            return Err(draining(Reason::UnfinishedUploads, "The source still has unfinished uploads.", RECHECK));
         }
         if from.purges_pending(bucket).await? {
             return Err(draining(
-                "PurgePending",
+                Reason::PurgePending,
                 "The source has yet to purge expired versions from its replica. Check that the replica is up.",
                 RECHECK,
             ));
@@ -278,7 +278,7 @@ impl Move<'_> {
                     tier.bucket,
                     tier.prefix
                 );
-                return Err(draining("TierNotEmpty", message, RECHECK));
+                return Err(draining(Reason::TierNotEmpty, message, RECHECK));
             }
         }
         Ok(())

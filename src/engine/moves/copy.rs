@@ -11,7 +11,7 @@ use super::pass::Outcome;
 use super::transfer::Carriage;
 use super::trouble::Trouble;
 use super::{Move, concurrently};
-use crate::api::blocker::Reason;
+use crate::api::blocker::BlockerReason;
 use crate::api::decommission::Tally;
 use crate::core::history::{Entry, History};
 use crate::core::migration::record::{self, Record};
@@ -224,7 +224,7 @@ impl Move<'_> {
         let pool = self.to().name();
         sync::plan(&self.pairing(look), now).map_err(|conflict| match conflict {
             Conflict::ForeignWrite(id) => Trouble::blocked(
-                Reason::TargetConflict,
+                BlockerReason::TargetConflict,
                 &id,
                 format!(
                     "Pool {pool} holds version {id:?} of this key, which this move did not write and whose bytes the source \
@@ -234,7 +234,7 @@ impl Move<'_> {
                 ),
             ),
             Conflict::CannotHold => Trouble::blocked(
-                Reason::Rejected,
+                BlockerReason::Rejected,
                 "",
                 format!(
                     "Pool {pool} keeps only one version of this key, and the source has a history. \

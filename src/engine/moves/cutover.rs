@@ -8,7 +8,7 @@ use super::look::{Look, read_attributes, target_history};
 use super::pass::{Handled, Outcome};
 use super::transfer::{CLOCK_SLACK, Carriage};
 use super::trouble::{During, Trouble};
-use crate::api::blocker::Reason;
+use crate::api::blocker::BlockerReason;
 use crate::api::decommission::Tally;
 use crate::core::history::{Doubt, Entry, History};
 use crate::core::migration::editable::Edit;
@@ -174,7 +174,7 @@ impl Move<'_> {
                  Release the hold, then set resolution to Retry.",
                 copy.id
             );
-            return Err(Trouble::blocked(Reason::Rejected, &copy.id, message));
+            return Err(Trouble::blocked(BlockerReason::Rejected, &copy.id, message));
         }
         if let Some(retention) = copy.attributes.as_ref().and_then(|attributes| attributes.retention_at(now)) {
             if retention.until.duration_since(now) < SOON {
@@ -189,7 +189,7 @@ impl Move<'_> {
                 copy.id, retention.until
             );
             let id = stamp.as_ref().map_or(&copy.id, |stamp| &stamp.source_id);
-            return Err(Trouble::blocked(Reason::Rejected, id, message));
+            return Err(Trouble::blocked(BlockerReason::Rejected, id, message));
         }
         let Some(stamp) = stamp.filter(|stamp| look.source.entry(&stamp.source_id).is_none()) else { return Ok(()) };
         let asked = self.from().entry(&self.source, look.key(), &stamp.source_id).await;

@@ -5,7 +5,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::Move;
 use super::causes::Cause;
 use super::trouble::Trouble;
-use crate::api::blocker::Reason;
+use crate::api::blocker::BlockerReason;
 use crate::api::decommission::FindingName;
 use crate::core::history::{Attributes, Encryption, Entry, Retention};
 use crate::core::migration::editable::Editable;
@@ -44,7 +44,7 @@ impl Move<'_> {
             Some(Encryption::CustomerKey) => {
                 let message = "This version is encrypted with a key that only its client has (SSE-C), so it cannot be read. \
                                Have the client copy it and delete it from the source, then set resolution to Retry.";
-                return Err(Trouble::blocked(Reason::Rejected, &entry.id, message.into()));
+                return Err(Trouble::blocked(BlockerReason::Rejected, &entry.id, message.into()));
             }
             _ if self.task.accepts(FindingName::EncryptionNotSupported) => None,
             Some(Encryption::Kms { .. }) if flavors.0 != flavors.1 => Some(Encryption::Kms { key_id: None }),

@@ -9,7 +9,7 @@ use super::look::Look;
 use super::pass::{Mode, Outcome};
 use super::preflight::is_folder_marker;
 use super::trouble::{During, Trouble};
-use crate::api::blocker::Reason;
+use crate::api::blocker::BlockerReason;
 use crate::api::decommission::{FindingName, Tally};
 use crate::core::history::{Entry, History, Versioning};
 use crate::core::migration::claim::State;
@@ -216,7 +216,7 @@ impl Move<'_> {
              Make sure that nothing writes to the source, list UnconditionalDelete in spec.acceptFindings, then set resolution to Retry.",
             self.from().name()
         );
-        Err(Trouble::blocked(Reason::Rejected, crate::core::history::NULL_ID, message))
+        Err(Trouble::blocked(BlockerReason::Rejected, crate::core::history::NULL_ID, message))
     }
 
     /// Confirms that each waiting current entry is now its key's only one, and is still the one that was verified.

@@ -6,8 +6,9 @@ use sha2::{Digest, Sha256};
 
 use super::claiming::Tag;
 use super::{Move, Stop, Task};
-use crate::api::blocker::{BlockerSpec, Phase, Reason, Resolution, Stream};
+use crate::api::blocker::{BlockerReason, BlockerSpec, Phase, Resolution, Stream};
 use crate::api::decommission::{OnPolicyChange, Walk};
+use crate::api::reason::Reason;
 use crate::core::migration::claim::{Side, State};
 use crate::engine::FenceError;
 use crate::engine::TaskError;
@@ -55,7 +56,7 @@ impl Move<'_> {
         let live = &context.fence.policies;
         let (walk, recorded) = tracker.read(|status| (status.walk.clone(), status.policies.clone()));
         if walk.as_ref().is_some_and(|walk| walk.fence == hash && !walk.stopped) {
-            return Ok(blockers.supersede(Reason::PolicyChanged, None).await?);
+            return Ok(blockers.supersede(BlockerReason::PolicyChanged, None).await?);
         }
         let arrived_together = self.state == State::Copying
             && context.control.now().duration_since(job.created) < APPLIED_TOGETHER
@@ -70,7 +71,7 @@ impl Move<'_> {
             let failure = Failure {
                 spec: BlockerSpec {
                     stream: Stream::Migration,
-                    reason: Reason::PolicyChanged,
+                    reason: BlockerReason::PolicyChanged,
                     policies: live.clone(),
                     ..BlockerSpec::default()
                 },
@@ -92,14 +93,14 @@ impl Move<'_> {
                     tracker.save().await?;
                 }
                 let name = blockers.raise(failure).await?;
-                blockers.supersede(Reason::PolicyChanged, Some(&name)).await?;
+                blockers.supersede(BlockerReason::PolicyChanged, Some(&name)).await?;
                 let message =
                     format!("{what} changed in the middle of the move. See `kubectl edit lifecycleblocker {name}`.");
-                return Err(Stop::stalled("PolicyChanged", message));
+                return Err(Stop::stalled(Reason::PolicyChanged, message));
             }
             // No unanswered blocker may be open once the policies run again.
             let answered = blockers.name(&failure);
-            blockers.supersede(Reason::PolicyChanged, Some(&answered)).await?;
+            blockers.supersede(BlockerReason::PolicyChanged, Some(&answered)).await?;
         }
         tracker.update(|status| {
             status.walk = Some(Walk { fence: hash, stopped: false });
@@ -107,7 +108,7 @@ impl Move<'_> {
             status.pass = None;
         });
         tracker.save().await?;
-        Ok(blockers.supersede(Reason::PolicyChanged, None).await?)
+        Ok(blockers.supersede(BlockerReason::PolicyChanged, None).await?)
     }
 }
 

@@ -4,7 +4,7 @@ use super::causes::Cause;
 use super::look::Look;
 use super::trouble::Trouble;
 use super::{Move, Task};
-use crate::api::blocker::Reason;
+use crate::api::blocker::BlockerReason;
 use crate::api::decommission::{FindingName, Stage};
 use crate::core::history::History;
 use crate::engine::TaskError;
@@ -88,6 +88,6 @@ impl Move<'_> {
             self.from().name(),
             format!("{key}/")
         );
-        Trouble::blocked(Reason::TargetConflict, "", message)
+        Trouble::blocked(BlockerReason::TargetConflict, "", message)
     }
 }

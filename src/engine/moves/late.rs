@@ -9,7 +9,7 @@ use super::causes::Cause;
 use super::look::{Look, target_history};
 use super::transfer::Carriage;
 use super::trouble::{During, Trouble};
-use crate::api::blocker::{LifecycleBlocker, Reason, Resolution};
+use crate::api::blocker::{BlockerReason, LifecycleBlocker, Resolution};
 use crate::api::decommission::FindingName;
 use crate::core::history::{Entry, History, Versioning};
 use crate::core::migration::drain::{Place, find_copies, first_of_clients, place_missing};
@@ -31,7 +31,7 @@ pub enum Consent {
 
 impl Consent {
     pub fn given_to(blocker: &LifecycleBlocker) -> Self {
-        if (blocker.spec.reason, blocker.resolution()) != (Reason::TargetConflict, Resolution::Resume) {
+        if (blocker.spec.reason, blocker.resolution()) != (BlockerReason::TargetConflict, Resolution::Resume) {
             return Self::None;
         }
         let was_warned = blocker.status.as_ref().is_some_and(|status| status.message.contains(RISK));
@@ -89,7 +89,7 @@ impl LateChanges {
             "{what}, so the key stays there and pool {pool} is not touched. {advice} Retry only looks again. To drop the \
              change, save what you need and {unwanted} on the source; the blocker then closes by itself."
         );
-        Trouble::blocked(Reason::TargetConflict, &entry.id, message)
+        Trouble::blocked(BlockerReason::TargetConflict, &entry.id, message)
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::late::Consent;
 use super::trouble::{During, Trouble};
 use super::{Move, concurrently};
-use crate::api::blocker::Reason;
+use crate::api::blocker::BlockerReason;
 use crate::api::decommission::KeySpan;
 use crate::core::history::{Doubt, Entry, History, NULL_ID, Versioning};
 use crate::core::migration::pairing::{Equal, copy_id};
@@ -68,7 +68,7 @@ fn certain(history: &History, side: &str) -> Result<(), Trouble> {
             let message = format!(
                 "The history of this key on the {side} is not certain: {doubt}. Fix that, then set resolution to Retry."
             );
-            Err(Trouble::blocked(Reason::Rejected, id, message))
+            Err(Trouble::blocked(BlockerReason::Rejected, id, message))
         }
     }
 }

@@ -9,7 +9,7 @@ use super::pass::Mode;
 use super::trouble::{During, Trouble};
 use super::{Move, Stop};
 use crate::api::Flavor;
-use crate::api::blocker::{BlockerSpec, Reason, Resolution, Stream};
+use crate::api::blocker::{BlockerReason, BlockerSpec, Resolution, Stream};
 use crate::api::decommission::{OnTargetChange, RecordState, Tally};
 use crate::core::history::{Entry, History};
 use crate::core::migration::claim::State;
@@ -26,7 +26,8 @@ const IN_BULK: &str = "which is so many that it may have lost data";
 const NO_RECORD: &str = "and this move has no record to show that they once had one";
 
 fn question(message: String) -> Failure {
-    let spec = BlockerSpec { stream: Stream::Migration, reason: Reason::TargetConflict, ..BlockerSpec::default() };
+    let spec =
+        BlockerSpec { stream: Stream::Migration, reason: BlockerReason::TargetConflict, ..BlockerSpec::default() };
     Failure { spec, salt: "missing".into(), message, last_error: String::new() }
 }
 

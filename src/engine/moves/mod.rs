@@ -57,6 +57,7 @@ use super::control::{Context, Health, State, StatusSink};
 use super::expiry_first::ExpiryFirst;
 use super::retry::backoff;
 use crate::api::decommission::{BucketStatus, DecommissionSpec, FindingName, MovePhase};
+use crate::api::reason::Reason;
 use crate::core::migration::claim;
 use crate::core::migration::pairing::{Pairing, Terms};
 use crate::core::migration::verified::{CutoverRecord, Item};
@@ -231,20 +232,20 @@ impl<E: Into<TaskError>> From<E> for Stop {
 }
 
 impl Stop {
-    fn stalled(reason: &str, message: impl Into<String>) -> Self {
+    fn stalled(reason: Reason, message: impl Into<String>) -> Self {
         Self::Rest(MovePhase::Blocked, Health::new(State::Stalled, reason, message), RECHECK)
     }
 
     /// For what only an edit of a resource can fix, and that starts the task anew.
-    fn refused(reason: &str, message: impl Into<String>) -> Self {
+    fn refused(reason: Reason, message: impl Into<String>) -> Self {
         Self::Rest(MovePhase::Blocked, Health::new(State::Stalled, reason, message), IDLE)
     }
 
     fn reached(phase: MovePhase, message: impl Into<String>, wait: Duration) -> Self {
-        Self::Rest(phase, Health::new(State::Ready, format!("{phase:?}"), message), wait)
+        Self::Rest(phase, Health::new(State::Ready, phase.into(), message), wait)
     }
 
-    fn waiting(phase: MovePhase, reason: &str, message: impl Into<String>, wait: Duration) -> Self {
+    fn waiting(phase: MovePhase, reason: Reason, message: impl Into<String>, wait: Duration) -> Self {
         Self::Rest(phase, Health::new(State::Reconciling, reason, message), wait)
     }
 }
@@ -289,10 +290,10 @@ fn explain(error: &TaskError) -> Option<Health> {
     let (state, reason) = match error {
         TaskError::Cancelled(_) | TaskError::Fence(FenceError::Changed) => return None,
         TaskError::Control(super::control::ControlError::Conflict) => return None,
-        TaskError::Control(super::control::ControlError::Forbidden(_)) => (State::Stalled, "ConfigMapUnreadable"),
+        TaskError::Control(super::control::ControlError::Forbidden(_)) => (State::Stalled, Reason::ConfigMapUnreadable),
         TaskError::Store(error) if error.is_transient() => (State::Reconciling, error.reason()),
         TaskError::Store(error) => (State::Stalled, error.reason()),
-        TaskError::Control(_) | TaskError::Fence(_) => (State::Reconciling, "FenceUnreadable"),
+        TaskError::Control(_) | TaskError::Fence(_) => (State::Reconciling, Reason::FenceUnreadable),
     };
     Some(Health::new(
         state,

@@ -17,6 +17,7 @@ use super::trouble::{Snag, Trouble};
 use super::{Move, Stop, Task};
 use crate::api::blocker::Stream;
 use crate::api::decommission::{Pass, Stage, Tally};
+use crate::api::reason::Reason;
 use crate::core::migration::ranges;
 use crate::core::migration::record::Record;
 use crate::engine::blockers::Blockers;
@@ -264,7 +265,7 @@ impl Move<'_> {
                             .update(|status| retry::charge(&mut status.retries, Stream::Migration, &key, budget, now))
                         {
                             let message = format!("Retrying key {key:?}: {}.", snag.last_error);
-                            tracker.show(shown.0, &Health::new(State::Reconciling, "Retrying", message));
+                            tracker.show(shown.0, &Health::new(State::Reconciling, Reason::Retrying, message));
                             (wait, failed_once) = (wait.max(backoff), true);
                             keys.push(key);
                             continue;

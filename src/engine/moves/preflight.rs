@@ -9,6 +9,7 @@ mod tests;
 use super::summary::{advice, outstanding};
 use super::{RECHECK, Stop, Task};
 use crate::api::decommission::{BucketStatus, Finding, FindingName, MovePhase, Pass, PlanCounts, Stage};
+use crate::api::reason::Reason;
 use crate::core::history::History;
 use crate::store::Bucket;
 
@@ -93,7 +94,7 @@ impl Task {
         let advice = self
             .tracker
             .read(|status| advice(outstanding(&self.job.spec, status).filter(|finding| finding.bars(stage)), false));
-        advice.map_or(Ok(()), |advice| Err(Stop::stalled("FindingsNotAccepted", advice)))
+        advice.map_or(Ok(()), |advice| Err(Stop::stalled(Reason::FindingsNotAccepted, advice)))
     }
 
     /// Notes a finding that only informs.

@@ -75,7 +75,7 @@ impl Tracker {
             let progress = inner.status.progress.clone().unwrap_or_default();
             inner.baseline = Some((Instant::now(), progress));
         }
-        self.show(phase, &Health::new(State::Reconciling, format!("{phase:?}"), message));
+        self.show(phase, &Health::new(State::Reconciling, phase.into(), message));
     }
 
     pub fn rest(&self, phase: Option<MovePhase>, health: &Health) {

@@ -2,8 +2,6 @@
 //!
 //! A record is stored before the act that would make it unknowable, under a name that a repeat writes again.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use futures::TryStreamExt;
 use md5::{Digest, Md5};

@@ -14,8 +14,9 @@ use super::preflight::Survey;
 use super::report::Report;
 use super::transfer::CLOCK_SLACK;
 use super::{IDLE, Move, RECHECK, Stop, Task, terms};
-use crate::api::blocker::{BlockerSpec, LifecycleBlocker, Reason, Resolution, Stream};
+use crate::api::blocker::{BlockerReason, BlockerSpec, LifecycleBlocker, Resolution, Stream};
 use crate::api::decommission::{BucketStatus, LastPass, MovePhase, Pass, Stage, Tally};
+use crate::api::reason::Reason;
 use crate::core::migration::claim::{Claim, State};
 use crate::core::migration::drain::TICK;
 use crate::core::migration::verified::CutoverRecord;
@@ -72,7 +73,7 @@ fn is_about_to_cut_over(status: &BucketStatus) -> bool {
 }
 
 fn may_close_itself(blocker: &LifecycleBlocker) -> bool {
-    blocker.spec.reason == Reason::TargetConflict || blocker.spec.key.is_none()
+    blocker.spec.reason == BlockerReason::TargetConflict || blocker.spec.key.is_none()
 }
 
 fn about(role: &str, pool: &str, bucket: &str) -> impl Fn(StoreError) -> StoreError {
@@ -144,7 +145,12 @@ async fn open<'a>(task: &'a Task, blockers: &mut Blockers) -> Result<Move<'a>, S
     };
     let Some(target) = target else {
         task.create_target(&source).await?;
-        return Err(Stop::waiting(MovePhase::Copying, "Copying", "The target bucket is created.", Duration::ZERO));
+        return Err(Stop::waiting(
+            MovePhase::Copying,
+            Reason::Copying,
+            "The target bucket is created.",
+            Duration::ZERO,
+        ));
     };
     match state {
         None => task.claim(&id).await?,
@@ -179,7 +185,8 @@ async fn open<'a>(task: &'a Task, blockers: &mut Blockers) -> Result<Move<'a>, S
 }
 
 fn claim_failure(message: String) -> Failure {
-    let spec = BlockerSpec { stream: Stream::Migration, reason: Reason::TargetConflict, ..BlockerSpec::default() };
+    let spec =
+        BlockerSpec { stream: Stream::Migration, reason: BlockerReason::TargetConflict, ..BlockerSpec::default() };
     Failure { spec, salt: String::new(), message, last_error: String::new() }
 }
 
@@ -206,10 +213,15 @@ async fn claim_lost(
             .is_some_and(|blocker| blocker.is_answered() && blocker.resolution() == Resolution::Resume)
     {
         task.advance(id, state).await?;
-        return Ok(Stop::waiting(MovePhase::Pending, "Resuming", "The claim tags are written again.", Duration::ZERO));
+        return Ok(Stop::waiting(
+            MovePhase::Pending,
+            Reason::Resuming,
+            "The claim tags are written again.",
+            Duration::ZERO,
+        ));
     }
     let name = blockers.raise(failure).await?;
-    Ok(Stop::stalled("ClaimLost", format!("{found} See `kubectl edit lifecycleblocker {name}`.")))
+    Ok(Stop::stalled(Reason::ClaimLost, format!("{found} See `kubectl edit lifecycleblocker {name}`.")))
 }
 
 /// How a move with open blockers shows, if it has any.
@@ -220,7 +232,7 @@ pub fn blocked_health(blockers: &Blockers) -> Option<Health> {
         blockers.open().count(),
         first.name_any()
     );
-    Some(Health::new(control::State::Stalled, format!("{:?}", first.spec.reason), message))
+    Some(Health::new(control::State::Stalled, first.spec.reason.into(), message))
 }
 
 pub fn blocked(blockers: &Blockers) -> Result<(), Stop> {
@@ -289,7 +301,7 @@ impl Move<'_> {
         }
         let (last, waiting) = tracker.read(|status| (status.last_pass.clone(), status.waiting_because.clone()));
         if let Some(why) = waiting {
-            return Err(Stop::waiting(MovePhase::Copying, "WaitingForSource", why, wait));
+            return Err(Stop::waiting(MovePhase::Copying, Reason::WaitingForSource, why, wait));
         }
         let LastPass { behind_versions, deferred_keys, .. } = last.unwrap_or_default();
         let mut message = format!("The last pass copied {behind_versions} versions");
@@ -325,12 +337,12 @@ impl Move<'_> {
         self.note_target_only_keys(&tally);
         self.task.may_begin(Stage::Cutover)?;
         if let Some(why) = tally.deferred_because {
-            return Err(Stop::waiting(MovePhase::CuttingOver, "WaitingForSource", why, RECHECK));
+            return Err(Stop::waiting(MovePhase::CuttingOver, Reason::WaitingForSource, why, RECHECK));
         }
         if tally.changed_keys > 0 {
             let message =
                 format!("The last pass changed {} keys. Cutover ends when one changes nothing.", tally.changed_keys);
-            return Err(Stop::waiting(MovePhase::CuttingOver, "CuttingOver", message, BREATH));
+            return Err(Stop::waiting(MovePhase::CuttingOver, Reason::CuttingOver, message, BREATH));
         }
         self.recount(&tally);
         self.abort_lost_uploads().await?;
@@ -384,7 +396,7 @@ impl Move<'_> {
             ),
         };
         let known = tracker.read(|status| status.late_writes);
-        tracker.rest(Some(MovePhase::CutOver), &Health::new(control::State::Ready, "CutOver", message(known)));
+        tracker.rest(Some(MovePhase::CutOver), &Health::new(control::State::Ready, Reason::CutOver, message(known)));
         let began = Instant::now();
         let late_writes = match self.count_late_writes(blockers).await {
             // Clients have no use for the source now, so it may well be out of reach.

@@ -7,6 +7,7 @@ use crate::api::decommission::{
     BucketState, BucketStatus, DecommissionSpec, DecommissionStatus, Finding, FindingName, LastPass, MovePhase,
     PlanCounts, Progress, Stage,
 };
+use crate::api::reason::Reason;
 use crate::core::migration::claim::{self, Claim, Side};
 use crate::engine::control::{Health, State};
 
@@ -31,7 +32,7 @@ impl BucketStatus {
             State::Reconciling => BucketState::Reconciling,
             State::Stalled => BucketState::Stalled,
         };
-        self.reason.clone_from(&health.reason);
+        self.reason = health.reason.to_string();
         self.message.clone_from(&health.message);
     }
 
@@ -41,9 +42,9 @@ impl BucketStatus {
             BucketState::Reconciling => State::Reconciling,
             BucketState::Stalled => State::Stalled,
         };
-        match self.reason.as_str() {
-            "" => Health::new(State::Reconciling, "Pending", "Waiting for a replica to take the bucket."),
-            reason => Health::new(state, reason, &self.message),
+        match self.reason.parse() {
+            Ok(reason) => Health::new(state, reason, &self.message),
+            Err(_) => Health::new(State::Reconciling, Reason::Pending, "Waiting for a replica to take the bucket."),
         }
     }
 }
@@ -178,13 +179,13 @@ pub fn summarize(spec: &DecommissionSpec, generation: i64, status: &mut Decommis
     let caught_up = buckets.iter().all(|bucket| seen(bucket) == generation);
     let mut phase = buckets.iter().map(|bucket| bucket.phase).min().unwrap_or_default();
     let mut health = match worst {
-        None => Health::new(State::Reconciling, "Pending", "There is no bucket to move yet."),
+        None => Health::new(State::Reconciling, Reason::Pending, "There is no bucket to move yet."),
         Some(_) if spec.suspend && caught_up && phase != MovePhase::Complete => {
             phase = MovePhase::Suspended;
-            Health::new(State::Stalled, "Suspended", "spec.suspend is true; set it to false to go on.")
+            Health::new(State::Stalled, Reason::Suspended, "spec.suspend is true; set it to false to go on.")
         }
         Some(bucket) if bucket.state == BucketState::Ready && !caught_up => {
-            Health::new(State::Reconciling, "Pending", "Waiting for every bucket to take up the new spec.")
+            Health::new(State::Reconciling, Reason::Pending, "Waiting for every bucket to take up the new spec.")
         }
         Some(bucket) if buckets.len() == 1 => bucket.health(),
         Some(bucket) => {
@@ -195,22 +196,26 @@ pub fn summarize(spec: &DecommissionSpec, generation: i64, status: &mut Decommis
         }
     };
     add_warnings(&mut health, phase, spec, buckets);
-    let all = |test: &dyn Fn(&BucketStatus) -> bool, yes: [&str; 2], no: [&str; 2]| match buckets
+    let all = |test: &dyn Fn(&BucketStatus) -> bool, yes: (Reason, &str), no: (Reason, &str)| match buckets
         .iter()
         .filter(|bucket| !test(bucket))
         .count()
     {
-        0 if !buckets.is_empty() => Health::new(State::Ready, yes[0], yes[1]),
-        left => Health::new(State::Reconciling, no[0], format!("{left} of {} buckets {}", buckets.len(), no[1])),
+        0 if !buckets.is_empty() => Health::new(State::Ready, yes.0, yes.1),
+        left => Health::new(State::Reconciling, no.0, format!("{left} of {} buckets {}", buckets.len(), no.1)),
     };
     let copied = all(
         &|bucket| bucket.copied,
-        ["Copied", "All that the source held at the last look is on the target."],
-        ["NotCopied", "may hold something that is not on the target."],
+        (Reason::Copied, "All that the source held at the last look is on the target."),
+        (Reason::NotCopied, "may hold something that is not on the target."),
     );
     let drained = match late_writes(buckets.iter().filter(|bucket| complete(bucket))) {
-        Some(late) => Health::new(State::Stalled, "LateWrites", late),
-        None => all(&complete, ["Drained", "The source holds nothing."], ["NotDrained", "are not known to be empty."]),
+        Some(late) => Health::new(State::Stalled, Reason::LateWrites, late),
+        None => all(
+            &complete,
+            (Reason::Drained, "The source holds nothing."),
+            (Reason::NotDrained, "are not known to be empty."),
+        ),
     };
 
     let mut findings = Vec::new();

@@ -10,6 +10,7 @@ use crate::cancel::Cancellation;
 use crate::core::history::Versioning;
 use crate::core::migration::claim::{CUTOVER_TAG, VERIFIED_TAG};
 use crate::core::migration::stamp::{STAMP_NAME, Stamp};
+use crate::engine::deleter::Pool;
 use crate::engine::expiry::SourcePolicies;
 use crate::engine::plane::Plane;
 use crate::store::ErrorKind;
@@ -34,12 +35,12 @@ fn start(
         spec: DecommissionSpec { stage, ..DecommissionSpec::between("old", "new") },
         created: EPOCH,
         status,
-        source: source.store(),
-        target: target.store(),
+        source: Pool::new(source.store()),
+        target: Pool::new(target.store()),
         report: None,
         tiers: Vec::new(),
         moved_buckets: vec![B.into()],
-        expiry: Arc::new(SourcePolicies::new(&context, source.store(), Vec::new(), &Default::default())),
+        expiry: Arc::new(SourcePolicies::new(&context, Pool::new(source.store()), Vec::new(), &Default::default())),
         target_has_policy: false,
         buffers: Buffers::default(),
     };

@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::causes::Cause;
 use super::trouble::{During, Snag, Trouble};
 use super::{Move, concurrently};
-use crate::api::blocker::Reason;
+use crate::api::blocker::BlockerReason;
 use crate::api::decommission::{OwnUpload, Tally};
 use crate::core::history::{Entry, History, NULL_ID, Upload, Versioning};
 use crate::core::migration::claim::State;
@@ -64,7 +64,7 @@ impl Move<'_> {
                     "Pool {} cannot hold this key as it is: {objection}. Change it on the source, then set resolution to Retry.",
                     to.name()
                 );
-                return Err(Trouble::blocked(Reason::Rejected, &entry.id, message));
+                return Err(Trouble::blocked(BlockerReason::Rejected, &entry.id, message));
             }
             writes.push(write);
         }

@@ -1,7 +1,7 @@
 //! What can go wrong with one key, classed by what the walk does about it.
 
 use super::causes::Cause;
-use crate::api::blocker::{BlockerSpec, Reason, Stream};
+use crate::api::blocker::{BlockerReason, BlockerSpec, Stream};
 use crate::engine::TaskError;
 use crate::engine::blockers::Failure;
 use crate::engine::bytes::ReadError;
@@ -33,7 +33,7 @@ pub enum Trouble {
 
 #[derive(Clone, Debug)]
 pub struct Snag {
-    pub reason: Reason,
+    pub reason: BlockerReason,
     pub version_id: Option<String>,
     /// What happened, and what to do.
     pub message: String,
@@ -57,7 +57,7 @@ impl Snag {
 }
 
 impl Trouble {
-    pub fn blocked(reason: Reason, version_id: &str, message: String) -> Self {
+    pub fn blocked(reason: BlockerReason, version_id: &str, message: String) -> Self {
         Self::Blocked(Box::new(Snag {
             reason,
             version_id: Some(version_id.to_owned()),
@@ -73,7 +73,7 @@ impl Trouble {
             "No good copy of this version could be made: {what}. Check the version and the path between the pools, then set resolution to Retry."
         );
         Self::Passing(Box::new(Snag {
-            reason: Reason::VerificationFailed,
+            reason: BlockerReason::VerificationFailed,
             version_id: Some(version_id.to_owned()),
             message,
             last_error: what,
@@ -84,7 +84,7 @@ impl Trouble {
     pub fn kept_failing(version_id: Option<&str>, last_error: String) -> Box<Snag> {
         let message = "Moving this key failed until the retry budget ran out. Fix the cause in lastError, then set resolution to Retry.";
         Box::new(Snag {
-            reason: Reason::RetryBudgetExhausted,
+            reason: BlockerReason::RetryBudgetExhausted,
             version_id: version_id.map(str::to_owned),
             message: message.into(),
             last_error,
@@ -105,10 +105,12 @@ impl Trouble {
                 return Self::garbled(version_id.unwrap_or_default(), "the bytes read do not match their MD5".into());
             }
             _ if error.is_transient() => return Self::Passing(Self::kept_failing(version_id, last_error)),
-            ErrorKind::AccessDenied => (Reason::AccessDenied, "Grant its keys the right to do so"),
-            ErrorKind::Archived => (Reason::Rejected, "The version is archived and cannot be read. Restore it"),
-            ErrorKind::Locked => (Reason::Rejected, "The version is under retention there. Wait until that ends"),
-            _ => (Reason::Rejected, "Fix the cause in lastError"),
+            ErrorKind::AccessDenied => (BlockerReason::AccessDenied, "Grant its keys the right to do so"),
+            ErrorKind::Archived => (BlockerReason::Rejected, "The version is archived and cannot be read. Restore it"),
+            ErrorKind::Locked => {
+                (BlockerReason::Rejected, "The version is under retention there. Wait until that ends")
+            }
+            _ => (BlockerReason::Rejected, "Fix the cause in lastError"),
         };
         let message = format!("Pool {pool} refused to {doing}. {advice}, then set resolution to Retry.");
         Self::Blocked(Box::new(Snag {

@@ -2,7 +2,7 @@
 
 use super::Move;
 use super::trouble::Trouble;
-use crate::api::blocker::Reason;
+use crate::api::blocker::BlockerReason;
 use crate::api::decommission::FindingName;
 use crate::core::history::Entry;
 use crate::engine::bytes::VersionBytes;
@@ -25,7 +25,7 @@ impl Move<'_> {
                 self.to().name(),
                 copy.id
             );
-            return Err(Trouble::blocked(Reason::VerificationFailed, &entry.id, message));
+            return Err(Trouble::blocked(BlockerReason::VerificationFailed, &entry.id, message));
         }
         let version = VersionBytes { store: self.from(), bucket: &self.source, key, version: entry };
         let reread = VersionBytes { store: self.to(), bucket: &self.target, key, version: copy };
@@ -48,6 +48,6 @@ impl Move<'_> {
             self.to().name(),
             copy.etag
         );
-        Err(Trouble::blocked(Reason::VerificationFailed, &entry.id, message))
+        Err(Trouble::blocked(BlockerReason::VerificationFailed, &entry.id, message))
     }
 }

@@ -12,6 +12,7 @@ use super::record::Recorder;
 use crate::api::decommission::{BucketStatus, DecommissionStatus, MovePhase, PoolDecommission, Stage};
 use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::Tier;
+use crate::api::reason::Reason;
 use crate::api::rebalance::PoolRebalance;
 use crate::engine::audit::Source;
 use crate::engine::control::{Fence, Health, State};
@@ -71,9 +72,9 @@ impl Order {
         let health = match &self.work {
             Ok(work) => return self.walk(shift, work, recorder, entry, moved_buckets).await,
             Err(Pause::Probing | Pause::HeldByMove { .. }) => return Ok(()),
-            Err(Pause::Suspended) => Health::new(State::Stalled, "Suspended", "spec.suspend is true."),
+            Err(Pause::Suspended) => Health::new(State::Stalled, Reason::Suspended, "spec.suspend is true."),
             Err(Pause::OutsideWindow { until }) => {
-                Health::new(State::Reconciling, "OutsideWindow", outside_window(*until))
+                Health::new(State::Reconciling, Reason::OutsideWindow, outside_window(*until))
             }
             Err(Pause::Unfit(health)) => health.clone(),
         };

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 
 use crate::api::decommission::{BucketStatus, DecommissionSpec, DecommissionStatus, MAX_BUCKETS, Stage};
+use crate::api::reason::Reason;
 use crate::core::migration::claim::{Claim, Side, State as ClaimState};
 use crate::engine::control::{Health, State};
 use crate::operator::conditions;
@@ -29,7 +30,8 @@ pub fn enrol_found(spec: &DecommissionSpec, status: &mut DecommissionStatus, fou
         add(status, BucketStatus { found_late, ..BucketStatus::new(name, name) });
     }
     let message = "A bucket that is found from now on, at stage Cutover or Drain, is only copied until it is accepted.";
-    let (health, generation) = (Health::new(State::Ready, LISTED, message), status.observed_generation.max(0));
+    let (health, generation) =
+        (Health::new(State::Ready, Reason::BucketsListed, message), status.observed_generation.max(0));
     conditions::set(&mut status.conditions, LISTED, true, &health, generation, Timestamp::now());
 }
 

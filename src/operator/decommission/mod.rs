@@ -23,6 +23,7 @@ use super::cluster::metadata;
 use super::control::version_of;
 use super::leases::BucketId;
 use crate::api::decommission::{BucketStatus, MAX_BUCKETS, MovePhase, PoolDecommission};
+use crate::api::reason::Reason;
 use crate::core::migration::claim::Side;
 use crate::engine::control::{Health, State};
 use crate::engine::moves::summary::{holds_policies, holds_without_tags};
@@ -51,7 +52,7 @@ fn too_many_buckets() -> Health {
     let message = format!(
         "The source pool has more than {MAX_BUCKETS} buckets. Name them in several moves, in place of allBuckets."
     );
-    Health::new(State::Stalled, "TooManyBuckets", message)
+    Health::new(State::Stalled, Reason::TooManyBuckets, message)
 }
 
 /// Adds the moves' jobs to `plan`, and returns the holds that they put on their buckets' policies.
@@ -114,7 +115,7 @@ fn outranked(bucket: &BucketId, first: &Leg) -> Pause {
         first.of.name_any(),
         bucket.bucket
     );
-    Pause::Unfit(Health::new(State::Stalled, "BucketInAnotherMove", message))
+    Pause::Unfit(Health::new(State::Stalled, Reason::BucketInAnotherMove, message))
 }
 
 fn work(world: &World, policies: &Policies, bucket: &BucketId, leg: &Leg) -> Result<Work, Pause> {

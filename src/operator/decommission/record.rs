@@ -1,8 +1,6 @@
 //! Writes a move's status. Its buckets may be held by several replicas, so each write changes only its own part
 //! and sums the whole again.
 
-use std::sync::Arc;
-
 use async_trait::async_trait;
 use jiff::Timestamp;
 use kube::api::DynamicObject;
@@ -10,6 +8,7 @@ use serde::Deserialize;
 
 use super::enrolment::{enrol_found, enrol_named};
 use crate::api::decommission::{BucketStatus, DecommissionSpec, DecommissionStatus, MovePhase};
+use crate::api::reason::Reason;
 use crate::engine::control::{Health, State};
 use crate::engine::deleter::Pool;
 use crate::engine::moves::summary::summarize;
@@ -92,7 +91,7 @@ pub fn is_complete(entry: &BucketStatus) -> bool {
 pub fn reopen(entry: &mut BucketStatus) {
     if is_complete(entry) {
         (entry.phase, entry.copied, entry.late_writes) = (MovePhase::Draining, false, 0);
-        entry.set_health(&Health::new(State::Reconciling, "Draining", "The bucket is being looked at again."));
+        entry.set_health(&Health::new(State::Reconciling, Reason::Draining, "The bucket is being looked at again."));
     }
 }
 

@@ -10,12 +10,13 @@ use super::enrolment::{enrol_found, held_back, was_listed};
 use super::record::{is_complete, reopen, spec_of, sum_up};
 use super::too_many_buckets;
 use crate::api::decommission::{DecommissionStatus, MAX_BUCKETS, MovePhase, PoolDecommission, Stage};
+use crate::api::reason::Reason;
 use crate::engine::control::{Health, State};
 use crate::operator::agenda::{Generation, Pause, World};
 use crate::operator::crew::{JobError, Shift};
 use crate::operator::pools::Link;
 use crate::operator::status::{StatusWriter, status_of};
-use crate::store::{self, ErrorKind, Store, StoreError};
+use crate::store::{self, Store};
 
 const LOOK_GAP: Duration = Duration::from_secs(15);
 
@@ -98,8 +99,10 @@ impl RollCall {
 
 /// Drops each bucket that was deleted before the move claimed it. `names` may be a moment old, so its walker must agree.
 fn forget_deleted(status: &mut DecommissionStatus, names: &[String]) {
-    let (before, missing) = (status.buckets.len(), StoreError::new(ErrorKind::NoSuchBucket, "").reason());
-    status.buckets.retain(|entry| names.contains(&entry.name) || entry.claim.is_some() || entry.reason != missing);
+    let (before, missing) = (status.buckets.len(), Reason::BucketNotFound);
+    status
+        .buckets
+        .retain(|entry| names.contains(&entry.name) || entry.claim.is_some() || entry.health().reason != missing);
     // Only a walker's report completes a move, because that brings the last look.
     if status.buckets.len() < before && status.buckets.iter().all(is_complete) {
         status.buckets.iter_mut().find(|entry| names.contains(&entry.name)).into_iter().for_each(reopen);

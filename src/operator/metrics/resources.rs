@@ -10,10 +10,10 @@ use super::{Labels, Scrape, with};
 use crate::api::blocker::{LifecycleBlocker, Phase};
 use crate::api::decommission::DecommissionStatus;
 use crate::api::policy_status::PolicyStatus;
+use crate::api::reason::Reason;
 use crate::engine::control::{Health, State};
 use crate::operator::cache::{Table, decoded, name_of};
 use crate::operator::cluster::{Kind, metadata};
-use crate::operator::duties::INVALID_RESOURCE;
 use crate::operator::{Caches, conditions};
 
 pub fn gather(caches: &Caches, scrape: &mut Scrape) {
@@ -40,10 +40,11 @@ fn states<K: Kind>(scrape: &mut Scrape, table: &Table<K>, conditions_of: fn(&K) 
     for seen in table.values() {
         let health = match seen {
             Ok(resource) => conditions_of(resource).and_then(|conditions| conditions::health(conditions)),
-            Err(_) => Some(Health::new(State::Stalled, INVALID_RESOURCE, "")),
+            Err(_) => Some(Health::new(State::Stalled, Reason::InvalidResource, "")),
         };
-        let Health { state, reason, .. } = health.unwrap_or_else(|| Health::new(State::Reconciling, "Pending", ""));
-        let more = [("kind", &*K::kind(&())), ("state", &format!("{state:?}")), ("reason", &reason)];
+        let Health { state, reason, .. } =
+            health.unwrap_or_else(|| Health::new(State::Reconciling, Reason::Pending, ""));
+        let more = [("kind", &*K::kind(&())), ("state", &format!("{state:?}")), ("reason", &reason.to_string())];
         let help = "Always 1: whether a resource is Ready, Reconciling or Stalled, and why.";
         scrape.add("resource_state", help, with(&labels(metadata(seen)), &more), Gauge(1.0));
     }

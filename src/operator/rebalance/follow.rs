@@ -6,13 +6,13 @@ use kube::api::{Patch, PatchParams, PostParams};
 use serde_json::json;
 
 use crate::api::decommission::{DecommissionSpec, MovePhase, MovedBucket, PoolDecommission, Stage};
+use crate::api::reason::Reason;
 use crate::api::rebalance::{PlannedMove, PoolRebalance, RebalancePhase, RebalanceStatus};
 use crate::engine::control::{Health, State};
 use crate::operator::agenda::{Generation, World};
 use crate::operator::cluster::{ApiError, Seen};
 use crate::operator::control::owned_by;
 use crate::operator::crew::{JobError, Shift};
-use crate::operator::duties::INVALID_RESOURCE;
 use crate::operator::status::{StatusWriter, subject_of};
 use crate::operator::{conditions, names};
 
@@ -25,7 +25,7 @@ struct Standing {
     /// A finding that nobody has accepted will stop one of its stages.
     will_stop: bool,
     state: State,
-    reason: String,
+    reason: Reason,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -59,7 +59,7 @@ fn standing(rebalance: &PoolRebalance, planned: &PlannedMove, seen: Option<&Seen
         started: stage > Stage::Plan,
         will_stop: false,
         state: State::Reconciling,
-        reason: "Pending".into(),
+        reason: Reason::Pending,
     };
     match seen {
         // Once Complete, its PoolDecommission may be deleted.
@@ -79,8 +79,8 @@ fn standing(rebalance: &PoolRebalance, planned: &PlannedMove, seen: Option<&Seen
             let will_stop = findings.any(|one| one.stops.is_some() && !owned.spec.accepts(one.name, &one.bucket));
             Standing { planned: PlannedMove { phase, ..pending.planned }, next, started, will_stop, state, reason }
         }
-        Some(Ok(_)) => Standing { state: State::Stalled, reason: "NotOwned".into(), ..pending },
-        Some(Err(_)) => Standing { state: State::Stalled, reason: INVALID_RESOURCE.into(), ..pending },
+        Some(Ok(_)) => Standing { state: State::Stalled, reason: Reason::NotOwned, ..pending },
+        Some(Err(_)) => Standing { state: State::Stalled, reason: Reason::InvalidResource, ..pending },
     }
 }
 
@@ -118,7 +118,7 @@ impl Follow {
             if let Some((name, error @ (ApiError::Forbidden(_) | ApiError::Invalid(_)))) = &failure {
                 health = Health::new(
                     State::Stalled,
-                    "MoveRefused",
+                    Reason::MoveRefused,
                     format!("Cannot write PoolDecommission {name}: {error}"),
                 );
             }
@@ -174,16 +174,16 @@ impl Follow {
         let complete = self.moves.iter().filter(|one| one.planned.phase == MovePhase::Complete).count();
         let tally = format!("{complete} of {} moves are Complete.", self.moves.len());
         if self.moves.is_empty() {
-            return (RebalancePhase::Complete, ready("NothingToMove", "There is nothing to move."));
+            return (RebalancePhase::Complete, ready(Reason::NothingToMove, "There is nothing to move."));
         } else if complete == self.moves.len() {
-            return (RebalancePhase::Complete, ready("Complete", &tally));
+            return (RebalancePhase::Complete, ready(Reason::Complete, &tally));
         }
         let phase =
             if self.moves.iter().any(|one| one.started) { RebalancePhase::Moving } else { RebalancePhase::Planned };
         let first = |state| self.moves.iter().find(|one| one.state == state);
         let health = match (first(State::Stalled).or_else(|| first(State::Reconciling)), phase) {
             (Some(one), _) => {
-                let reason = if one.state == State::Stalled { "MoveStalled" } else { "WaitingForMoves" };
+                let reason = if one.state == State::Stalled { Reason::MoveStalled } else { Reason::WaitingForMoves };
                 Health::new(
                     one.state,
                     reason,
@@ -191,9 +191,9 @@ impl Follow {
                 )
             }
             (None, RebalancePhase::Planned) => {
-                ready("Planned", "The plan is in status.moves. Set spec.stage to Copy to start.")
+                ready(Reason::Planned, "The plan is in status.moves. Set spec.stage to Copy to start.")
             }
-            (None, _) => ready("StageReached", &format!("{tally} Take each further as its clients are ready.")),
+            (None, _) => ready(Reason::StageReached, &format!("{tally} Take each further as its clients are ready.")),
         };
         (phase, health)
     }

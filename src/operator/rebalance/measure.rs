@@ -1,12 +1,12 @@
 //! Measures a pool by listing every version of every bucket, inside the pool's windows and limits.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 
 use crate::api::Flavor;
+use crate::api::reason::Reason;
 use crate::cancel::Cancellation;
 use crate::core::history::Entry;
 use crate::core::migration::claim::{self, Claim};
@@ -24,7 +24,7 @@ const BUCKETS_AT_ONCE: usize = 4;
 const LONGEST_RETRY_WAIT: Duration = Duration::from_secs(30);
 
 pub fn measuring() -> Health {
-    Health::new(State::Reconciling, "Measuring", "Listing every bucket of the pools.")
+    Health::new(State::Reconciling, Reason::Measuring, "Listing every bucket of the pools.")
 }
 
 #[derive(Default)]
@@ -104,7 +104,7 @@ impl Meter<'_> {
             let now = Timestamp::now();
             let (health, wait) = match next_open(std::slice::from_ref(&self.schedule), now).filter(|open| *open > now) {
                 Some(open) => (
-                    Health::new(State::Reconciling, "OutsideWindow", outside_window(open)),
+                    Health::new(State::Reconciling, Reason::OutsideWindow, outside_window(open)),
                     open.duration_since(now).unsigned_abs(),
                 ),
                 None => match call().await {

@@ -10,6 +10,7 @@ use kube::ResourceExt;
 use super::measure::{Measured, Meter, measuring};
 use crate::api::decommission::MovePhase;
 use crate::api::pool::Window;
+use crate::api::reason::Reason;
 use crate::api::rebalance::{PlannedMove, PoolRebalance, PoolUse, RebalanceStatus, SkipReason, SkippedBucket};
 use crate::core::migration::rebalance::{self, Bucket, Pool};
 use crate::engine::control::{Health, State};
@@ -48,7 +49,8 @@ impl Survey {
         let site = |name: &str| {
             let spec = &world.pool(&namespace, name)?.spec;
             let message = format!("StoragePool {name} has no spec.capacity. Set it.");
-            let capacity = spec.capacity.ok_or(Pause::Unfit(Health::new(State::Stalled, "NoCapacity", message)))?;
+            let capacity =
+                spec.capacity.ok_or(Pause::Unfit(Health::new(State::Stalled, Reason::NoCapacity, message)))?;
             // The job waits for a window itself, so that it keeps what it has measured.
             if let Err(unfit @ Pause::Unfit(_)) = world.open(&namespace, &[name]) {
                 return Err(unfit);

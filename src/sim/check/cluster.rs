@@ -3,7 +3,7 @@
 use super::ending::is_given_up;
 use super::oracle::{self, Deed, Key};
 use super::{Cause, Checker, Promise, Request, Role, Violation, shape};
-use crate::api::blocker::{LifecycleBlocker, Phase, Reason, Resolution};
+use crate::api::blocker::{BlockerReason, LifecycleBlocker, Phase, Resolution};
 use crate::api::decommission::{BucketStatus, FindingName, MovePhase, Stage};
 use crate::core::migration::claim::CLAIM_TAG;
 use crate::sim::people;
@@ -65,7 +65,7 @@ pub(super) fn judge_sending(
     }
     let stops = |blocker: &LifecycleBlocker| {
         (blocker.spec.reason, blocker.phase(), blocker.resolution())
-            == (Reason::PolicyChanged, Phase::Open, Resolution::Pending)
+            == (BlockerReason::PolicyChanged, Phase::Open, Resolution::Pending)
     };
     let stopped =
         moving.is_some_and(|it| it.spec.stage > Stage::Plan && cluster.blockers_of(&it.subject.uid).any(stops));
@@ -119,14 +119,14 @@ pub fn on_answer(world: &World, blocker: &LifecycleBlocker, resolution: Resoluti
     spec.key.iter().for_each(|key| *checker.answers.entry(key.clone()).or_default() += 1);
     match (resolution, spec.reason) {
         (Resolution::Quarantine, _) => spec.key.iter().for_each(|key| checker.befall(key, Cause::Quarantine)),
-        (Resolution::Resume, Reason::TargetConflict) => {
+        (Resolution::Resume, BlockerReason::TargetConflict) => {
             checker.resumed.extend(spec.key.clone());
             checker.overruled.extend(spec.key.clone().filter(|_| !people::advises_resume(blocker)));
         }
-        (Resolution::Resume, Reason::Rejected) if spec.key.is_none() => {
+        (Resolution::Resume, BlockerReason::Rejected) if spec.key.is_none() => {
             world.accepted.lock().extend([FindingName::UnlistableOnTarget]);
         }
-        (Resolution::Resume, Reason::GuardExceeded) => checker.guarded.retain(|it| it.0 != spec.subject_ref.uid),
+        (Resolution::Resume, BlockerReason::GuardExceeded) => checker.guarded.retain(|it| it.0 != spec.subject_ref.uid),
         _ => {}
     }
 }
@@ -156,25 +156,25 @@ pub fn on_blocker(world: &World, old: Option<&LifecycleBlocker>, new: &Lifecycle
             let is_odd = any(&[Cause::OddKey, Cause::Confused(Side::Source), Cause::Window]);
             let is_foreign = any(&[Cause::Straggler, Cause::Intruder, Cause::Mirror, Cause::Quarantine]);
             let has_cause = match spec.reason {
-                Reason::PolicyChanged | Reason::GuardExceeded => true,
-                Reason::LostLog => !world.scenario.sound_log,
-                Reason::AccessDenied => checker.denied.contains(key),
-                Reason::RetryBudgetExhausted => tight,
-                Reason::VerificationFailed => tight || is_odd || is_foreign || any(&[Cause::Rot]),
-                Reason::Rejected if people::names_a_shield(new) => checker.uncovered.contains(key),
-                Reason::Rejected if spec.subject_ref.kind == "LifecyclePolicy" => {
+                BlockerReason::PolicyChanged | BlockerReason::GuardExceeded => true,
+                BlockerReason::LostLog => !world.scenario.sound_log,
+                BlockerReason::AccessDenied => checker.denied.contains(key),
+                BlockerReason::RetryBudgetExhausted => tight,
+                BlockerReason::VerificationFailed => tight || is_odd || is_foreign || any(&[Cause::Rot]),
+                BlockerReason::Rejected if people::names_a_shield(new) => checker.uncovered.contains(key),
+                BlockerReason::Rejected if spec.subject_ref.kind == "LifecyclePolicy" => {
                     is_odd || any(&[Cause::Confused(Side::Target)])
                 }
-                Reason::Rejected if spec.key.is_none() => {
+                BlockerReason::Rejected if spec.key.is_none() => {
                     checker.has(NESTED_KEY, Cause::OddKey) || checker.has(RESERVED_KEY, Cause::OddKey)
                 }
-                Reason::TargetConflict if key == HIDING_KEY && checker.has(NESTED_KEY, Cause::OddKey) => true,
-                Reason::UndeleteOvertaken => checker.uncovered.contains(key),
+                BlockerReason::TargetConflict if key == HIDING_KEY && checker.has(NESTED_KEY, Cause::OddKey) => true,
+                BlockerReason::UndeleteOvertaken => checker.uncovered.contains(key),
                 // Copies are missing, and Drain cannot tell that clients removed them: they are many, or it lost its place.
-                Reason::TargetConflict if spec.key.is_none() => {
+                BlockerReason::TargetConflict if spec.key.is_none() => {
                     !checker.discarded.is_empty() && (checker.status_was_lost || checker.discarded.len() >= 10)
                 }
-                Reason::TargetConflict | Reason::Rejected => is_odd || is_foreign || any(&[Cause::Rot]),
+                BlockerReason::TargetConflict | BlockerReason::Rejected => is_odd || is_foreign || any(&[Cause::Rot]),
             };
             if !has_cause {
                 let message = new.status.as_ref().map_or("", |status| &status.message);

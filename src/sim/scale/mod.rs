@@ -17,6 +17,7 @@ use crate::api::policy::PolicySpec;
 use crate::cancel::Cancellation;
 use crate::engine::audit::{Act, Audit, Source};
 use crate::engine::control::{Context, Control, ControlError, Fence, Health, State, StatusSink};
+use crate::engine::deleter::Pool;
 use crate::engine::expiry::{self, SourcePolicies};
 use crate::engine::moves;
 use crate::store::memory::EPOCH;
@@ -94,12 +95,12 @@ async fn drain(keys: usize, depth: usize) {
         spec: DecommissionSpec { stage: Stage::Drain, buckets, ..DecommissionSpec::between("old", "new") },
         created: EPOCH,
         status: BucketStatus::new(BUCKET, BUCKET),
-        source: source.clone(),
-        target: Arc::new(target.clone()),
+        source: Pool::new(source.clone()),
+        target: Pool::new(Arc::new(target.clone())),
         report: None,
         tiers: Vec::new(),
         moved_buckets: vec![BUCKET.into()],
-        expiry: Arc::new(SourcePolicies::new(&context, source.clone(), Vec::new(), &Default::default())),
+        expiry: Arc::new(SourcePolicies::new(&context, Pool::new(source.clone()), Vec::new(), &Default::default())),
         target_has_policy: false,
         buffers: crate::engine::bytes::Buffers::default(),
     };
@@ -127,7 +128,7 @@ async fn a_key_of_100_000_versions_is_expired() {
     let job = expiry::Job {
         spec,
         status: Default::default(),
-        store: store.clone(),
+        store: Pool::new(store.clone()),
         requested_at,
         options: Default::default(),
     };

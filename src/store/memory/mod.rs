@@ -22,6 +22,7 @@ pub use self::faults::{Call, Fault, Op, Phase, Reach};
 use super::{ErrorKind, MAX_BATCH, Result, Store, StoreError};
 use crate::api::Flavor;
 use crate::cancel::Cancellation;
+use crate::store::Backend;
 
 /// What a new store's clock reads: 2026-01-01T00:00:00Z.
 pub const EPOCH: Timestamp = Timestamp::constant(1_767_225_600, 0);

@@ -40,7 +40,7 @@ use std::sync::atomic::AtomicBool;
 
 use self::exchange::Call;
 pub use self::identity::{IdentityError, PodIdentity};
-use super::{ErrorKind, Limiter, MAX_BATCH, Result, Store};
+use super::{Backend, ErrorKind, Limiter, MAX_BATCH, Result, Store};
 use crate::api::Flavor;
 use crate::cancel::Cancellation;
 

@@ -88,7 +88,7 @@ impl Executor for Caller {
         if let Err(interruption) = self.reach().await {
             return cut_off(interruption);
         }
-        if let Err(error) = batch.fence.check().await {
+        if let Err(error) = batch.fence.check_fence().await {
             return cut_off(error.into());
         }
         // Hanging up tells the server to send no more.

@@ -3,7 +3,7 @@
 use kube::ResourceExt;
 
 use super::reader::Reader;
-use crate::api::blocker::{BlockerSpec, LifecycleBlocker, Reason, Resolution};
+use crate::api::blocker::{BlockerReason, BlockerSpec, LifecycleBlocker, Resolution};
 use crate::engine::blockers::Failure;
 use crate::engine::expiry::runner::{Runner, Trouble};
 
@@ -13,12 +13,12 @@ impl Runner {
         for cursor in cursors.filter(|cursor| cursor.lost.is_some()).cloned().collect::<Vec<_>>() {
             let Some(cause) = &cursor.lost else { continue };
             let filer = Some(cursor.filer.clone());
-            if self.blockers.open().any(|open| open.spec.reason == Reason::LostLog && open.spec.filer == filer) {
+            if self.blockers.open().any(|open| open.spec.reason == BlockerReason::LostLog && open.spec.filer == filer) {
                 continue;
             }
             let spec = BlockerSpec {
                 stream: cursor.track.stream,
-                reason: Reason::LostLog,
+                reason: BlockerReason::LostLog,
                 filer,
                 delay: Some(cursor.track.delay),
                 position: Some(cursor.position),

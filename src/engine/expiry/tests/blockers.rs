@@ -17,7 +17,7 @@ async fn a_refusal_holds_the_scan_at_its_key_across_a_restart_until_a_retry_succ
     rig.crash().await;
     pass("2d").await;
     let blocker = rig.blocker();
-    assert_eq!((blocker.spec.reason, blocker.spec.stream), (Reason::AccessDenied, Stream::Bootstrap));
+    assert_eq!((blocker.spec.reason, blocker.spec.stream), (BlockerReason::AccessDenied, Stream::Bootstrap));
     assert_eq!((rig.keys(), rig.health()), ("b c".into(), "Stalled/AccessDenied".into()));
 
     rig.answer(&blocker, Resolution::Retry).await;
@@ -54,7 +54,7 @@ async fn the_retry_budget_survives_restarts() {
     rig.crash().await;
     assert_eq!((rig.status().retries[0].attempts, rig.open_blockers().len()), (2, 0));
     rig.crash().await;
-    assert_eq!((rig.blocker().spec.reason, rig.status().retries), (Reason::RetryBudgetExhausted, vec![]));
+    assert_eq!((rig.blocker().spec.reason, rig.status().retries), (BlockerReason::RetryBudgetExhausted, vec![]));
 }
 
 #[tokio::test(start_paused = true)]
@@ -190,7 +190,10 @@ async fn dropping_an_exclusion_has_the_guard_count_again() {
     assert_eq!(rig.keys(), "kept/a kept/b kept/c");
     rig.apply(&policy("")).await;
     pass("1m").await;
-    assert_eq!((rig.keys().as_str(), rig.blocker().spec.reason), ("kept/a kept/b kept/c", Reason::GuardExceeded));
+    assert_eq!(
+        (rig.keys().as_str(), rig.blocker().spec.reason),
+        ("kept/a kept/b kept/c", BlockerReason::GuardExceeded)
+    );
     rig.answer(&rig.blocker(), Resolution::Resume).await;
     assert_eq!(rig.keys(), "");
 }

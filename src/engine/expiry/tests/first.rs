@@ -1,14 +1,16 @@
 use async_trait::async_trait;
 
 use super::*;
-use crate::engine::executor::{FenceCheck, FenceError};
+use crate::engine::TaskError;
+use crate::engine::deleter::FenceCheck;
+use crate::engine::deleter::Pool;
 use crate::engine::expiry_first::ExpiryFirst;
 
 struct Open;
 
 #[async_trait]
 impl FenceCheck for Open {
-    async fn check(&self) -> Result<(), FenceError> {
+    async fn check_fence(&self) -> Result<(), TaskError> {
         Ok(())
     }
 }
@@ -16,7 +18,7 @@ impl FenceCheck for Open {
 impl Rig {
     /// Does what a move does before it copies, under policies whose tasks have not run. Returns how many entries were due.
     async fn expire_first(&self, policies: &[String]) -> usize {
-        let (context, store) = (self.plane.context(Cancellation::default()), self.store.store());
+        let (context, store) = (self.plane.context(Cancellation::default()), Pool::new(self.store.store()));
         let source = |fields: &String| SourcePolicy {
             subject: context.subject.clone(),
             generation: 1,
@@ -82,7 +84,7 @@ async fn a_move_leaves_a_key_that_its_policy_quarantined() {
 async fn a_rules_marker_is_told_from_a_clients() {
     let rig = Rig::new(Flavor::MinIO, Versioning::Enabled);
     rig.write("a");
-    let (context, store) = (rig.plane.context(Cancellation::default()), rig.store.store());
+    let (context, store) = (rig.plane.context(Cancellation::default()), Pool::new(rig.store.store()));
     let spec = crate::core::lifecycle::tests::spec(&rule("expiration: {after: 1h}"));
     let source = SourcePolicy { subject: context.subject.clone(), generation: 1, spec, status: Default::default() };
     let first = SourcePolicies::new(&context, store.clone(), vec![source], &Options::default());

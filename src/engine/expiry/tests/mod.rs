@@ -17,11 +17,12 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::*;
-use crate::api::blocker::{LifecycleBlocker, Reason, Resolution, Stream};
+use crate::api::blocker::{BlockerReason, LifecycleBlocker, Resolution, Stream};
 use crate::api::policy_status::Mode;
 use crate::api::{Flavor, Span};
 use crate::cancel::Cancellation;
 use crate::core::history::{Attributes, Versioning};
+use crate::engine::deleter::Pool;
 use crate::engine::plane::Plane;
 use crate::store::memory::{self, Fault, Memory, Op};
 use crate::store::{ChangeLog, ErrorKind};
@@ -82,7 +83,7 @@ impl Rig {
         let job = Job {
             spec: self.spec.clone(),
             status: self.status(),
-            store: self.store.store(),
+            store: Pool::new(self.store.store()),
             requested_at: self.requests.subscribe(),
             options: Options { executor: None, change_log },
         };

@@ -199,7 +199,7 @@ async fn a_suspended_policy_shows_as_paused_and_keeps_its_state() {
     let shown: Vec<_> =
         status.actions.iter().map(|action| (action.mode, action.degraded_reason, action.expired)).collect();
     assert_eq!(shown, [(Mode::ScanOnly, Some(DegradedReason::OperatorPaused), 1), (Mode::Disabled, None, 0)]);
-    assert_eq!((health.reason.as_str(), status.cleared_rules), ("Suspended", rig.status().cleared_rules));
+    assert_eq!((&*health.reason.to_string(), status.cleared_rules), ("Suspended", rig.status().cleared_rules));
 }
 
 #[tokio::test(start_paused = true)]

@@ -88,7 +88,10 @@ async fn an_undelete_that_cannot_be_saved_opens_a_blocker() {
     rig.apply(&rule(NONCURRENT)).await;
     rig.apply(&format!("scanInterval: 1h, {}", rule(NONCURRENT))).await;
     let blocker = rig.blocker();
-    assert_eq!((blocker.spec.reason, blocker.spec.version_id.clone()), (Reason::UndeleteOvertaken, Some(version)));
+    assert_eq!(
+        (blocker.spec.reason, blocker.spec.version_id.clone()),
+        (BlockerReason::UndeleteOvertaken, Some(version))
+    );
     assert_eq!(rig.plane.records.lock().audit, ["DeleteVersion a", "Overtaken a"]);
     rig.answer(&blocker, Resolution::Resume).await;
     assert_eq!(rig.health(), "Ready/Active");
@@ -103,7 +106,7 @@ async fn a_client_that_removes_the_shield_too_is_reported() {
         }
     });
     rig.apply(&rule(NONCURRENT)).await;
-    assert_eq!(rig.blocker().spec.reason, Reason::UndeleteOvertaken);
+    assert_eq!(rig.blocker().spec.reason, BlockerReason::UndeleteOvertaken);
 }
 
 #[tokio::test(start_paused = true)]
@@ -149,7 +152,7 @@ async fn a_shield_that_an_undelete_left_on_top_waits_for_a_person() {
         rig.crash().await;
         pass("1h").await;
         let (blocker, id) = (rig.blocker(), rig.store.entries(B, "a")[removed].entry.id.clone());
-        assert_eq!((blocker.spec.reason, rig.store.shape(B, "a").as_str()), (Reason::Rejected, "x,M"));
+        assert_eq!((blocker.spec.reason, rig.store.shape(B, "a").as_str()), (BlockerReason::Rejected, "x,M"));
         assert!(blocker.status.as_ref().unwrap().message.contains(&format!("{id:?} by its id")));
         rig.store.delete_version(B, "a", &id).unwrap();
         rig.answer(&blocker, Resolution::Retry).await;

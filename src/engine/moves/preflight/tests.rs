@@ -11,6 +11,7 @@ use crate::api::decommission::{AcceptedFinding, BucketState, DecommissionSpec, D
 use crate::cancel::Cancellation;
 use crate::core::history::{Attributes, Encryption, Versioning};
 use crate::engine::control::State;
+use crate::engine::deleter::Pool;
 use crate::engine::expiry::SourcePolicies;
 use crate::engine::moves::summary::summarize;
 use crate::engine::moves::{Buffers, Job, run};
@@ -45,14 +46,14 @@ impl Pair {
     async fn go(&mut self, stage: Stage, accepted: &[FindingName]) -> MovePhase {
         let (plane, cancel) = (Plane::<BucketStatus>::new(&self.source), Cancellation::default());
         let context = plane.context(cancel);
-        let expiry = SourcePolicies::new(&context, self.source.store(), Vec::new(), &Default::default());
+        let expiry = SourcePolicies::new(&context, Pool::new(self.source.store()), Vec::new(), &Default::default());
         let job = Job {
             status: self.status.clone(),
             spec: spec(stage, accepted),
             moved_buckets: vec![B.into(); self.buckets],
             expiry: std::sync::Arc::new(expiry),
-            source: self.source.store(),
-            target: self.target.store(),
+            source: Pool::new(self.source.store()),
+            target: Pool::new(self.target.store()),
             created: EPOCH,
             buffers: Buffers::default(),
             target_has_policy: false,
@@ -75,11 +76,11 @@ impl Pair {
 }
 
 async fn configure(store: &Memory, which: BucketConfig, document: &str) {
-    store.store().put_bucket_config(B, which, document).await.unwrap();
+    Pool::new(store.store()).put_bucket_config(B, which, document).await.unwrap();
 }
 
 async fn configuration(store: &Memory, which: BucketConfig) -> String {
-    store.store().bucket_config(B, which).await.unwrap().unwrap_or_default()
+    Pool::new(store.store()).bucket_config(B, which).await.unwrap().unwrap_or_default()
 }
 
 fn encrypting(algorithm: &str) -> String {
@@ -254,7 +255,7 @@ fn a_source_that_was_written_to_is_not_called_empty() {
     let mut status = at_rest(MovePhase::Complete, "The source is empty.");
     status.buckets[1].late_writes = 3;
     let summary = summarize(&spec(Stage::Drain, &[]), 0, &mut status);
-    assert!(summary.drained.state != State::Ready && summary.drained.reason == "LateWrites");
+    assert!(summary.drained.state != State::Ready && summary.drained.reason == crate::api::reason::Reason::LateWrites);
     assert!(summary.health.message.starts_with("The source got 3 writes after cutover, in b."));
     assert!(!summary.health.message.contains("empty"));
 }

@@ -9,8 +9,9 @@ use async_trait::async_trait;
 
 use super::exchange::{Call, Reply};
 use super::{Connection, Credentials, Filers, S3};
+use crate::store::Backend;
 use crate::store::conformance::{Backstage, Subject};
-use crate::store::{Limiter, Limits, Store};
+use crate::store::{Limiter, Limits};
 
 fn setting(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; run this with `e2e/run cargo test`"))
