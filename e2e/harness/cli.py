@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from . import CHART, E2E, ROOT, build
+from . import CHART, E2E, ROOT, build, reasons
 from .bench import bench, chart
 from .demo import demo
 from .process import Command, run, running
@@ -91,6 +91,7 @@ def generate(_: list[str]) -> int:
     run(build.binary(), "crds", "--out", ROOT / "crds")
     MANIFEST.write_text(_manifest())
     chart.CHART.write_text(chart.draw())
+    reasons.PAGE.write_text(reasons.page())
     return 0
 
 
@@ -102,6 +103,7 @@ def _drift() -> int:
         manifest.write_text(_manifest())
         status = _call(["diff", "-ru", "crds", crds]) | _call(["diff", "-u", MANIFEST, manifest])
     status |= chart.CHART.read_text() != chart.draw()
+    status |= reasons.PAGE.read_text() != reasons.page()
     if status:
         print("Generated files are stale. Run: e2e/run generate")
     return status

@@ -1,8 +1,10 @@
 """etcd and kube-apiserver on loopback. Nothing runs pods, collects garbage or finishes deleting namespaces."""
 
 import base64
+import collections
 import contextlib
 import json
+import re
 import secrets
 import subprocess
 from collections.abc import Iterator
@@ -152,6 +154,15 @@ class Cluster(Server):
     def sluice_kinds(self) -> list[str]:
         crds = self.request("GET", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions")["items"]
         return [crd["spec"]["names"]["kind"] for crd in crds if API_VERSION.startswith(crd["spec"]["group"] + "/")]
+
+    def writes(self) -> collections.Counter[str]:
+        """How many writes the API server has had, by resource."""
+        writes = collections.Counter[str]()
+        pattern = r'apiserver_request_total{.*,resource="(\w+)".*verb="(?:PUT|POST|DELETE)".* (\d+)$'
+        for line in self.tool("kubectl", "get", "--raw", "/metrics").stdout.splitlines():
+            if found := re.match(pattern, line):
+                writes[found[1]] += int(found[2])
+        return writes
 
     def wait_for_crds(self) -> None:
         kinds = self.sluice_kinds()

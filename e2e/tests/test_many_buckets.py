@@ -4,12 +4,11 @@ import pytest
 
 from harness.bucket import in_parallel
 from harness.namespace import PAST, rule
-from harness.process import stays, wait_until
+from harness.process import stays
 from harness.proxy import LISTINGS
 
 # Of one pool, or one pair of pools.
 TURNS = 8
-MIB = 1 << 20
 
 
 def small_buckets(store, count, keys):
@@ -41,23 +40,3 @@ def test_buckets_take_turns_and_a_pool_that_hangs_holds_up_no_other(ns, minio, m
     for resource in waiting:
         resource.wait_condition("Ready")
     assert listed() == len(many)
-
-
-@pytest.mark.slow
-def test_hundreds_of_buckets_of_a_move_start_at_once_in_little_memory(ns, operator, minio, minio2, start_proxy):
-    """As after a restart, when status is at its full size. Each bucket's entry is a copy of a real one."""
-    buckets, proxy = small_buckets(minio, 200, "a"), start_proxy(minio)
-    pools = ns.pool(proxy), ns.pool(minio2)
-    sample = ns.move(*pools, buckets[:1])
-    status = sample.wait_phase("Planned")
-    operator.stop()
-    sample.delete()
-    move = ns.move(*pools, buckets)
-    status["buckets"] = [status["buckets"][0] | {"name": one.name, "targetName": one.name} for one in buckets]
-    ns.cluster.request("PUT", f"{move.path}/status", move.get() | {"status": status})
-
-    operator.start()
-    names = {bucket.name for bucket in buckets}
-    wait_until(lambda: names <= {request.bucket for request in proxy.seen()}, "each bucket's task to start")
-    print(f"Peak: {operator.peak_memory() / MIB:.0f} MiB")
-    assert operator.peak_memory() < 160 * MIB

@@ -1,7 +1,6 @@
 """Several replicas: even shares, one move across them, limits that hold for all, and the load of many policies."""
 
 import collections
-import re
 import threading
 import time
 
@@ -131,15 +130,6 @@ def test_all_buckets_takes_up_a_new_bucket_and_forgets_one_deleted_before_its_cl
     move.wait_phase("Planned")
 
 
-def api_writes(cluster):
-    """How many writes the API server has had, by resource."""
-    writes = collections.Counter()
-    for line in cluster.tool("kubectl", "get", "--raw", "/metrics").stdout.splitlines():
-        if found := re.match(r'apiserver_request_total{.*,resource="(\w+)".*verb="(?:PUT|POST)".* (\d+)$', line):
-            writes[found[1]] += int(found[2])
-    return writes
-
-
 @pytest.mark.parametrize("count", [50, pytest.param(500, marks=pytest.mark.slow)])
 def test_many_policies_become_ready_and_then_cost_no_writes_but_the_replicas_own(
     bare_ns, cluster, start_operator, start_store, count
@@ -156,9 +146,9 @@ def test_many_policies_become_ready_and_then_cost_no_writes_but_the_replicas_own
 
     wait_until(all_ready, "every policy to be Ready", timeout=400)
     print(f"Ready after {time.monotonic() - began:.0f} s, in {operator.peak_memory() >> 20} MiB")
-    before, versions = api_writes(cluster), bucket_leases(cluster)["items"]
-    wait_until(lambda: api_writes(cluster)["leases"] >= before["leases"] + 5, "a few renewals")
-    assert api_writes(cluster)["lifecyclepolicies"] == before["lifecyclepolicies"]
+    before, versions = cluster.writes(), bucket_leases(cluster)["items"]
+    wait_until(lambda: cluster.writes()["leases"] >= before["leases"] + 5, "a few renewals")
+    assert cluster.writes()["lifecyclepolicies"] == before["lifecyclepolicies"]
     assert (len(versions), bucket_leases(cluster)["items"]) == (count, versions)
     assert operator.stop() == 0
     assert not any(lease["spec"].get("holderIdentity") for lease in bucket_leases(cluster)["items"])

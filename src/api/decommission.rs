@@ -8,9 +8,6 @@ pub use super::decommission_plan::*;
 pub use super::decommission_status::*;
 use super::{LocalRef, RetryBudget, Span};
 
-/// Each bucket has an entry in status, and a resource must stay well under the API server's size limit.
-pub const MAX_BUCKETS: usize = 500;
-
 /// What to move, and how far to go.
 #[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[kube(
@@ -65,9 +62,9 @@ pub struct DecommissionSpec {
     pub target_pool_ref: LocalRef,
     /// The buckets to move. A target bucket that is missing is created. Immutable.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(min = 1, max = 500), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    #[schemars(length(min = 1, max = 10000), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub buckets: Vec<MovedBucket>,
-    /// Move every bucket of the source pool, up to 500, under its own name. Immutable.
+    /// Move every bucket of the source pool, under its own name. Immutable.
     #[serde(default)]
     pub all_buckets: bool,
     /// How far to go; a later stage runs the earlier ones first. Plan only reads. Copy copies and keeps catching up.
@@ -75,6 +72,10 @@ pub struct DecommissionSpec {
     /// Once Cutover has finished, an earlier stage means Cutover.
     #[serde(default)]
     pub stage: Stage,
+    /// The buckets that go to another stage than the rest.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 10000), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub bucket_stages: Vec<BucketStage>,
     /// Stop all work until this is false again.
     #[serde(default)]
     pub suspend: bool,
@@ -132,6 +133,7 @@ impl DecommissionSpec {
             buckets: Vec::new(),
             all_buckets: false,
             stage: Stage::default(),
+            bucket_stages: Vec::new(),
             suspend: false,
             catch_up_interval: default_catch_up_interval(),
             settle_time: default_settle_time(),
@@ -143,6 +145,10 @@ impl DecommissionSpec {
             retry_budget: RetryBudget::default(),
             report: None,
         }
+    }
+
+    pub fn stage_of(&self, bucket: &str) -> Stage {
+        self.bucket_stages.iter().find(|own| own.name == bucket).map_or(self.stage, |own| own.stage)
     }
 
     pub fn accepts(&self, name: FindingName, bucket: &str) -> bool {
@@ -162,6 +168,15 @@ pub struct MovedBucket {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 255), pattern(r"^[A-Za-z0-9][A-Za-z0-9._-]*$"))]
     pub target_name: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct BucketStage {
+    /// The bucket's name on the source pool. A name that is not one of the move's buckets stops the move.
+    #[schemars(length(min = 1, max = 255))]
+    pub name: String,
+    /// It takes the place of spec.stage for this bucket.
+    pub stage: Stage,
 }
 
 impl MovedBucket {

@@ -1,4 +1,4 @@
-//! The status of a PoolDecommission: one entry for each bucket, with its checkpoint, and their sum.
+//! The status of a PoolDecommission: the sum of its buckets, and each bucket's own state and checkpoint.
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
@@ -38,7 +38,13 @@ pub struct DecommissionStatus {
     /// The latest pass of Copy, over all buckets: how far behind the target was.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_pass: Option<LastPass>,
-    /// Each bucket's own state.
+    /// Versions and markers that were written to the source after cutover, over all buckets.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub late_writes: i64,
+    /// How many buckets the move has.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub bucket_count: i64,
+    /// The state of up to 50 buckets, as their BucketMoves have it. Of more, these are the ones that most need attention.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub buckets: Vec<BucketStatus>,
 }
@@ -54,6 +60,8 @@ impl Default for DecommissionStatus {
             plan: None,
             progress: None,
             last_pass: None,
+            late_writes: 0,
+            bucket_count: 0,
             buckets: Vec::new(),
         }
     }
@@ -145,8 +153,8 @@ pub struct BucketStatus {
     pub name: String,
     /// The target bucket.
     pub target_name: String,
-    /// The generation that this bucket's work follows.
-    #[serde(default)]
+    /// In a PoolDecommission's status: its generation that this bucket's work follows.
+    #[serde(default, skip_serializing_if = "is_zero")]
     pub observed_generation: i64,
     /// The bucket's phase.
     #[serde(default)]

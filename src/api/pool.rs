@@ -48,7 +48,7 @@ pub struct PoolSpec {
     /// Where the bucket's name goes: in the path (Path) or in the host name (VirtualHost).
     #[serde(default)]
     pub addressing: Addressing,
-    /// MinIO, SeaweedFS, AWS or Generic. Left out, it is read from the Server header. Set it when a proxy replaces that header.
+    /// MinIO, SeaweedFS, AWS or Generic. Left out, it is found from how the store answers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flavor: Option<Flavor>,
     /// Where the access keys come from. A Secret is read again every 15 seconds, so it can be rotated with no restart.

@@ -150,8 +150,8 @@ pub enum Reason {
     SameBucket,
     /// Stalled. A claim tag is missing or has changed. A `TargetConflict` blocker says what to do.
     ClaimLost,
-    /// Stalled. `allBuckets` found over 500. Name them in several moves.
-    TooManyBuckets,
+    /// Stalled. `bucketStages` names a bucket that the move does not have, so nothing is done.
+    UnknownBucket,
 
     // A move's other conditions
     /// `Copied=True`. All that the source held at the last check is on the target.
@@ -185,18 +185,18 @@ pub enum Reason {
     /// Stalled. The API server refuses to create or change a move.
     MoveRefused,
 
-    // While a blocker is open
-    /// Stalled.
+    // Open blockers
+    /// Stalled, while such a blocker is open.
     RetryBudgetExhausted,
-    /// Stalled.
+    /// Stalled, while such a blocker is open.
     GuardExceeded,
-    /// Stalled.
+    /// Stalled, while such a blocker is open.
     TargetConflict,
-    /// Stalled.
+    /// Stalled, while such a blocker is open.
     VerificationFailed,
-    /// Stalled.
+    /// Stalled, while such a blocker is open.
     UndeleteOvertaken,
-    /// Stalled.
+    /// Stalled, while such a blocker is open.
     LostLog,
 }
 

@@ -8,9 +8,10 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
 use super::keys;
+use crate::api::decommission::{BucketStatus, PoolDecommission};
 use crate::api::pool::StoragePool;
 use crate::engine::deleter::Pool;
-use crate::operator::cluster::{ApiError, Cluster, Kind};
+use crate::operator::cluster::{ApiError, Cluster, Kind, bucket_moves_of};
 use crate::operator::{connection, pools};
 use crate::store::{Limiter, s3};
 
@@ -86,6 +87,16 @@ impl Session {
     pub async fn get<K: Kind>(&self, name: &str) -> anyhow::Result<K> {
         let missing = || format!("there is no {} named {name} in namespace {}", K::kind(&()), self.namespace);
         self.find(name).await?.with_context(missing)
+    }
+
+    /// The state of each of a move's buckets. Its own status has them all unless they are many.
+    pub async fn buckets_of(&self, of: &PoolDecommission) -> anyhow::Result<Vec<BucketStatus>> {
+        let status = of.status.clone().unwrap_or_default();
+        if status.bucket_count <= status.buckets.len() as i64 {
+            return Ok(status.buckets);
+        }
+        let all = bucket_moves_of(&self.cluster, &of.metadata).await.context("cannot list BucketMoves")?;
+        Ok(all.into_iter().filter_map(|one| Some(one.status?.bucket)).collect())
     }
 
     /// Undecoded, so that one resource that this version cannot read does not hide the others.

@@ -10,6 +10,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::{CustomResourceExt, ResourceExt};
 
 use crate::api::blocker::LifecycleBlocker;
+use crate::api::bucket_move::BucketMove;
 use crate::api::decommission::PoolDecommission;
 use crate::api::never_observed;
 use crate::api::policy::LifecyclePolicy;
@@ -48,6 +49,10 @@ pub fn definitions() -> Vec<CustomResourceDefinition> {
             &[".spec.subjectRef.uid", ".spec.subjectRef.name", ".spec.bucket"],
         ),
         unobserved_by_default(PoolDecommission::crd()),
+        selectable(
+            with_editable_status(BucketMove::crd()),
+            &[".spec.subjectRef.uid", ".spec.subjectRef.name", ".spec.bucket"],
+        ),
         unobserved_by_default(PoolRebalance::crd()),
     ]
 }
@@ -61,7 +66,7 @@ fn selectable(mut crd: CustomResourceDefinition, paths: &[&str]) -> CustomResour
     crd
 }
 
-/// With the subresource, `kubectl edit` says "edited" and drops a change to status.
+/// With the subresource, `kubectl edit` says "edited" and drops a change to status, and a create cannot bring one.
 fn with_editable_status(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
     for version in &mut crd.spec.versions {
         version.subresources = None;

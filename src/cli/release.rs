@@ -3,7 +3,7 @@
 use anyhow::{Context, bail};
 use kube::ResourceExt;
 
-use super::cluster::ClusterArgs;
+use super::cluster::{ClusterArgs, Session};
 use super::output::{print, printable};
 use crate::api::decommission::{BucketStatus, MovePhase, PoolDecommission};
 use crate::core::migration::claim::Claim;
@@ -32,19 +32,13 @@ struct Held {
     move_id: Option<String>,
 }
 
-fn claims(resource: &PoolDecommission) -> Vec<Held> {
+async fn claims(session: &Session, resource: &PoolDecommission) -> anyhow::Result<Vec<Held>> {
     let sides = |entry: &BucketStatus| {
         let move_id = entry.claim.as_deref().and_then(Claim::parse).map(|claim| claim.id);
         [(&resource.spec.source_pool_ref, &entry.name), (&resource.spec.target_pool_ref, &entry.target_name)]
             .map(|(pool, bucket)| Held { pool: pool.name.clone(), bucket: bucket.clone(), move_id: move_id.clone() })
     };
-    resource
-        .status
-        .iter()
-        .flat_map(|status| &status.buckets)
-        .flat_map(sides)
-        .filter(|held| held.move_id.is_some())
-        .collect()
+    Ok(session.buckets_of(resource).await?.iter().flat_map(sides).filter(|held| held.move_id.is_some()).collect())
 }
 
 fn refuse_if_running(resource: &PoolDecommission) -> anyhow::Result<()> {
@@ -60,7 +54,8 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let chosen = match (&args.name, args.pool.clone().zip(args.bucket.clone())) {
         (_, Some((pool, bucket))) => {
             for resource in session.all::<PoolDecommission>(false).await? {
-                if claims(&resource).iter().any(|held| (&held.pool, &held.bucket) == (&pool, &bucket)) {
+                if claims(&session, &resource).await?.iter().any(|held| (&held.pool, &held.bucket) == (&pool, &bucket))
+                {
                     refuse_if_running(&resource)?;
                 }
             }
@@ -69,7 +64,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
         (name, None) => {
             let resource = session.get(name.as_deref().unwrap_or_default()).await?;
             refuse_if_running(&resource)?;
-            claims(&resource)
+            claims(&session, &resource).await?
         }
     };
     if chosen.is_empty() {

@@ -164,7 +164,7 @@ fn summary(resource: DynamicObject, columns: &[Column]) -> Value {
         }
         _ => Value::Null,
     };
-    data["lateWrites"] = late.iter().map(|(_, count)| count).sum::<i64>().into();
+    data["lateWrites"] = status["lateWrites"].as_i64().unwrap_or(0).into();
     data["ready"] = ready;
     let mut row = json!({"namespace": metadata.namespace, "name": metadata.name});
     for (_, name, pointer, _) in columns {

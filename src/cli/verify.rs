@@ -38,7 +38,7 @@ struct Checked {
 pub async fn run(args: &Args) -> anyhow::Result<()> {
     let session = args.cluster.connect().await?;
     let resource: PoolDecommission = session.get(&args.name).await?;
-    let buckets = resource.status.map(|status| status.buckets).unwrap_or_default();
+    let buckets = session.buckets_of(&resource).await?;
     if buckets.is_empty() {
         bail!("move {} has not begun", args.name);
     }
@@ -65,8 +65,9 @@ async fn check(
 ) -> anyhow::Result<Checked> {
     let claim = bucket.claim.as_deref().and_then(Claim::parse).context("nothing has been copied yet")?;
     let removed = bucket.progress.as_ref().is_some_and(|progress| progress.removed_versions > 0);
-    let draining =
-        claim.state == State::Done || removed || (claim.state == State::CutOver && spec.stage == Stage::Drain);
+    let draining = claim.state == State::Done
+        || removed
+        || (claim.state == State::CutOver && spec.stage_of(&bucket.name) == Stage::Drain);
     if bucket.phase == MovePhase::Complete && spec.report.is_none() {
         bail!("the source is drained and the move has no spec.report, so there is nothing to compare the target with");
     }

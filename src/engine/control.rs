@@ -35,7 +35,8 @@ pub struct Fence {
     pub policies: Vec<PolicyVersion>,
     /// The uid of each pool that the task uses; empty for one that is gone.
     pub pools: Vec<String>,
-    /// The uid and generation of the task's own resource; `None` once it is deleted.
+    /// The uid of the task's own resource, and a policy's generation or a hash of what a move asks of this bucket.
+    /// `None` once it is deleted.
     pub subject: Option<(String, i64)>,
 }
 
@@ -90,6 +91,11 @@ pub enum State {
 impl Health {
     pub fn new(state: State, reason: Reason, message: impl Into<String>) -> Self {
         Self { state, reason, message: message.into() }
+    }
+
+    /// Shown from the moment a new spec is taken up until its task first reports. It gets no Event.
+    pub fn starting() -> Self {
+        Self::new(State::Reconciling, Reason::Starting, "Work on this generation is starting.")
     }
 }
 

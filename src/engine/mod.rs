@@ -1,5 +1,6 @@
 //! Long, cancellable work on one bucket. A task sees Kubernetes only through `control`.
 
+pub mod api_error;
 pub mod audit;
 pub mod blockers;
 pub mod bytes;
@@ -14,6 +15,8 @@ pub mod moves;
 #[cfg(test)]
 mod plane;
 pub mod retry;
+pub mod status_sink;
+pub mod supervisor;
 
 use std::time::Duration;
 

@@ -11,11 +11,10 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::cluster::{ApiError, Cluster, Kind, is_live, selecting};
+use super::cluster::{subject_of, version_of};
 use super::connection::{Entries, resolve_with};
-use super::control::version_of;
 use super::pools::divide;
 use super::quarantines::Quarantines;
-use super::status::subject_of;
 use crate::api::PolicyVersion;
 use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::api::policy::LifecyclePolicy;

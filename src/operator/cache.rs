@@ -1,13 +1,16 @@
-//! Watches one kind, and keeps its live resources in a table that others can wait on.
+//! Watches one kind, and keeps its live resources in an indexed table that others can wait on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use kube::Api;
 use kube::api::{DynamicObject, ObjectMeta};
 use kube::runtime::watcher::{self, Event};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -19,68 +22,159 @@ const WATCH_SECONDS: u32 = 60;
 
 /// Namespace and name.
 pub type Name = (String, String);
-pub type Table<K> = BTreeMap<Name, Seen<K>>;
-pub type Cache<K> = watch::Receiver<Table<K>>;
 
 pub fn name_of(metadata: &ObjectMeta) -> Name {
     (metadata.namespace.clone().unwrap_or_default(), metadata.name.clone().unwrap_or_default())
 }
 
-/// Which updates wake those who wait. The table takes every update either way.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Wake {
-    Always,
-    NotForStatus,
+/// How one kind is cached.
+pub struct Rules<K> {
+    /// The keys under which a resource can be looked up.
+    pub keys: fn(&Seen<K>) -> Vec<String>,
+    /// Whether a change to status alone is passed on. The table takes it either way.
+    pub heeds_status: bool,
 }
 
-/// The cache first changes when it has been filled.
-pub fn start<K: Kind>(tasks: &mut JoinSet<()>, api: Api<DynamicObject>, labels: Option<&str>, wake: Wake) -> Cache<K> {
-    let config = watcher::Config { label_selector: labels.map(Into::into), ..Default::default() };
-    let (table, cache) = watch::channel(Table::new());
-    tasks.spawn(async move {
-        let mut events = pin!(watcher::watcher(api, config.timeout(WATCH_SECONDS)));
-        let mut listed = Table::new();
+pub struct Table<K> {
+    by_name: BTreeMap<Name, Seen<K>>,
+    index: BTreeMap<String, BTreeSet<Name>>,
+}
+
+impl<K> Table<K> {
+    pub fn get(&self, name: &Name) -> Option<&Seen<K>> {
+        self.by_name.get(name)
+    }
+
+    pub fn all(&self) -> impl ExactSizeIterator<Item = &Seen<K>> {
+        self.by_name.values()
+    }
+
+    pub fn decoded(&self) -> impl Iterator<Item = &Arc<K>> {
+        self.all().flatten()
+    }
+
+    /// In order of name.
+    pub fn under(&self, key: &str) -> impl Iterator<Item = &Seen<K>> + use<'_, K> {
+        self.index.get(key).into_iter().flatten().filter_map(|name| self.get(name))
+    }
+
+    pub fn count(&self, key: &str) -> usize {
+        self.index.get(key).map_or(0, BTreeSet::len)
+    }
+}
+
+pub struct Change<K> {
+    pub name: Name,
+    pub old: Option<Seen<K>>,
+    pub new: Option<Seen<K>>,
+}
+
+pub struct Cache<K> {
+    table: watch::Sender<Table<K>>,
+    listeners: Mutex<Vec<UnboundedSender<Arc<Change<K>>>>>,
+    rules: Rules<K>,
+}
+
+impl<K: Kind> Cache<K> {
+    /// Returns once it is filled; `None` if its task has died.
+    pub async fn start(
+        tasks: &mut JoinSet<()>,
+        api: Api<DynamicObject>,
+        labels: Option<&str>,
+        rules: Rules<K>,
+    ) -> Option<Arc<Self>> {
+        let config = watcher::Config { label_selector: labels.map(Into::into), ..Default::default() };
+        let table = watch::Sender::new(Table { by_name: BTreeMap::new(), index: BTreeMap::new() });
+        let (filled, mut is_filled) = watch::channel(false);
+        let cache = Arc::new(Self { table, listeners: Mutex::default(), rules });
+        tasks.spawn(cache.clone().follow(api, config.timeout(WATCH_SECONDS), filled));
+        is_filled.wait_for(|filled| *filled).await.ok().map(|_| cache)
+    }
+
+    /// Do not hold it across an await.
+    pub fn read(&self) -> watch::Ref<'_, Table<K>> {
+        self.table.borrow()
+    }
+
+    pub fn get(&self, name: &Name) -> Option<Seen<K>> {
+        self.read().get(name).cloned()
+    }
+
+    pub fn watch(&self) -> watch::Receiver<Table<K>> {
+        self.table.subscribe()
+    }
+
+    /// Every resource that is there now, and then each change.
+    pub fn changes(&self) -> UnboundedReceiver<Arc<Change<K>>> {
+        let ((sender, changes), mut listeners) = (unbounded(), self.listeners.lock());
+        for (name, seen) in &self.read().by_name {
+            let _ = sender.unbounded_send(Arc::new(Change { name: name.clone(), old: None, new: Some(seen.clone()) }));
+        }
+        listeners.push(sender);
+        changes
+    }
+
+    async fn follow(self: Arc<Self>, api: Api<DynamicObject>, config: watcher::Config, filled: watch::Sender<bool>) {
+        let live =
+            |object: DynamicObject| (name_of(&object.metadata), is_live(&object.metadata).then(|| decode(object)));
+        let (mut events, mut listed) = (pin!(watcher::watcher(api, config)), BTreeMap::new());
         while let Some(event) = events.next().await {
             match event {
-                Ok(Event::Init) => listed.clear(),
-                Ok(Event::InitApply(object)) => drop(apply(&mut listed, object, wake)),
-                Ok(Event::InitDone) => drop(table.send_replace(std::mem::take(&mut listed))),
-                Ok(Event::Apply(object)) => drop(table.send_if_modified(|table| apply(table, object, wake))),
-                Ok(Event::Delete(object)) => table.send_modify(|table| drop(table.remove(&name_of(&object.metadata)))),
+                // What the listing leaves out is gone.
+                Ok(Event::Init) => listed = self.read().by_name.keys().map(|name| (name.clone(), None)).collect(),
+                Ok(Event::InitApply(object)) => listed.extend([live(object)]),
+                Ok(Event::InitDone) => {
+                    self.apply(std::mem::take(&mut listed));
+                    filled.send_replace(true);
+                }
+                Ok(Event::Apply(object)) => self.apply([live(object)]),
+                Ok(Event::Delete(object)) => self.apply([(name_of(&object.metadata), None)]),
                 Err(error) => {
                     tracing::warn!(kind = %K::kind(&()), %error, "the watch failed; starting it again");
                     tokio::time::sleep(REWATCH_WAIT).await;
                 }
             }
         }
-    });
-    cache
-}
-
-fn apply<K: Kind>(table: &mut Table<K>, object: DynamicObject, wake: Wake) -> bool {
-    let name = name_of(&object.metadata);
-    if !is_live(&object.metadata) {
-        return table.remove(&name).is_some();
     }
-    let new = decode::<K>(object);
-    let only_status = table.get(&name).is_some_and(|old| {
-        let (before, after) = (metadata(old), metadata(&new));
-        (old.is_ok(), &before.uid, before.generation, &before.annotations)
-            == (new.is_ok(), &after.uid, after.generation, &after.annotations)
-    });
-    table.insert(name, new);
-    wake == Wake::Always || !only_status
+
+    fn apply(&self, updates: impl IntoIterator<Item = (Name, Option<Seen<K>>)>) {
+        let (listeners, mut changes) = (self.listeners.lock(), Vec::new());
+        self.table.send_if_modified(|table| {
+            changes.extend(updates.into_iter().map(|(name, new)| self.replace(table, name, new)));
+            changes.retain(|change| self.rules.heeds_status || !change.is_of_status_alone());
+            !changes.is_empty()
+        });
+        for change in changes.into_iter().map(Arc::new) {
+            listeners.iter().for_each(|listener| drop(listener.unbounded_send(change.clone())));
+        }
+    }
+
+    fn replace(&self, Table { by_name, index }: &mut Table<K>, name: Name, new: Option<Seen<K>>) -> Change<K> {
+        let old = by_name.remove(&name);
+        for key in old.iter().flat_map(self.rules.keys) {
+            if index.get_mut(&key).is_some_and(|names| names.remove(&name) && names.is_empty()) {
+                index.remove(&key);
+            }
+        }
+        for key in new.iter().flat_map(self.rules.keys) {
+            index.entry(key).or_default().insert(name.clone());
+        }
+        by_name.extend(new.clone().map(|new| (name.clone(), new)));
+        Change { name, old, new }
+    }
 }
 
-/// The resources that decode.
-pub fn decoded<K>(table: &Table<K>) -> impl Iterator<Item = &std::sync::Arc<K>> {
-    table.values().filter_map(|seen| seen.as_ref().ok())
-}
+impl<K: Kind> Change<K> {
+    pub fn is_of_status_alone(&self) -> bool {
+        self.old.as_ref().zip(self.new.as_ref()).is_some_and(|(old, new)| {
+            let (before, after) = (metadata(old), metadata(new));
+            (old.is_ok(), &before.uid, before.generation, &before.annotations)
+                == (new.is_ok(), &after.uid, after.generation, &after.annotations)
+        })
+    }
 
-pub fn send_if_new<T: PartialEq>(sender: &watch::Sender<T>, new: T) {
-    sender.send_if_modified(|old| {
-        let differs = *old != new;
-        *old = new;
-        differs
-    });
+    /// The resource before and after.
+    pub fn sides(&self) -> impl Iterator<Item = &Seen<K>> {
+        self.old.iter().chain(&self.new)
+    }
 }

@@ -4,16 +4,22 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
+use futures::{FutureExt, TryFutureExt};
 use k8s_openapi::NamespaceResourceScope;
-use kube::api::{ApiResource, DynamicObject, ListParams, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, ObjectMeta, Preconditions};
 use kube::{Api, Client, Resource};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
 
 use super::access::Account;
-use crate::engine::control::ControlError;
+use crate::api::PolicyVersion;
+use crate::api::blocker::SubjectRef;
+use crate::api::bucket_move::BucketMove;
+pub use crate::engine::api_error::ApiError;
+use crate::engine::api_error::within;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_CALLS: usize = 32;
@@ -43,36 +49,6 @@ impl<K> Kind for K where
 {
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum ApiError {
-    #[error("the resource changed while it was being written")]
-    Conflict,
-    /// Deleted, or deleted and created again.
-    #[error("the resource is gone")]
-    Gone,
-    #[error("this replica no longer holds the Lease")]
-    LeaseLost,
-    #[error("{0}")]
-    Forbidden(String),
-    /// The operator has no rights on a namespace's Secrets or ConfigMaps. The text says how to grant them.
-    #[error("{0}")]
-    NotGranted(String),
-    /// The same request will never be taken.
-    #[error("{0}")]
-    Invalid(String),
-    /// Not sent, because what it claims could not be confirmed. The next task finds it out again.
-    #[error("{0}")]
-    Skipped(String),
-    #[error("{0}")]
-    Unavailable(String),
-}
-
-impl ApiError {
-    pub fn is_final(&self) -> bool {
-        matches!(self, Self::Gone | Self::LeaseLost | Self::Invalid(_))
-    }
-}
-
 impl From<kube::Error> for ApiError {
     fn from(error: kube::Error) -> Self {
         match error {
@@ -92,38 +68,18 @@ impl From<kube::Error> for ApiError {
     }
 }
 
-impl From<serde_json::Error> for ApiError {
-    fn from(error: serde_json::Error) -> Self {
-        Self::Invalid(error.to_string())
-    }
-}
-
-impl From<ApiError> for ControlError {
-    fn from(error: ApiError) -> Self {
-        match error {
-            ApiError::Conflict | ApiError::Gone => Self::Conflict,
-            ApiError::NotGranted(message) => Self::Forbidden(message),
-            other => Self::Unavailable(other.to_string()),
-        }
-    }
-}
-
-/// For calls that must not queue behind others.
-pub async fn within<T>(limit: Duration, call: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
-    let late = |_| ApiError::Unavailable(format!("no reply in {limit:?}"));
-    Ok(tokio::time::timeout(limit, call).await.map_err(late)??)
-}
-
 #[derive(Clone)]
 pub struct Cluster {
     client: Client,
     slots: Arc<Semaphore>,
+    answered: Arc<parking_lot::Mutex<Instant>>,
     account: Option<Arc<Account>>,
 }
 
 impl Cluster {
     pub fn new(client: Client) -> Self {
-        Self { client, slots: Arc::new(Semaphore::new(MAX_CALLS)), account: None }
+        let answered = Arc::new(Instant::now().into());
+        Self { client, slots: Arc::new(Semaphore::new(MAX_CALLS)), answered, account: None }
     }
 
     /// For the operator, whose rights are granted by namespace.
@@ -149,11 +105,20 @@ impl Cluster {
     }
 
     pub async fn call<T>(&self, call: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
-        let queued = async {
-            let _slot = self.slots.acquire().await;
-            call.await
+        let mut queued = std::pin::pin!(self.slots.acquire());
+        // A long queue is no fault for as long as it moves.
+        let _slot = loop {
+            match tokio::time::timeout(CALL_TIMEOUT, &mut queued).await {
+                Ok(slot) => break slot,
+                Err(_) if self.answered.lock().elapsed() < CALL_TIMEOUT => {}
+                Err(_) => return Err(ApiError::Unavailable(format!("no reply in {CALL_TIMEOUT:?}"))),
+            }
         };
-        within(CALL_TIMEOUT, Box::pin(queued)).await
+        let answer = within(CALL_TIMEOUT, Box::pin(call.err_into())).await;
+        if !matches!(answer, Err(ApiError::Unavailable(_))) {
+            *self.answered.lock() = Instant::now();
+        }
+        answer
     }
 
     /// For a call on the Secrets or ConfigMaps of `namespace`.
@@ -178,8 +143,25 @@ impl Cluster {
     }
 }
 
+/// A move's BucketMoves in order of bucket, read live.
+pub async fn bucket_moves_of(cluster: &Cluster, of: &ObjectMeta) -> Result<Vec<BucketMove>, ApiError> {
+    let (namespace, uid) = (of.namespace.as_deref().unwrap_or_default(), of.uid.as_deref().unwrap_or_default());
+    let mut all = cluster
+        .call(cluster.api::<BucketMove>(namespace).list(&selecting(&[("spec.subjectRef.uid", uid)])))
+        .await?
+        .items;
+    all.sort_by(|one, other| one.spec.bucket.cmp(&other.spec.bucket));
+    Ok(all)
+}
+
 pub fn is_live(metadata: &ObjectMeta) -> bool {
     metadata.deletion_timestamp.is_none()
+}
+
+/// For a delete of exactly the version that was seen.
+pub fn unchanged(seen: &ObjectMeta) -> DeleteParams {
+    let preconditions = Preconditions { resource_version: seen.resource_version.clone(), uid: seen.uid.clone() };
+    DeleteParams::default().preconditions(preconditions)
 }
 
 /// Selects by fields that the CRD declares as selectable.
@@ -214,5 +196,36 @@ pub fn metadata<K: Kind>(seen: &Seen<K>) -> &ObjectMeta {
     match seen {
         Ok(resource) => resource.meta(),
         Err(undecodable) => &undecodable.object.metadata,
+    }
+}
+
+pub const API_VERSION: &str = "sluice.dev/v1alpha1";
+
+pub fn version_of(policy: &ObjectMeta) -> PolicyVersion {
+    PolicyVersion {
+        name: policy.name.clone().unwrap_or_default(),
+        uid: policy.uid.clone().unwrap_or_default(),
+        generation: policy.generation.unwrap_or_default(),
+    }
+}
+
+/// It does not block the owner's deletion, which would need rights on its finalizers.
+pub fn owned_by(owner: &SubjectRef) -> OwnerReference {
+    let SubjectRef { kind, name, uid } = owner.clone();
+    OwnerReference {
+        api_version: API_VERSION.into(),
+        kind,
+        name,
+        uid,
+        controller: Some(true),
+        block_owner_deletion: None,
+    }
+}
+
+pub fn subject_of<K: Kind>(metadata: &ObjectMeta) -> SubjectRef {
+    SubjectRef {
+        kind: K::kind(&()).into(),
+        name: metadata.name.clone().unwrap_or_default(),
+        uid: metadata.uid.clone().unwrap_or_default(),
     }
 }

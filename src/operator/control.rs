@@ -6,52 +6,31 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::future::try_join_all;
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::api::{ObjectMeta, PostParams};
+use kube::api::PostParams;
 use kube::{Resource, ResourceExt};
+use tokio::sync::watch;
 
-use super::cache::{Cache, Table, decoded};
-use super::cluster::{ApiError, Seen, decode, is_live, metadata, selecting};
-use super::crew::Shift;
-use super::events::{API_VERSION, Severity};
-use super::leases::BucketId;
+use super::Operator;
+use super::cache::Table;
+use super::cluster::{ApiError, Seen, decode, is_live, metadata, owned_by, selecting, version_of};
+use super::events::Severity;
+use super::move_spec::MoveSpec;
 use super::quarantines::Quarantines;
 use super::turns::{Lane, Queue};
-use super::{Operator, names};
-use crate::api::PolicyVersion;
 use crate::api::blocker::{LifecycleBlocker, Phase, SubjectRef};
 use crate::api::decommission::PoolDecommission;
+use crate::api::names;
 use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::StoragePool;
 use crate::engine::audit::Source;
 use crate::engine::control::{Context, Control, ControlError, Fence, Turn};
+use crate::engine::supervisor::{BucketId, TaskContext};
 
 /// What all policies together may remember of the keys that fall due next, at a few hundred bytes each.
 const REMEMBERED_KEYS: usize = 250_000;
 
 /// Each blocker's resourceVersion, by name.
 type Versions = BTreeMap<String, Option<String>>;
-
-pub fn version_of(policy: &ObjectMeta) -> PolicyVersion {
-    PolicyVersion {
-        name: policy.name.clone().unwrap_or_default(),
-        uid: policy.uid.clone().unwrap_or_default(),
-        generation: policy.generation.unwrap_or_default(),
-    }
-}
-
-/// It does not block the owner's deletion, which would need rights on its finalizers.
-pub fn owned_by(owner: &SubjectRef) -> OwnerReference {
-    let SubjectRef { kind, name, uid } = owner.clone();
-    OwnerReference {
-        api_version: API_VERSION.into(),
-        kind,
-        name,
-        uid,
-        controller: Some(true),
-        block_owner_deletion: None,
-    }
-}
 
 pub struct LiveControl {
     operator: Arc<Operator>,
@@ -60,32 +39,36 @@ pub struct LiveControl {
     /// The names of the pools in the fence.
     pools: Vec<String>,
     queue: Queue,
-    watched: tokio::sync::Mutex<(Cache<LifecycleBlocker>, Versions)>,
+    /// A move's generation as last read, and the hash of what it asks of this bucket.
+    asked: parking_lot::Mutex<Option<(i64, i64)>>,
+    watched: tokio::sync::Mutex<(watch::Receiver<Table<LifecycleBlocker>>, Versions)>,
     /// Each blocker's phase as last read or written, which tells a transition from any other write.
     phases: parking_lot::Mutex<BTreeMap<String, Phase>>,
 }
 
 impl LiveControl {
-    /// For a policy.
-    pub fn new(shift: &Shift, bucket: BucketId, subject: SubjectRef, pools: Vec<String>) -> Arc<Self> {
-        Self::in_lane(Lane::Expiry, shift, bucket, subject, pools)
-    }
-
-    pub fn in_lane(lane: Lane, shift: &Shift, bucket: BucketId, subject: SubjectRef, pools: Vec<String>) -> Arc<Self> {
-        let cache = shift.operator.caches.blockers.clone();
+    pub fn new(
+        lane: Lane,
+        operator: &Arc<Operator>,
+        bucket: BucketId,
+        subject: SubjectRef,
+        pools: Vec<String>,
+    ) -> Arc<Self> {
+        let cache = operator.caches.blockers.watch();
         let versions = versions(&cache.borrow(), &subject, &bucket);
         Arc::new(Self {
-            operator: shift.operator.clone(),
+            operator: operator.clone(),
             watched: tokio::sync::Mutex::new((cache, versions)),
             phases: Default::default(),
-            queue: shift.operator.turns.queue(lane, format!("{}/{}", bucket.namespace, pools.join("/"))),
+            asked: Default::default(),
+            queue: operator.turns.queue(lane, format!("{}/{}", bucket.namespace, pools.join("/"))),
             bucket,
             subject,
             pools,
         })
     }
 
-    pub fn context(self: &Arc<Self>, shift: &Shift, fence: &Fence, source: Source) -> Context {
+    pub fn context(self: &Arc<Self>, task: &TaskContext, fence: &Fence, source: Source) -> Context {
         Context {
             namespace: self.bucket.namespace.clone(),
             subject: self.subject.clone(),
@@ -93,9 +76,9 @@ impl LiveControl {
             fence: fence.clone(),
             control: self.clone(),
             audit: self.operator.audit.clone(),
-            cancel: shift.cancel.clone(),
-            bucket_lock: shift.bucket_lock.clone(),
-            in_doubt: shift.in_doubt.clone(),
+            cancel: task.cancel.clone(),
+            bucket_lock: task.bucket_lock.clone(),
+            in_doubt: task.in_doubt.clone(),
         }
     }
 
@@ -111,20 +94,37 @@ impl LiveControl {
     pub async fn read_fence(&self) -> Result<Fence, ApiError> {
         let (cluster, namespace) = (&self.operator.cluster, &self.bucket.namespace);
         let pools = try_join_all(self.pools.iter().map(|pool| cluster.metadata::<StoragePool>(namespace, pool)));
-        let own_move = async {
-            if self.subject.kind == PoolDecommission::kind(&()) {
-                cluster.metadata::<PoolDecommission>(namespace, &self.subject.name).await
-            } else {
-                Ok(None)
-            }
-        };
-        let (policies, pools, own_move) = tokio::try_join!(self.policies(), pools, own_move)?;
-        let mut candidates = own_move.iter().chain(policies.iter().map(metadata)).map(version_of);
+        let (policies, pools, own_move) = tokio::try_join!(self.policies(), pools, self.own_move())?;
+        let own_policy = policies.iter().map(metadata).map(version_of).find(|one| one.uid == self.subject.uid);
         Ok(Fence {
-            subject: candidates.find(|one| one.uid == self.subject.uid).map(|own| (own.uid, own.generation)),
+            subject: own_move.or(own_policy.map(|own| own.generation)).map(|number| (self.subject.uid.clone(), number)),
             policies: policies.iter().map(metadata).map(version_of).collect(),
             pools: pools.into_iter().map(|pool| pool.and_then(|pool| pool.uid).unwrap_or_default()).collect(),
         })
+    }
+
+    /// What the task's move asks of its bucket now, as a hash. The spec can be large, so it is read only after an edit.
+    async fn own_move(&self) -> Result<Option<i64>, ApiError> {
+        let (cluster, SubjectRef { kind, name, uid }) = (&self.operator.cluster, &self.subject);
+        if *kind != PoolDecommission::kind(&()) {
+            return Ok(None);
+        }
+        let live = cluster.metadata::<PoolDecommission>(&self.bucket.namespace, name).await?;
+        let Some(live) = live.as_ref().map(version_of).filter(|live| live.uid == *uid) else { return Ok(None) };
+        if let Some((_, hash)) = self.asked.lock().filter(|(generation, _)| *generation == live.generation) {
+            return Ok(Some(hash));
+        }
+        let is_that = |of: &Arc<PoolDecommission>| version_of(&of.metadata) == live;
+        let name = (self.bucket.namespace.clone(), name.clone());
+        let of = match self.operator.caches.moves.get(&name).and_then(Result::ok).filter(is_that) {
+            Some(cached) => Some(cached),
+            None => decode(cluster.call(cluster.raw::<PoolDecommission>(Some(&name.0)).get(&name.1)).await?)
+                .ok()
+                .filter(is_that),
+        };
+        let hash = of.map(|of| MoveSpec::of(&of.spec).hash_for(&self.bucket.bucket));
+        *self.asked.lock() = hash.map(|hash| (live.generation, hash));
+        Ok(hash)
     }
 
     fn announce(&self, blocker: &LifecycleBlocker, created: bool) {
@@ -146,8 +146,10 @@ impl LiveControl {
 }
 
 fn versions(table: &Table<LifecycleBlocker>, subject: &SubjectRef, bucket: &BucketId) -> Versions {
-    decoded(table)
-        .filter(|blocker| blocker.spec.subject_ref.uid == subject.uid && blocker.spec.bucket == bucket.bucket)
+    table
+        .under(&subject.uid)
+        .flatten()
+        .filter(|blocker| blocker.spec.bucket == bucket.bucket)
         .map(|blocker| (blocker.name_any(), blocker.resource_version()))
         .collect()
 }
@@ -226,6 +228,6 @@ impl Control for LiveControl {
     }
 
     fn room_for_keys(&self) -> usize {
-        (REMEMBERED_KEYS / self.operator.caches.policies.borrow().len().max(1)).max(1)
+        (REMEMBERED_KEYS / self.operator.caches.policies.read().all().len().max(1)).max(1)
     }
 }

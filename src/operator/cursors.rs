@@ -5,10 +5,10 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
 use kube::api::{ObjectMeta, PostParams};
 
+use super::cluster::owned_by;
 use super::cluster::{ApiError, Cluster};
-use super::control::owned_by;
-use super::names;
 use crate::api::blocker::SubjectRef;
+use crate::api::names;
 use crate::engine::control::ControlError;
 use crate::engine::expiry::CursorStore;
 

@@ -9,7 +9,7 @@ use kube::api::{ObjectMeta, PostParams};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::cluster::Cluster;
+use super::cluster::{API_VERSION, Cluster};
 use super::conditions::clip;
 use crate::api::blocker::SubjectRef;
 
@@ -18,8 +18,6 @@ const MAX_QUEUED: usize = 2048;
 const MAX_NOTE_BYTES: usize = 1024;
 const MAX_INSTANCE_BYTES: usize = 128;
 const MAX_NAME_STEM: usize = 200;
-
-pub const API_VERSION: &str = "sluice.dev/v1alpha1";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use kube::ResourceExt;
 use tokio::sync::{Notify, watch};
-use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Operator;
-use super::cache::{Name, Table, decoded, name_of};
+use super::cache::{Name, name_of};
 use super::connection::{ConnectionError, resolve};
 use super::options::Extras;
 use crate::api::Flavor;
@@ -76,33 +76,60 @@ impl Probed {
 #[derive(Default)]
 pub struct Pools {
     probed: watch::Sender<BTreeMap<Name, Probed>>,
-    /// By uid, with the limits that each was last given.
-    limiters: parking_lot::Mutex<BTreeMap<String, (Arc<Limiter>, Limits)>>,
+    tended: parking_lot::Mutex<BTreeMap<Name, Tended>>,
+}
+
+struct Tended {
+    prober: AbortOnDropHandle<()>,
+    edits: watch::Sender<Arc<StoragePool>>,
+    limiter: Arc<Limiter>,
+    /// What the limiter was last given.
+    limits: Limits,
 }
 
 impl Pools {
-    pub fn links(&self) -> watch::Receiver<BTreeMap<Name, Probed>> {
+    pub fn probed(&self) -> watch::Ref<'_, BTreeMap<Name, Probed>> {
+        self.probed.borrow()
+    }
+
+    pub fn watch(&self) -> watch::Receiver<BTreeMap<Name, Probed>> {
         self.probed.subscribe()
     }
 
     pub fn limiters(&self) -> Vec<(Name, Arc<Limiter>)> {
-        let (probed, limiters) = (self.probed.borrow().clone(), self.limiters.lock());
-        probed.into_iter().filter_map(|(name, probed)| Some((name, limiters.get(&probed.uid)?.0.clone()))).collect()
+        self.tended.lock().iter().map(|(name, tended)| (name.clone(), tended.limiter.clone())).collect()
     }
 
     /// Gives this replica its part of each pool's limits. `replicas` says how many work on a pool.
-    pub fn divide_limits(&self, pools: &Table<StoragePool>, replicas: impl Fn(&Name) -> usize) {
-        let mut limiters = self.limiters.lock();
-        for (name, pool) in pools {
-            if let Ok(pool) = pool
-                && let Some((limiter, given)) = limiters.get_mut(&pool.uid().unwrap_or_default())
-            {
-                let part = divide(pool.spec.limits.as_ref(), replicas(name));
-                if part != std::mem::replace(given, part) {
-                    limiter.set(part);
-                }
+    pub fn divide_limits(&self, replicas: impl Fn(&Name) -> usize) {
+        for (name, Tended { edits, limiter, limits, .. }) in self.tended.lock().iter_mut() {
+            let part = divide(edits.borrow().spec.limits.as_ref(), replicas(name));
+            if part != std::mem::replace(limits, part) {
+                limiter.set(part);
             }
         }
+    }
+
+    /// Keeps one prober running for the pool, and none once it is gone.
+    pub fn tend(&self, operator: &Arc<Operator>, name: &Name, pool: Option<&Arc<StoragePool>>) {
+        let mut tended = self.tended.lock();
+        let is_alive =
+            |own: &Tended, pool: &StoragePool| own.edits.borrow().uid() == pool.uid() && !own.prober.is_finished();
+        if let Some((own, pool)) = tended.get(name).zip(pool).filter(|(own, pool)| is_alive(own, pool)) {
+            if own.edits.borrow().metadata.generation != pool.metadata.generation {
+                own.edits.send_replace(pool.clone());
+            }
+            return;
+        }
+        tended.remove(name);
+        self.probed.send_if_modified(|probed| probed.remove(name).is_some());
+        let Some(pool) = pool else { return };
+        let limits = divide(pool.spec.limits.as_ref(), 1);
+        let (limiter, (edits, edited)) = (Limiter::new(limits), watch::channel(pool.clone()));
+        let prober =
+            Prober { operator: operator.clone(), limiter: limiter.clone(), suspicion: Arc::default(), connected: None };
+        let prober = AbortOnDropHandle::new(tokio::spawn(prober.run(edited)));
+        tended.insert(name.clone(), Tended { prober, edits, limiter, limits });
     }
 }
 
@@ -113,44 +140,6 @@ pub fn divide(limits: Option<&pool::Limits>, replicas: usize) -> Limits {
         concurrency: concurrency.unwrap_or(Limits::default().concurrency),
         requests_per_second: limits.requests_per_second.map(|whole| f64::from(whole) / f64::from(replicas)),
         bytes_per_second: limits.bytes_per_second.map(|whole| (whole.0 / u64::from(replicas)).max(1)),
-    }
-}
-
-/// Runs one prober for each pool.
-pub async fn tend(operator: Arc<Operator>) {
-    let (mut cache, mut tasks) = (operator.caches.pools.clone(), JoinSet::new());
-    let mut probers = BTreeMap::<String, (AbortHandle, watch::Sender<Arc<StoragePool>>)>::new();
-    loop {
-        let table = cache.borrow_and_update().clone();
-        let live: BTreeMap<_, _> = decoded(&table).map(|pool| (pool.uid().unwrap_or_default(), pool.clone())).collect();
-        for (_, (prober, _)) in
-            probers.extract_if(.., |uid, (prober, _)| !live.contains_key(uid) || prober.is_finished())
-        {
-            prober.abort();
-        }
-
-        operator.pools.limiters.lock().retain(|uid, _| live.contains_key(uid));
-        operator.pools.probed.send_modify(|probed| probed.retain(|_, probed| live.contains_key(&probed.uid)));
-        for (uid, pool) in live {
-            if let Some((_, sender)) = probers.get(&uid) {
-                if sender.borrow().metadata.generation != pool.metadata.generation {
-                    sender.send_replace(pool);
-                }
-                continue;
-            }
-            let limits = divide(pool.spec.limits.as_ref(), 1);
-            let limiter = Limiter::new(limits);
-            operator.pools.limiters.lock().insert(uid.clone(), (limiter.clone(), limits));
-            let (sender, edits) = watch::channel(pool);
-            let prober = Prober { operator: operator.clone(), limiter, suspicion: Arc::default(), connected: None };
-            probers.insert(uid, (tasks.spawn(prober.run(edits)), sender));
-        }
-        tokio::select! {
-            changed = cache.changed() => if changed.is_err() { return },
-            Some(ended) = tasks.join_next() => if ended.is_err_and(|error| error.is_panic()) {
-                tokio::time::sleep(SHORTEST_GAP).await;
-            },
-        }
     }
 }
 
@@ -216,8 +205,8 @@ impl Prober {
             ),
             Err(error) => {
                 self.connected.take_if(|_| !error.is_transient());
-                let passing = matches!(error.kind, ErrorKind::Unreachable | ErrorKind::Unavailable);
-                let state = if passing { State::Reconciling } else { State::Stalled };
+                let is_transient = matches!(error.kind, ErrorKind::Unreachable | ErrorKind::Unavailable);
+                let state = if is_transient { State::Reconciling } else { State::Stalled };
                 Health::new(state, error.reason(), format!("Cannot use {}: {error}", pool.spec.endpoint))
             }
         })

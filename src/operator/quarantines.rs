@@ -7,10 +7,10 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
 use kube::{Api, ResourceExt};
 
+use super::cluster::owned_by;
 use super::cluster::{ApiError, Cluster};
-use super::control::owned_by;
-use super::names;
 use crate::api::blocker::{BlockerStatus, LifecycleBlocker, SubjectRef};
+use crate::api::names;
 
 const ENTRY: &str = "blocker.json";
 

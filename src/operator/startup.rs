@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use kube::api::ListParams;
 
-use super::Operator;
 use super::cluster::{ApiError, Cluster, Kind, selecting};
 use crate::api::blocker::LifecycleBlocker;
 use crate::api::policy::LifecyclePolicy;
@@ -48,8 +47,7 @@ pub async fn check_listable<K: Kind>(cluster: &Cluster, namespace: Option<&str>)
 }
 
 /// The fence and the blockers are read through field selectors.
-pub async fn check_selectors(operator: &Operator) -> Result<(), RunError> {
-    let (cluster, namespace) = (&operator.cluster, operator.settings.watched_namespace.as_deref());
+pub async fn check_selectors(cluster: &Cluster, namespace: Option<&str>) -> Result<(), RunError> {
     check::<LifecyclePolicy>(cluster, namespace, selecting(&[("spec.bucket", "")])).await?;
     check::<LifecycleBlocker>(cluster, namespace, selecting(&[("spec.bucket", "")])).await
 }

@@ -1,8 +1,7 @@
 //! The one exit for status: writes it only if it changed, only to the same resource and only under the Lease,
 //! and sends an Event for each transition.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
@@ -12,21 +11,16 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::cluster::{ApiError, Kind, is_live};
-use super::crew::Shift;
-use super::events::{API_VERSION, Severity};
+use super::cluster::{API_VERSION, ApiError, Cluster, Kind, Undecodable, is_live, subject_of};
+use super::events::Severity;
 use super::{Operator, conditions};
 use crate::api::blocker::SubjectRef;
+use crate::api::bucket_move::{BucketMove, BucketMoveStatus};
 use crate::api::reason::Reason;
 use crate::cancel::Cancellation;
 use crate::engine::control::{Health, State};
 
 const MAX_CONFLICTS: usize = 10;
-
-/// Shown from the moment a new generation is taken up until its task first reports. It gets no Event.
-pub fn starting() -> Health {
-    Health::new(State::Reconciling, Reason::Starting, "Work on this generation is starting.")
-}
 
 /// Whether something is wrong, even if it may pass by itself.
 fn is_fault(health: &Health) -> bool {
@@ -34,24 +28,6 @@ fn is_fault(health: &Health) -> bool {
         State::Ready => false,
         State::Reconciling => health.reason.is_fault(),
         State::Stalled => health.reason != Reason::Suspended,
-    }
-}
-
-type Slot = tokio::sync::Mutex<Option<DynamicObject>>;
-
-/// The last known state of each resource, by uid, shared so that a replica's writers never race one another.
-#[derive(Default)]
-pub struct Slots(parking_lot::Mutex<BTreeMap<String, Weak<Slot>>>);
-
-impl Slots {
-    fn get(&self, uid: &str) -> Arc<Slot> {
-        let mut slots = self.0.lock();
-        slots.get(uid).and_then(Weak::upgrade).unwrap_or_else(|| {
-            slots.retain(|_, slot| slot.strong_count() > 0);
-            let slot = Arc::default();
-            slots.insert(uid.into(), Arc::downgrade(&slot));
-            slot
-        })
     }
 }
 
@@ -65,14 +41,6 @@ struct Outline {
     rest: Map<String, Value>,
 }
 
-pub fn subject_of<K: Kind>(metadata: &ObjectMeta) -> SubjectRef {
-    SubjectRef {
-        kind: K::kind(&()).into(),
-        name: metadata.name.clone().unwrap_or_default(),
-        uid: metadata.uid.clone().unwrap_or_default(),
-    }
-}
-
 pub fn status_of<S: DeserializeOwned + Default>(object: &DynamicObject) -> Result<S, ApiError> {
     Ok(object.data.get("status").map(S::deserialize).transpose()?.unwrap_or_default())
 }
@@ -83,20 +51,16 @@ pub struct StatusWriter {
     namespace: String,
     subject: SubjectRef,
     lease: Cancellation,
-    last: Arc<Slot>,
+    /// As last read or written.
+    last: tokio::sync::Mutex<Option<DynamicObject>>,
 }
 
 impl StatusWriter {
-    pub fn new<K: Kind>(shift: &Shift, metadata: &ObjectMeta) -> Self {
+    /// `lease` is the bucket's Lease, or the leader's term.
+    pub fn new<K: Kind>(operator: &Arc<Operator>, lease: &Cancellation, metadata: &ObjectMeta) -> Self {
         let (namespace, subject) = (metadata.namespace.clone().unwrap_or_default(), subject_of::<K>(metadata));
-        Self {
-            operator: shift.operator.clone(),
-            api: shift.operator.cluster.raw::<K>(Some(&namespace)),
-            lease: shift.lease.clone(),
-            last: shift.operator.slots.get(&subject.uid),
-            namespace,
-            subject,
-        }
+        let api = operator.cluster.raw::<K>(Some(&namespace));
+        Self { operator: operator.clone(), api, lease: lease.clone(), last: Default::default(), namespace, subject }
     }
 
     /// A live read.
@@ -113,7 +77,7 @@ impl StatusWriter {
     }
 
     /// Reads, edits and writes by resourceVersion, so `edit` may run more than once.
-    pub async fn update<S>(&self, edit: impl Fn(&DynamicObject, &mut S) -> Result<(), ApiError>) -> Result<(), ApiError>
+    pub async fn update<S>(&self, edit: impl Fn(&mut S)) -> Result<(), ApiError>
     where
         S: Clone + Default + PartialEq + Serialize + DeserializeOwned,
     {
@@ -127,7 +91,7 @@ impl StatusWriter {
             };
             let old: S = status_of(&object)?;
             let mut new = old.clone();
-            edit(&object, &mut new)?;
+            edit(&mut new);
             if new == old {
                 *last = Some(object);
                 return Ok(());
@@ -147,34 +111,34 @@ impl StatusWriter {
 
     /// Sets the conditions and the observed generation, and nothing else.
     pub async fn show(&self, health: &Health, generation: i64) -> Result<(), ApiError> {
-        self.update(|_, status: &mut Outline| {
+        self.update(|status: &mut Outline| {
             if status.observed_generation <= generation {
                 status.observed_generation = generation;
                 conditions::show(&mut status.conditions, health, generation, Timestamp::now());
             }
-            Ok(())
         })
         .await
+    }
+
+    pub async fn show_undecodable(&self, Undecodable { object, error }: &Undecodable) -> Result<(), ApiError> {
+        let message = format!("Sluice cannot read this resource, so it does nothing for it: {error}");
+        let health = Health::new(State::Stalled, Reason::InvalidResource, message);
+        self.show(&health, object.metadata.generation.unwrap_or_default()).await
     }
 
     async fn replace(&self, object: &DynamicObject, status: Value) -> Result<DynamicObject, ApiError> {
         let SubjectRef { kind, name, uid } = &self.subject;
         let metadata = json!({"name": name, "uid": uid, "resourceVersion": object.resource_version()});
         let body = json!({"apiVersion": API_VERSION, "kind": kind, "metadata": metadata, "status": status});
-        // The Lease is checked after the wait for a free slot, and so just before the request is sent.
-        let write = async {
-            match self.lease.check() {
-                Ok(()) => self.api.replace_subresource("status", name, &PostParams::default(), &body).await.map(Some),
-                Err(_) => Ok(None),
-            }
-        };
-        let mut stored = self.operator.cluster.call(write).await?.ok_or(ApiError::LeaseLost)?;
+        let params = PostParams::default();
+        let write = self.api.replace_subresource("status", name, &params, &body);
+        let mut stored: DynamicObject = under_lease(&self.operator.cluster, &self.lease, write).await?;
         stored.metadata.managed_fields = None;
         Ok(stored)
     }
 
     fn announce(&self, old: Outline, new: Outline) {
-        let Some(health) = conditions::health(&new.conditions).filter(|health| health.reason != starting().reason)
+        let Some(health) = conditions::health(&new.conditions).filter(|health| health.reason != Reason::Starting)
         else {
             return;
         };
@@ -190,4 +154,53 @@ impl StatusWriter {
             );
         }
     }
+}
+
+/// The Lease is checked after the wait for a free slot, and so just before the request is sent.
+pub async fn under_lease<T>(
+    cluster: &Cluster,
+    lease: &Cancellation,
+    write: impl Future<Output = kube::Result<T>>,
+) -> Result<T, ApiError> {
+    let checked = async { if lease.check().is_ok() { write.await.map(Some) } else { Ok(None) } };
+    cluster.call(checked).await?.ok_or(ApiError::LeaseLost)
+}
+
+/// The same for a BucketMove, which has no status subresource and gets no Events. `known` becomes what is stored.
+pub async fn update_bucket(
+    cluster: &Cluster,
+    lease: &Cancellation,
+    known: &mut BucketMove,
+    edit: impl Fn(&mut BucketMoveStatus),
+) -> Result<(), ApiError> {
+    let (api, name) = (cluster.api::<BucketMove>(&known.namespace().unwrap_or_default()), known.name_any());
+    let mut is_certain = known.metadata.resource_version.is_some();
+    for _ in 0..MAX_CONFLICTS {
+        if !is_certain {
+            let live = cluster.call(api.get(&name)).await?;
+            *known = Some(live).filter(|live| live.uid() == known.uid()).ok_or(ApiError::Gone)?;
+        }
+        known.metadata.managed_fields = None;
+        let mut new = known.clone();
+        let status = new.status.get_or_insert_default();
+        edit(status);
+        // Every write is a new generation, so the status names none.
+        status.bucket.observed_generation = 0;
+        conditions::show(&mut status.conditions, &status.bucket.health(), 0, Timestamp::now());
+        status.conditions.iter_mut().for_each(|condition| condition.observed_generation = None);
+        if new == *known {
+            return Ok(());
+        }
+        // After a failed write nobody knows what is stored.
+        (known.metadata.resource_version, is_certain) = (None, false);
+        match under_lease(cluster, lease, api.replace(&name, &PostParams::default(), &new)).await {
+            Err(ApiError::Conflict) => {}
+            stored => {
+                *known = stored?;
+                known.metadata.managed_fields = None;
+                return Ok(());
+            }
+        }
+    }
+    Err(ApiError::Conflict)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use tokio::time::Instant;
+use k8s_openapi::api::coordination::v1::Lease;
 
 use super::rules::Policy;
 use super::world::Side;
@@ -14,6 +14,7 @@ use crate::api::decommission::{BucketStatus, DecommissionSpec};
 use crate::api::policy::PolicySpec;
 use crate::api::policy_status::PolicyStatus;
 use crate::engine::control::Fence;
+use crate::engine::supervisor::holder_of;
 
 #[derive(Clone)]
 pub struct PolicyResource {
@@ -35,29 +36,21 @@ pub struct MoveResource {
     pub status: BucketStatus,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Lease {
-    #[default]
-    Free,
-    /// Released while an earlier holder's write might still land.
-    InDoubtWrites,
-    Held {
-        by: u64,
-        until: Instant,
-    },
-}
-
 #[derive(Clone, Default)]
 pub struct Cluster {
     /// In order of name.
     pub policies: Vec<PolicyResource>,
     pub moving: Option<MoveResource>,
     pub blockers: BTreeMap<String, LifecycleBlocker>,
-    /// One for each side's bucket.
-    pub leases: [Lease; 2],
+    pub leases: BTreeMap<String, Arc<Lease>>,
 }
 
 impl Cluster {
+    /// The replica that the Lease of this side's bucket names.
+    pub fn holder(&self, side: Side) -> Option<u64> {
+        holder_of(self.leases.get(&side.bucket().lease_name())?)?.strip_prefix('r')?.split('_').next()?.parse().ok()
+    }
+
     pub fn policies_on(&self, side: Side) -> impl Iterator<Item = &PolicyResource> {
         self.policies.iter().filter(move |policy| policy.meaning.side == side)
     }

@@ -1,30 +1,30 @@
 //! One task's way to the simulated API server: its fence, its blockers, its audit lines, and a status that a crash can lose.
 
+use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 
 use super::check;
 use super::faults::ask_api;
-use super::jobs::{Order, Shift};
+use super::order::Order;
 use super::world::{World, note};
 use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::api::decommission::BucketStatus;
 use crate::api::policy_status::PolicyStatus;
 use crate::cancel::Cancellation;
+use crate::engine::api_error::ApiError;
 use crate::engine::audit::{Act, Audit};
-use crate::engine::control::{Control, ControlError, Fence, Health, StatusSink};
+use crate::engine::control::{Control, ControlError, Fence, Health};
 use crate::engine::expiry::CursorStore;
-
-const WRITE_GAP: Duration = Duration::from_secs(2);
+use crate::engine::status_sink::{Record, Sink, WRITE_GAP};
 
 pub struct Access {
-    shift: Shift,
+    world: Arc<World>,
+    lease: Cancellation,
     order: Order,
     actor: String,
     /// The blockers' resourceVersions when the task was last told of a change.
@@ -37,14 +37,24 @@ pub trait Status: Clone + Send + Sync + 'static {
 }
 
 impl Access {
-    pub fn new(shift: &Shift, order: &Order, actor: &str) -> Arc<Self> {
-        let access = Self { shift: shift.clone(), order: order.clone(), actor: actor.into(), told: Mutex::default() };
+    pub fn new(world: &Arc<World>, lease: &Cancellation, order: &Order, actor: &str) -> Arc<Self> {
+        let access = Self {
+            world: world.clone(),
+            lease: lease.clone(),
+            order: order.clone(),
+            actor: actor.into(),
+            told: Mutex::default(),
+        };
         *access.told.lock() = access.blocker_versions();
         Arc::new(access)
     }
 
+    pub fn sink<S: Status>(self: &Arc<Self>) -> Arc<Sink<Recorder<S>>> {
+        Arc::new(Sink::new(Recorder(self.clone(), PhantomData), WRITE_GAP))
+    }
+
     fn world(&self) -> &World {
-        &self.shift.replica.world
+        &self.world
     }
 
     fn blocker_versions(&self) -> Vec<Option<String>> {
@@ -52,12 +62,12 @@ impl Access {
     }
 
     /// Only the Lease's holder writes status.
-    async fn write(&self, write: impl FnOnce()) -> Result<(), ControlError> {
-        let written = ask_api(self.world(), || self.shift.lease.check().map(|()| write())).await?;
-        written.map_err(|_| ControlError::Unavailable("the Lease is lost".into()))
+    async fn write(&self, write: impl FnOnce()) -> Result<(), ApiError> {
+        let written = ask_api(self.world(), || self.lease.check().map(|()| write())).await?;
+        written.map_err(|_| ApiError::LeaseLost)
     }
 
-    pub async fn record(&self, status: &impl Status) -> Result<(), ControlError> {
+    pub async fn record(&self, status: &impl Status) -> Result<(), ApiError> {
         self.write(|| status.store(self)).await
     }
 }
@@ -95,13 +105,13 @@ impl Control for Access {
         let world = self.world();
         let read = || {
             check::on_fence_read(world, &self.actor);
-            world.cluster.lock().fence(self.shift.side, &self.order.subject.uid)
+            world.cluster.lock().fence(self.order.side, &self.order.subject.uid)
         };
-        ask_api(world, read).await
+        Ok(ask_api(world, read).await?)
     }
 
     async fn blockers(&self, subject: &SubjectRef) -> Result<Vec<LifecycleBlocker>, ControlError> {
-        ask_api(self.world(), || self.world().cluster.lock().blockers_of(&subject.uid).cloned().collect()).await
+        Ok(ask_api(self.world(), || self.world().cluster.lock().blockers_of(&subject.uid).cloned().collect()).await?)
     }
 
     async fn write_blocker(&self, blocker: &LifecycleBlocker) -> Result<LifecycleBlocker, ControlError> {
@@ -125,7 +135,7 @@ impl Control for Access {
             check::on_blocker(world, old.as_ref(), &stored);
             world.edit_cluster(|cluster| {
                 // One whose owner is gone is collected at once.
-                if cluster.fence(self.shift.side, &spec.subject_ref.uid).subject.is_some() {
+                if cluster.fence(self.order.side, &spec.subject_ref.uid).subject.is_some() {
                     cluster.blockers.insert(name.clone(), stored.clone());
                 }
             });
@@ -149,7 +159,8 @@ impl Control for Access {
 #[async_trait]
 impl CursorStore for Access {
     async fn load(&self) -> Result<Option<String>, ControlError> {
-        ask_api(self.world(), || self.world().cluster.lock().policy(&self.order.subject.uid)?.bookmark.clone()).await
+        Ok(ask_api(self.world(), || self.world().cluster.lock().policy(&self.order.subject.uid)?.bookmark.clone())
+            .await?)
     }
 
     async fn save(&self, bookmark: &str) -> Result<(), ControlError> {
@@ -159,6 +170,7 @@ impl CursorStore for Access {
             }
         })
         .await
+        .map_err(Into::into)
     }
 }
 
@@ -172,57 +184,13 @@ impl Audit for Access {
     }
 }
 
-pub struct Sink<S> {
-    access: Arc<Access>,
-    unwritten: Mutex<Option<S>>,
-    writing: tokio::sync::Mutex<()>,
-    published: Notify,
-}
-
-impl<S: Status> Sink<S> {
-    pub fn new(access: &Arc<Access>) -> Arc<Self> {
-        let (unwritten, writing) = Default::default();
-        Arc::new(Self { access: access.clone(), unwritten, writing, published: Notify::new() })
-    }
-
-    /// Runs the task to its end, and returns once its last status is stored or never can be.
-    pub async fn drive(&self, task: impl Future<Output = ()>) {
-        let ended = Cancellation::default();
-        let task = async {
-            task.await;
-            ended.cancel();
-        };
-        let pump = async {
-            while ended.race(self.published.notified()).await.is_ok() {
-                let _ = self.flush().await;
-                let _ = ended.sleep(WRITE_GAP).await;
-            }
-        };
-        tokio::join!(biased; task, pump);
-        while self.flush().await.is_err() && self.access.shift.lease.check().is_ok() {
-            tokio::time::sleep(WRITE_GAP).await;
-        }
-    }
-
-    async fn flush(&self) -> Result<(), ControlError> {
-        let _turn = self.writing.lock().await;
-        let Some(status) = self.unwritten.lock().take() else { return Ok(()) };
-        Access::record(&self.access, &status).await.inspect_err(|_| {
-            self.unwritten.lock().get_or_insert(status);
-            self.published.notify_one();
-        })
-    }
-}
+pub struct Recorder<S>(Arc<Access>, PhantomData<S>);
 
 #[async_trait]
-impl<S: Status> StatusSink<S> for Sink<S> {
-    fn publish(&self, status: S, _: Health) {
-        *self.unwritten.lock() = Some(status);
-        self.published.notify_one();
-    }
+impl<S: Status> Record for Recorder<S> {
+    type Status = S;
 
-    async fn save(&self, status: S, health: Health) -> Result<(), ControlError> {
-        self.publish(status, health);
-        self.flush().await
+    async fn record(&self, status: &S, _: &Health) -> Result<(), ApiError> {
+        Access::record(&self.0, status).await
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::check::{self, Cause, Promise};
-use super::cluster::{Cluster, Lease};
+use super::cluster::Cluster;
 use super::faults::WRITE_TIMEOUT;
 use super::replica::Replica;
 use super::rules::{Policy, Rule};
@@ -146,9 +146,8 @@ impl Director<'_> {
 
     /// The replica that holds the source's Lease, as a rule.
     fn victim(&self) -> usize {
-        let lease = self.world.cluster.lock().leases[0];
-        let holder = self.replicas.iter().position(|it| matches!(lease, Lease::Held { by, .. } if by == it.id));
-        holder.unwrap_or(0)
+        let holder = self.world.cluster.lock().holder(Side::Source);
+        self.replicas.iter().position(|it| Some(it.id) == holder).unwrap_or(0)
     }
 
     fn stop_all(&mut self) {

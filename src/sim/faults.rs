@@ -9,7 +9,7 @@ use super::check::{self, Promise};
 use super::world::{BUCKET, Detail, Side, World, note};
 use super::{Sabotage, clients};
 use crate::core::migration::claim::VERIFIED_TAG;
-use crate::engine::control::ControlError;
+use crate::engine::api_error::ApiError;
 use crate::store::ErrorKind;
 use crate::store::memory::{Call, Fault, Op, Phase};
 
@@ -26,7 +26,7 @@ pub struct Faults {
     pub crash_is_next: bool,
     /// Until when the source, the target and the API server are down.
     pub outages: [Option<Instant>; 3],
-    /// The source refuses to delete these keys until someone mends that.
+    /// The source refuses to delete these keys until someone fixes that.
     pub denied: BTreeSet<&'static str>,
     /// When the last request that is held up on its way reaches its store.
     pub last_arrival: Option<Instant>,
@@ -162,7 +162,7 @@ fn after(world: &World, call: &Call) -> (Fault, Option<&'static str>) {
 }
 
 /// One request to the API server. After an error, `work` may or may not have been done.
-pub async fn ask_api<T>(world: &World, work: impl FnOnce() -> T) -> Result<T, ControlError> {
+pub async fn ask_api<T>(world: &World, work: impl FnOnce() -> T) -> Result<T, ApiError> {
     let (dice, weather) = (&world.dice, &world.scenario.weather);
     let (calm, down, cued) = {
         let faults = &mut *world.faults.lock();
@@ -171,7 +171,7 @@ pub async fn ask_api<T>(world: &World, work: impl FnOnce() -> T) -> Result<T, Co
     let fail = |name| {
         world.count(name);
         note!(world, "  {name}");
-        Err(ControlError::Unavailable("injected".into()))
+        Err(ApiError::Unavailable("injected".into()))
     };
     let befalls = || !calm && dice.below(1000) < weather.api_errors;
     // An event falls before the request arrives, or between that and the reply.

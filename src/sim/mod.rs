@@ -1,4 +1,4 @@
-//! A deterministic simulation: takes a seed, runs the real tasks over in-memory stores and an in-memory cluster
+//! A deterministic simulation: takes a seed, runs the real supervisor and tasks over in-memory stores and an in-memory cluster
 //! under faults, and gives the first promise that was broken. See docs/design/simulation.md.
 
 mod check;
@@ -8,13 +8,14 @@ mod control;
 mod dice;
 mod director;
 mod faults;
-mod jobs;
+mod order;
 mod people;
 mod replica;
 mod rules;
 mod sabotage;
 mod scale;
 mod scenario;
+mod tasks;
 mod tests;
 mod world;
 

@@ -1,37 +1,44 @@
-//! One operator process: it holds Leases and keeps their jobs running as the controller does, and can crash or be paused.
+//! One operator process: it hosts the real supervisor, and can crash or be paused.
 
+use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use async_trait::async_trait;
 use futures::FutureExt;
+use futures::future::BoxFuture;
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::ResourceExt;
 use parking_lot::Mutex;
-use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinHandle};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::sleep;
 
 use super::check::{self, Promise};
-use super::cluster::Lease;
 use super::faults::ask_api;
-use super::jobs::{self, Order, Shift};
+use super::order::Order;
+use super::tasks;
 use super::world::{Side, World, note};
+use crate::api::names;
 use crate::cancel::Cancellation;
-use crate::engine::in_doubt::InDoubtWrites;
+use crate::engine::api_error::ApiError;
+use crate::engine::supervisor::{
+    Host, LeaseApi, Membership, PoolName, Supervisor, TaskContext, TaskFailure, holder_of,
+};
 
-const LEASE_TIME: Duration = Duration::from_secs(15);
-/// A holder stops this long after it sent its last successful renewal.
-const TRUSTED_TIME: Duration = Duration::from_secs(10);
-const RENEW_GAP: Duration = Duration::from_secs(4);
-const SETTLE_TIME: Duration = Duration::from_secs(30);
+const LEASE_DURATION: Duration = Duration::from_secs(15);
 
 pub struct Replica {
     pub world: Arc<World>,
     pub id: u64,
-    /// Set by SIGTERM.
+    /// SIGTERM fires it.
     leaving: Cancellation,
     threads: Mutex<Threads>,
+    /// The buckets' Leases, as its cache has them.
+    cached_leases: Mutex<Vec<Arc<Lease>>>,
 }
 
 #[derive(Default)]
@@ -48,11 +55,10 @@ impl Replica {
             id: world.serial(),
             leaving: Cancellation::default(),
             threads: Mutex::default(),
+            cached_leases: Mutex::default(),
         });
         note!(world, "replica r{} starts", replica.id);
-        for side in [Side::Source].into_iter().chain(world.scenario.target_policy.then_some(Side::Target)) {
-            replica.spawn(replica.clone().contend(side));
-        }
+        replica.spawn(Box::pin(replica.clone().serve()));
         replica
     }
 
@@ -77,8 +83,109 @@ impl Replica {
         });
     }
 
-    fn spawn(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
-        let (replica, mut work) = (self.clone(), AssertUnwindSafe(Box::pin(work)).catch_unwind());
+    async fn serve(self: Arc<Self>) {
+        let membership = Membership { replica: format!("r{}", self.id), scope: None, lease_duration: LEASE_DURATION };
+        let supervisor = Supervisor::new(membership);
+        let supervising = async { supervisor.run(&self, supervisor.join(&self).await.ok(), &self.leaving).await };
+        tokio::select! {
+            biased;
+            () = self.follow_cluster(&supervisor) => {}
+            () = supervising => {}
+        }
+    }
+
+    /// It stands for the operator's caches and reconcilers.
+    async fn follow_cluster(&self, supervisor: &Supervisor<Order>) {
+        let world = &self.world;
+        loop {
+            let mut changed = pin!(world.cluster_changed.notified());
+            changed.as_mut().enable();
+            {
+                let (cluster, mut cached) = (world.cluster.lock(), self.cached_leases.lock());
+                for side in [Side::Source, Side::Target] {
+                    supervisor.want(&side.bucket(), tasks::work_of(&cluster, side));
+                }
+                let leases = cluster.leases.iter().filter(|(name, _)| !names::is_replica_lease(name));
+                let leases: Vec<_> = leases.map(|(_, lease)| lease.clone()).collect();
+                if !leases.iter().map(Arc::as_ptr).eq(cached.iter().map(Arc::as_ptr)) {
+                    *cached = leases;
+                    supervisor.wake();
+                }
+            }
+            changed.await;
+            sleep(world.dice.millis(1..=world.scenario.weather.cache_lag)).await;
+        }
+    }
+
+    /// `None` deletes it.
+    async fn write_lease(&self, seen: &Lease, new: Option<Lease>) -> Result<Option<Lease>, ApiError> {
+        let (world, name) = (&self.world, seen.name_any());
+        let write = || {
+            let mut cluster = world.cluster.lock();
+            match (
+                cluster.leases.get(&name).map(|live| &live.metadata.resource_version),
+                &seen.metadata.resource_version,
+            ) {
+                (None, Some(_)) => return Err(ApiError::Gone),
+                (Some(live), seen) if live != seen => return Err(ApiError::Conflict),
+                _ => cluster.leases.remove(&name),
+            };
+            let stored = new.map(|mut lease| {
+                lease.metadata.resource_version = Some(world.serial().to_string());
+                lease
+            });
+            cluster.leases.extend(stored.clone().map(|lease| (name.clone(), Arc::new(lease))));
+            if !names::is_replica_lease(&name) {
+                note!(world, "replica r{} gives {name} to {:?}", self.id, stored.as_ref().and_then(holder_of));
+                world.cluster_changed.notify_waiters();
+            }
+            Ok(stored)
+        };
+        ask_api(world, write).await?
+    }
+}
+
+#[async_trait]
+impl LeaseApi for Replica {
+    fn now(&self) -> Timestamp {
+        self.world.operator_time()
+    }
+
+    fn unique_suffix(&self) -> String {
+        self.world.serial().to_string()
+    }
+
+    async fn get(&self, name: &str) -> Result<Option<Lease>, ApiError> {
+        ask_api(&self.world, || self.world.cluster.lock().leases.get(name).map(|lease| Lease::clone(lease))).await
+    }
+
+    async fn list_replicas(&self) -> Result<Vec<Lease>, ApiError> {
+        let list = || {
+            let leases = &self.world.cluster.lock().leases;
+            leases
+                .iter()
+                .filter(|(name, _)| names::is_replica_lease(name))
+                .map(|(_, lease)| Lease::clone(lease))
+                .collect()
+        };
+        ask_api(&self.world, list).await
+    }
+
+    async fn put(&self, lease: &Lease) -> Result<Lease, ApiError> {
+        self.write_lease(lease, Some(lease.clone())).await?.ok_or(ApiError::Gone)
+    }
+
+    async fn delete(&self, lease: &Lease) -> Result<(), ApiError> {
+        self.write_lease(lease, None).await.map(drop)
+    }
+}
+
+#[async_trait]
+impl Host for Replica {
+    type Task = Order;
+
+    fn spawn(self: &Arc<Self>, work: BoxFuture<'static, ()>) -> JoinHandle<()> {
+        let (replica, mut work) = (self.clone(), AssertUnwindSafe(work).catch_unwind());
         let handle = tokio::spawn(std::future::poll_fn(move |context| {
             if replica.threads.lock().paused && !replica.world.faults.lock().is_writing(replica.id) {
                 replica.threads.lock().asleep.push(context.waker().clone());
@@ -94,119 +201,25 @@ impl Replica {
         handle
     }
 
-    async fn contend(self: Arc<Self>, side: Side) {
-        let world = &self.world;
-        while self.leaving.check().is_ok() {
-            let changed = world.cluster_changed.notified();
-            let seen = world.cluster.lock().leases[side as usize];
-            if let Lease::Held { until, .. } = seen
-                && until > Instant::now()
-            {
-                drop(self.leaving.race(timeout_at(until, changed)).await);
-                continue;
-            }
-            let sent = Instant::now();
-            if self.write_lease(side, |lease| lease == seen, None).await {
-                note!(world, "replica r{} takes the {side:?} Lease, which was {}", self.id, describe(seen));
-                self.hold(side, sent, seen != Lease::Free).await;
-            }
-        }
-    }
-
-    /// Writes `parting`, or else this replica's name, if the Lease is as `expected`.
-    async fn write_lease(&self, side: Side, expected: impl Fn(Lease) -> bool, parting: Option<Lease>) -> bool {
-        let write = || {
-            let lease = &mut self.world.cluster.lock().leases[side as usize];
-            let ours = Lease::Held { by: self.id, until: Instant::now() + LEASE_TIME };
-            expected(*lease).then(|| *lease = parting.unwrap_or(ours)).is_some()
-        };
-        ask_api(&self.world, write).await.unwrap_or(false)
-    }
-
-    async fn hold(self: &Arc<Self>, side: Side, claimed: Instant, took_over: bool) {
-        let (renewals, deadline) = watch::channel(claimed + TRUSTED_TIME);
-        let lease = Cancellation::with_deadline(deadline);
-        let in_doubt = InDoubtWrites::default();
-        if took_over {
-            in_doubt.mark();
-        }
-        let shift = Shift { replica: self.clone(), side, lease: lease.clone(), bucket_lock: Arc::default(), in_doubt };
-        let is_ours = |lease| matches!(lease, Lease::Held { by, .. } if by == self.id);
-        let renew = async {
-            let mut gap = RENEW_GAP;
-            loop {
-                sleep(gap).await;
-                let sent = Instant::now();
-                let renewed = lease.check().is_ok() && self.write_lease(side, is_ours, None).await;
-                if renewed && lease.check().is_ok() {
-                    renewals.send_replace(sent + TRUSTED_TIME);
-                }
-                gap = if renewed { RENEW_GAP } else { Duration::from_secs(1) };
-            }
-        };
-        let _ends_with_the_process = SetOnDrop(lease.clone());
-        tokio::select! {
-            biased;
-            () = self.work(&shift) => {}
-            () = renew => {}
-        }
-        if lease.check().is_ok() {
-            let settled = !shift.in_doubt.within(SETTLE_TIME);
-            self.write_lease(side, is_ours, Some(if settled { Lease::Free } else { Lease::InDoubtWrites })).await;
-            self.world.cluster_changed.notify_waiters();
-        } else {
-            note!(self.world, "replica r{} has lost the {side:?} Lease", self.id);
-            self.world.count("Leases lost");
+    async fn run(self: Arc<Self>, order: &Order, context: &TaskContext) -> Result<(), TaskFailure> {
+        let outcome = tasks::run(&self.world, self.id, order, context).await;
+        if context.lease.check().is_err() {
+            note!(self.world, "replica r{} has lost the {:?} Lease", self.id, order.side);
+            self.world.count("tasks that lost their Lease");
             check::on_interruption(&self.world);
         }
+        outcome
     }
 
-    /// Nothing starts, and so no status shows a new generation, until every outdated job has ended.
-    async fn work(self: &Arc<Self>, shift: &Shift) {
-        let world = &self.world;
-        let mut running: Vec<(Order, Cancellation, JoinHandle<()>)> = Vec::new();
-        loop {
-            let mut changed = pin!(world.cluster_changed.notified());
-            changed.as_mut().enable();
-            let ending = self.leaving.check().and(shift.lease.check()).is_err();
-            let agenda = if ending { Vec::new() } else { jobs::agenda(&world.cluster.lock(), shift.side) };
-            let stale: Vec<_> = running.extract_if(.., |(order, ..)| !agenda.contains(order)).collect();
-            stale.iter().for_each(|(_, cancel, _)| cancel.cancel());
-            if !stale.is_empty() {
-                futures::future::join_all(stale.into_iter().map(|(.., handle)| handle)).await;
-                continue;
-            }
-            if ending {
-                return;
-            }
-            for order in agenda {
-                if running.iter().all(|(started, ..)| *started != order) {
-                    let cancel = shift.lease.child();
-                    let handle = self.spawn(jobs::supervise(order.clone(), shift.clone(), cancel.clone()));
-                    running.push((order, cancel, handle));
-                }
-            }
-            let cache_catches_up = async {
-                changed.await;
-                sleep(world.dice.millis(1..=world.scenario.weather.cache_lag)).await;
-            };
-            let _ = self.leaving.race(shift.lease.race(cache_catches_up)).await;
+    fn task_failed(&self, _: &Order, failure: &TaskFailure) {
+        if !matches!(failure, TaskFailure::Api(_)) {
+            self.world.fail(Promise::Finishes.broken(failure.to_string()));
         }
     }
-}
 
-/// A crash must also end whatever a task has spawned.
-struct SetOnDrop(Cancellation);
-
-impl Drop for SetOnDrop {
-    fn drop(&mut self) {
-        self.0.cancel();
+    fn bucket_leases(&self) -> Vec<Arc<Lease>> {
+        self.cached_leases.lock().clone()
     }
-}
 
-fn describe(lease: Lease) -> String {
-    match lease {
-        Lease::Held { by, .. } => format!("r{by}'s"),
-        other => format!("{other:?}"),
-    }
+    fn share_pools(&self, _: BTreeMap<&PoolName, usize>) {}
 }

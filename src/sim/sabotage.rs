@@ -1,14 +1,9 @@
-//! Switches that break the product on purpose, to show that the checkers can fail. Only test builds have them.
+//! Switches that break a store or a client on purpose, to show that the checkers can fail. e2e/mutations breaks the product.
 
 use std::cell::Cell;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sabotage {
-    TreatAddMarkerAsGone,
-    SkipTheFence,
-    RemoveNewestFirst,
-    SkipVerification,
-    TrustACounterForComplete,
     CountAFreeVersionAsAMarker,
     /// The stores apply a write however late it arrives.
     IgnoreWriteExpiry,

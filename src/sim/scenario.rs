@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::Sabotage;
 use super::check::Cause;
 use super::dice::Dice;
 use super::world::{BUCKET, REPORTS, Side, World};
@@ -12,6 +13,7 @@ use super::{check, clients};
 use crate::api::decommission::*;
 use crate::api::{Flavor, LocalRef, Span};
 use crate::core::history::Versioning;
+use crate::store::memory::Defects;
 use crate::store::memory::EPOCH;
 
 /// Every run passes this midnight or starts soon after it, so that `days` and `date` rules fall due during it.
@@ -194,6 +196,10 @@ pub fn furnish(world: &Arc<World>) {
     for store in [source, target] {
         store.set_page_size(dice.pick(&[2, 5, 1000, 1000]));
         store.set_concurrency(dice.pick(&[1, 4, 8]));
+        store.set_defects(Defects {
+            lists_free_versions: Sabotage::CountAFreeVersionAsAMarker.is_on(),
+            takes_expired_writes: Sabotage::IgnoreWriteExpiry.is_on(),
+        });
         store.set_may_inspect(dice.percent(90));
     }
 }

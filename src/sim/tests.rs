@@ -86,12 +86,8 @@ fn a_seed_gives_the_same_trace_every_time() {
     }
 }
 
-/// Some seed must pass as the product is, and break this promise once it is sabotaged.
-fn is_caught(sabotage: Sabotage, promise: Promise) {
-    is_caught_as(sabotage, promise, "", |_| true);
-}
-
-/// The same, in these words. Only the seeds whose scenario can show it are run.
+/// Some seed must pass as it is, and break this promise in these words once it is sabotaged.
+/// Only the seeds whose scenario can show it are run.
 fn is_caught_as(sabotage: Sabotage, promise: Promise, words: &str, can_show: fn(&Scenario) -> bool) {
     let seeds = (0..).filter(|seed| can_show(&Scenario::draw(&Dice::new(*seed))));
     let caught = seeds.take(DEFAULT_SEEDS.count()).find_map(|seed| {
@@ -106,33 +102,8 @@ fn is_caught_as(sabotage: Sabotage, promise: Promise, words: &str, can_show: fn(
 }
 
 #[test]
-fn catches_add_marker_treated_as_gone() {
-    is_caught(Sabotage::TreatAddMarkerAsGone, Promise::OnlyWhatIsDue);
-}
-
-#[test]
-fn catches_a_skipped_fence() {
-    is_caught(Sabotage::SkipTheFence, Promise::OnlyWhatIsDue);
-}
-
-#[test]
-fn catches_removal_of_the_newest_first() {
-    is_caught(Sabotage::RemoveNewestFirst, Promise::ReadsDoNotChange);
-}
-
-#[test]
-fn catches_skipped_verification() {
-    is_caught(Sabotage::SkipVerification, Promise::OnlyWhatIsCopied);
-}
-
-#[test]
-fn catches_complete_by_a_counter() {
-    is_caught(Sabotage::TrustACounterForComplete, Promise::CompleteMeansEmpty);
-}
-
-#[test]
 fn catches_a_free_version_counted_as_a_marker() {
-    is_caught(Sabotage::CountAFreeVersionAsAMarker, Promise::OnlyWhatIsDue);
+    is_caught_as(Sabotage::CountAFreeVersionAsAMarker, Promise::OnlyWhatIsDue, "", |it| it.tiered && it.restores);
 }
 
 #[test]

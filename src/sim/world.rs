@@ -17,6 +17,7 @@ use super::scenario::{MIDNIGHT, Scenario};
 use super::{Run, check};
 use crate::api::Flavor;
 use crate::api::decommission::FindingName;
+use crate::engine::supervisor::BucketId;
 use crate::store::memory::Memory;
 
 pub const BUCKET: &str = "data";
@@ -31,6 +32,10 @@ pub enum Side {
 impl Side {
     pub fn pool(self) -> &'static str {
         ["old", "new"][self as usize]
+    }
+
+    pub fn bucket(self) -> BucketId {
+        BucketId::new("default", self.pool(), BUCKET)
     }
 }
 

@@ -24,6 +24,10 @@ rules:
   - apiGroups: [sluice.dev]
     resources: [lifecycleblockers]
     verbs: [list, watch, create, update, delete]
+  # A PoolDecommission owns one BucketMove for each bucket, which has its checkpoint (there is no status subresource).
+  - apiGroups: [sluice.dev]
+    resources: [bucketmoves]
+    verbs: [get, list, watch, create, update, delete]
   # A PoolRebalance owns one PoolDecommission for each bucket that it moves.
   - apiGroups: [sluice.dev]
     resources: [pooldecommissions]

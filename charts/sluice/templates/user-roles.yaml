@@ -8,7 +8,7 @@ metadata:
 rules:
   # See what Sluice is doing.
   - apiGroups: [sluice.dev]
-    resources: [storagepools, lifecyclepolicies, lifecycleblockers, pooldecommissions, poolrebalances]
+    resources: [storagepools, lifecyclepolicies, lifecycleblockers, pooldecommissions, bucketmoves, poolrebalances]
     verbs: [get, list, watch]
   {{- if ne $role "viewer" }}
   # Expire and move data on the pools that an admin has set up.

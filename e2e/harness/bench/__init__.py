@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .. import ROOT, build
 from ..process import running
-from . import change_log, memory, policies, replicas, takeover
+from . import buckets, change_log, memory, policies, replicas, takeover
 from .races import RACES
 
 
@@ -24,6 +24,7 @@ BENCHMARKS: dict[str, Callable[[Path], bool]] = {
     "replicas": replicas.measure,
     "takeover": takeover.measure,
     "policies": policies.measure,
+    "buckets": buckets.measure,
     "change-log": change_log.measure,
 }
 

@@ -11,6 +11,7 @@ use crate::api::reason::Reason;
 use crate::core::migration::claim::{self, Claim, Side};
 use crate::engine::control::{Health, State};
 
+pub const MAX_LISTED_BUCKETS: usize = 50;
 const MAX_FINDINGS: usize = 100;
 /// How many buckets a message names.
 const NAMED_BUCKETS: usize = 3;
@@ -61,7 +62,9 @@ pub(super) fn outstanding<'a>(
         let behind = match stops {
             None => true,
             // A pass that copied every key has met none that stops it.
-            Some(Stage::Cutover) => cut_over || (name.is_of_keys() && bucket.copied && spec.stage > Stage::Plan),
+            Some(Stage::Cutover) => {
+                cut_over || (name.is_of_keys() && bucket.copied && spec.stage_of(&bucket.name) > Stage::Plan)
+            }
             Some(_) => bucket.phase == MovePhase::Complete,
         };
         !(behind || (accepted && name.can_be_accepted()))
@@ -162,15 +165,20 @@ pub(super) fn work(progress: &Progress, stage: Stage) -> (f64, f64) {
     }
 }
 
-/// 100 is kept for a stage that is really reached.
 pub(super) fn percent(progress: &Progress, stage: Stage, reached: bool) -> i32 {
-    match work(progress, stage) {
+    share(work(progress, stage), reached)
+}
+
+/// 100 is kept for a stage that is really reached.
+fn share(work: (f64, f64), reached: bool) -> i32 {
+    match work {
         _ if reached => 100,
         (done, total) if total > 0.0 => ((100.0 * done / total) as i32).clamp(0, 99),
         _ => 0,
     }
 }
 
+/// `status.buckets` must hold every bucket. Afterwards it may hold only those that most need attention.
 pub fn summarize(spec: &DecommissionSpec, generation: i64, status: &mut DecommissionStatus) -> Summary {
     let buckets = &status.buckets;
     let complete = |bucket: &BucketStatus| bucket.phase == MovePhase::Complete;
@@ -233,12 +241,20 @@ pub fn summarize(spec: &DecommissionSpec, generation: i64, status: &mut Decommis
             if spec.suspend {
                 (sum.bytes_per_second, sum.estimated_completion_time) = (None, None);
             }
-            sum.percent = percent(&sum, spec.stage, health.state == State::Ready && spec.stage > Stage::Plan);
+            let each = buckets.iter().filter_map(|one| Some(work(one.progress.as_ref()?, spec.stage_of(&one.name))));
+            let all_begun = buckets.iter().all(|one| spec.stage_of(&one.name) > Stage::Plan);
+            let whole = each.fold((0.0, 0.0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+            sum.percent = share(whole, health.state == State::Ready && all_begun);
             sum.rate = sum.bytes_per_second.map(|rate| format!("{:.1}/s", bytesize::ByteSize(rate.unsigned_abs())));
             sum
         });
     status.observed_generation = buckets.iter().map(seen).min().unwrap_or(generation);
     status.phase = phase;
+    (status.late_writes, status.bucket_count) = (buckets.iter().map(|one| one.late_writes).sum(), buckets.len() as i64);
+    if buckets.len() > MAX_LISTED_BUCKETS {
+        status.buckets.sort_by_key(|bucket| (bucket.late_writes == 0, bucket.state, bucket.phase));
+        status.buckets.truncate(MAX_LISTED_BUCKETS);
+    }
     Summary { health, copied, drained }
 }
 

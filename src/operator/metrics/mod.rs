@@ -6,6 +6,7 @@ mod resources;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use prometheus_client::collector::Collector;
@@ -17,10 +18,9 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 use super::Operator;
-use super::cache::decoded;
-use super::leases::holder_of;
 use super::turns::Lane;
 use crate::engine::audit::{self, Act, Audit};
+use crate::engine::supervisor::holder_of;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// Past this many series the counts start again, which Prometheus takes for a restart.
@@ -52,6 +52,25 @@ impl Audit for CountingAudit {
         }
         let (acts, bytes) = tallies.entry(labels).or_default();
         (*acts, *bytes) = (*acts + 1, bytes.saturating_add(act.size.unwrap_or_default()));
+    }
+}
+
+/// How the reconcilers and the tasks fare.
+#[derive(Default)]
+pub struct Counters {
+    reconciles: Mutex<BTreeMap<Labels, Histogram>>,
+    task_failures: Mutex<BTreeMap<Labels, u64>>,
+}
+
+impl Counters {
+    pub fn reconciled(&self, kind: &str, failed: bool, took: Duration) {
+        let labels = vec![("kind", kind.to_owned()), ("result", if failed { "Error" } else { "Success" }.to_owned())];
+        let histogram = || Histogram::new([0.001, 0.01, 0.1, 1.0, 10.0]);
+        self.reconciles.lock().entry(labels).or_insert_with(histogram).observe(took.as_secs_f64());
+    }
+
+    pub fn task_failed(&self, task: &str, cause: &str) {
+        *self.task_failures.lock().entry(vec![("task", task.into()), ("cause", cause.into())]).or_default() += 1;
     }
 }
 
@@ -120,7 +139,7 @@ fn replica(operator: &Operator, scrape: &mut Scrape) {
 
     let is_ours =
         |holder: &str| holder.rsplit_once('_').is_some_and(|(replica, _)| replica == operator.settings.replica);
-    let held = decoded(&operator.caches.leases.borrow()).filter(|lease| holder_of(lease).is_some_and(is_ours)).count();
+    let held = operator.caches.leases.read().decoded().filter(|lease| holder_of(lease).is_some_and(is_ours)).count();
     scrape.add("buckets_held", "Buckets whose Lease this replica holds.", Labels::new(), Sample::Gauge(held as f64));
 
     for lane in Lane::ALL {
@@ -131,6 +150,13 @@ fn replica(operator: &Operator, scrape: &mut Scrape) {
             labels,
             Sample::Gauge(taken as f64),
         );
+    }
+
+    for (labels, histogram) in operator.counters.reconciles.lock().clone() {
+        scrape.add("reconcile_duration_seconds", "How long each reconcile took.", labels, Sample::Histogram(histogram));
+    }
+    for (labels, count) in operator.counters.task_failures.lock().clone() {
+        scrape.add("task_failures", "Tasks that failed and were started again.", labels, Sample::Counter(count as f64));
     }
 
     let tallies = operator.audit.0.lock().clone();

@@ -12,23 +12,24 @@ use crate::api::decommission::DecommissionStatus;
 use crate::api::policy_status::PolicyStatus;
 use crate::api::reason::Reason;
 use crate::engine::control::{Health, State};
-use crate::operator::cache::{Table, decoded, name_of};
+use crate::operator::cache::{Table, name_of};
+use crate::operator::caches::Caches;
 use crate::operator::cluster::{Kind, metadata};
-use crate::operator::{Caches, conditions};
+use crate::operator::conditions;
 
 pub fn gather(caches: &Caches, scrape: &mut Scrape) {
-    states(scrape, &caches.pools.borrow(), |pool| Some(&pool.status.as_ref()?.conditions));
-    states(scrape, &caches.policies.borrow(), |policy| Some(&policy.status.as_ref()?.conditions));
-    states(scrape, &caches.moves.borrow(), |one| Some(&one.status.as_ref()?.conditions));
-    states(scrape, &caches.rebalances.borrow(), |rebalance| Some(&rebalance.status.as_ref()?.conditions));
+    states(scrape, &caches.pools.read(), |pool| Some(&pool.status.as_ref()?.conditions));
+    states(scrape, &caches.policies.read(), |policy| Some(&policy.status.as_ref()?.conditions));
+    states(scrape, &caches.moves.read(), |one| Some(&one.status.as_ref()?.conditions));
+    states(scrape, &caches.rebalances.read(), |rebalance| Some(&rebalance.status.as_ref()?.conditions));
     let now = Timestamp::now();
-    for one in decoded(&caches.policies.borrow()) {
+    for one in caches.policies.read().decoded() {
         one.status.iter().for_each(|status| policy(scrape, &labels(&one.metadata), status, now));
     }
-    for one in decoded(&caches.moves.borrow()) {
+    for one in caches.moves.read().decoded() {
         one.status.iter().for_each(|status| decommission(scrape, &labels(&one.metadata), status));
     }
-    decoded(&caches.blockers.borrow()).for_each(|one| blocker(scrape, one));
+    caches.blockers.read().decoded().for_each(|one| blocker(scrape, one));
 }
 
 fn labels(metadata: &ObjectMeta) -> Labels {
@@ -37,7 +38,7 @@ fn labels(metadata: &ObjectMeta) -> Labels {
 }
 
 fn states<K: Kind>(scrape: &mut Scrape, table: &Table<K>, conditions_of: fn(&K) -> Option<&Vec<Condition>>) {
-    for seen in table.values() {
+    for seen in table.all() {
         let health = match seen {
             Ok(resource) => conditions_of(resource).and_then(|conditions| conditions::health(conditions)),
             Err(_) => Some(Health::new(State::Stalled, Reason::InvalidResource, "")),
@@ -100,9 +101,8 @@ fn policy(scrape: &mut Scrape, labels: &Labels, status: &PolicyStatus, now: Time
 fn decommission(scrape: &mut Scrape, labels: &Labels, status: &DecommissionStatus) {
     let phase = with(labels, &[("phase", &format!("{:?}", status.phase))]);
     scrape.add("move_phase", "Always 1: the move's phase.", phase, Gauge(1.0));
-    let late_writes: i64 = status.buckets.iter().map(|bucket| bucket.late_writes).sum();
     let help = "Versions and markers written to the source after cutover, as of the last look.";
-    scrape.add("move_late_writes", help, labels.clone(), Gauge(late_writes as f64));
+    scrape.add("move_late_writes", help, labels.clone(), Gauge(status.late_writes as f64));
     if let Some(pass) = &status.last_pass {
         let help = "When the last pass of Copy began: the target has what was written before then.";
         scrape.add("move_last_pass_timestamp_seconds", help, labels.clone(), Gauge(pass.start_time.as_second() as f64));

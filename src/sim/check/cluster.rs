@@ -26,6 +26,9 @@ pub(super) fn judge_sending(
     let broken = |promise: Promise, what: &str| {
         Err(promise.broken(format!("{} sends {:?} for {}/{} {what}", call.actor, call.op, side.pool(), call.key)))
     };
+    if is_new && cluster.holder(actor.order.side) != Some(actor.replica) {
+        return broken(Promise::OneReplicaAtATime, "without the bucket's Lease");
+    }
     let moving = cluster.moving.as_ref().filter(|moving| moving.status.observed_generation == moving.generation);
     if role == Role::Move && moving.is_some_and(|it| it.subject.uid == *uid && it.generation != actor.order.generation)
     {

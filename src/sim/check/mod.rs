@@ -21,7 +21,7 @@ pub use self::changes::on_mutation;
 pub use self::cluster::{on_answer, on_blocker, on_phase, on_policy};
 pub use self::ending::{at_the_end, has_cut_over, unfinished};
 use super::Sabotage;
-use super::jobs::Order;
+use super::order::{Order, Role};
 use super::rules::{Policy, Rule};
 use super::world::{BUCKET, Side, World, note};
 use crate::api::Flavor;
@@ -39,6 +39,8 @@ pub enum Promise {
     NothingIsDropped,
     CompleteMeansEmpty,
     StepsCanBeRepeated,
+    /// Only the holder of its Lease writes to a bucket.
+    OneReplicaAtATime,
     /// Once faults stop, the work ends, and a transient error needs no person.
     Finishes,
 }
@@ -103,12 +105,6 @@ pub enum Cause {
     Quarantine,
     /// A race that the store has no condition against.
     Window,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Policy,
-    Move,
 }
 
 /// A key's state, from one step until the next `Moment`.

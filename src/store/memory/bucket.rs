@@ -72,6 +72,7 @@ pub struct Shelf {
     pub flavor: Flavor,
     pub now: Timestamp,
     pub lists_every_key: bool,
+    pub defects: super::Defects,
     pub settings: Bucket,
     pub default_retention: Option<(RetentionMode, SignedDuration)>,
     pub tags: Tags,
@@ -98,6 +99,7 @@ impl Shelf {
             flavor,
             now: Timestamp::UNIX_EPOCH,
             lists_every_key: false,
+            defects: Default::default(),
             settings: Bucket { name: name.to_owned(), versioning, object_lock, ..Bucket::default() },
             default_retention: None,
             tags: Tags::new(),
@@ -178,7 +180,7 @@ impl Shelf {
             })
             .collect();
         history.free_versions = self.free_versions(object);
-        if history.free_versions > 0 && crate::sim::Sabotage::CountAFreeVersionAsAMarker.is_on() {
+        if history.free_versions > 0 && self.defects.lists_free_versions {
             let time = object.free[object.free.len() - 1];
             let at = history.entries.partition_point(|entry| entry.time <= time);
             history.entries.insert(at, Entry { id: "free".into(), kind: EntryKind::Marker, time, ..Entry::default() });

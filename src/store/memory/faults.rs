@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Memory;
-use crate::sim::Sabotage;
 use crate::store::flavor::WRITE_TIMEOUT;
 use crate::store::{ErrorKind, KeyRange, Result, StoreError};
 
@@ -126,7 +125,10 @@ impl Memory {
         match before {
             Fault::Delay(delay) => self.pause(op, delay).await?,
             Fault::Fail(kind) => return Err(super::refusal(kind)),
-            Fault::Late(delay) if op.is_write() && (delay < WRITE_TIMEOUT || Sabotage::IgnoreWriteExpiry.is_on()) => {
+            Fault::Late(delay)
+                if op.is_write()
+                    && (delay < WRITE_TIMEOUT || self.shared.state.lock().defects.takes_expired_writes) =>
+            {
                 let (store, due) = (self.clone(), tokio::time::sleep(delay));
                 tokio::spawn(async move {
                     due.await;

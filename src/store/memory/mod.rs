@@ -51,6 +51,15 @@ struct Shared {
     log_changed: tokio::sync::Notify,
 }
 
+/// Ways to break the store's contract on purpose, to show that a checker notices.
+#[derive(Clone, Copy, Default)]
+pub struct Defects {
+    /// A free version is listed as a marker.
+    pub lists_free_versions: bool,
+    /// A write is applied however late it arrives.
+    pub takes_expired_writes: bool,
+}
+
 struct State {
     buckets: BTreeMap<String, Shelf>,
     /// The clock read this time at that instant.
@@ -61,6 +70,7 @@ struct State {
     lists_every_key: bool,
     can_encrypt: Option<bool>,
     may_inspect: bool,
+    defects: Defects,
     calls: BTreeMap<Op, usize>,
     logs: log::Logs,
 }
@@ -73,7 +83,7 @@ impl State {
     fn shelf(&mut self, name: &str) -> Result<&mut Shelf> {
         let now = self.now();
         let shelf = self.buckets.get_mut(name).ok_or_else(|| refusal(ErrorKind::NoSuchBucket))?;
-        (shelf.now, shelf.lists_every_key) = (now, self.lists_every_key);
+        (shelf.now, shelf.lists_every_key, shelf.defects) = (now, self.lists_every_key, self.defects);
         Ok(shelf)
     }
 }
@@ -93,6 +103,7 @@ impl Memory {
             lists_every_key: flavor != Flavor::SeaweedFS,
             can_encrypt: None,
             may_inspect: true,
+            defects: Defects::default(),
             calls: BTreeMap::new(),
             logs: log::Logs::default(),
         };
@@ -149,6 +160,10 @@ impl Memory {
     /// With `Some(false)` it also refuses encrypted versions and a default encryption.
     pub fn set_can_encrypt(&self, answer: Option<bool>) {
         self.shared.state.lock().can_encrypt = answer;
+    }
+
+    pub fn set_defects(&self, defects: Defects) {
+        self.shared.state.lock().defects = defects;
     }
 
     /// Whether MinIO answers `hiding_keys`.

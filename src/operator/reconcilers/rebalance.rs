@@ -1,23 +1,55 @@
-//! Keeps a PoolDecommission for each planned move, at the rebalance's stage, and sums them up in status.
+//! Reconciles a PoolRebalance: has its pools surveyed, then keeps a PoolDecommission for each planned move and sums them up.
+
+use std::sync::Arc;
 
 use jiff::Timestamp;
-use kube::ResourceExt;
 use kube::api::{Patch, PatchParams, PostParams};
+use kube::runtime::controller::Action;
+use kube::{Resource, ResourceExt};
 use serde_json::json;
 
+use super::{Context, Reconciled};
 use crate::api::decommission::{DecommissionSpec, MovePhase, MovedBucket, PoolDecommission, Stage};
+use crate::api::names;
 use crate::api::reason::Reason;
 use crate::api::rebalance::{PlannedMove, PoolRebalance, RebalancePhase, RebalanceStatus};
+use crate::cancel::Cancellation;
 use crate::engine::control::{Health, State};
-use crate::operator::agenda::{Generation, World};
-use crate::operator::cluster::{ApiError, Seen};
-use crate::operator::control::owned_by;
-use crate::operator::crew::{JobError, Shift};
-use crate::operator::status::{StatusWriter, subject_of};
-use crate::operator::{conditions, names};
+use crate::operator::cache::{Change, Name};
+use crate::operator::cluster::{ApiError, Cluster, Seen, metadata, owned_by, subject_of};
+use crate::operator::status::StatusWriter;
+use crate::operator::tasks::Task;
+use crate::operator::tasks::survey::SurveyTask;
+use crate::operator::world::{Generation, World};
+use crate::operator::{Operator, conditions};
+
+pub async fn reconcile(name: Name, context: Arc<Context>) -> Reconciled {
+    let operator = &context.operator;
+    let seen = operator.caches.rebalances.get(&name);
+    let is_planned = |it: &Arc<PoolRebalance>| it.status.as_ref().is_some_and(|status| status.planned_time.is_some());
+
+    let unplanned = seen.iter().flatten().find(|it| !is_planned(it));
+    let survey = unplanned.map(|it| Task::Survey(SurveyTask::new(&World::of(operator), Generation(it.clone()))));
+    operator.supervisor.want_of_leader(format!("PoolRebalance/{}/{}", name.0, name.1), survey);
+
+    if let Some((rebalance, term)) = context.validate(seen).await?.filter(is_planned).zip(context.term()) {
+        let follow = Follow::new(operator, Generation(rebalance));
+        follow.run(operator, &term).await?;
+        // A move of that name that is someone else's wakes nobody when it goes.
+        if follow.moves.iter().any(|one| one.reason == Reason::NotOwned) {
+            return Ok(Action::requeue(super::RETRY_WAIT));
+        }
+    }
+    Ok(Action::await_change())
+}
+
+pub fn woken_by(change: &Change<PoolDecommission>) -> Vec<Name> {
+    let owners = change.sides().flat_map(|seen| metadata(seen).owner_references.iter().flatten());
+    let rebalances = owners.filter(|owner| owner.kind == PoolRebalance::kind(&()));
+    rebalances.map(|owner| (change.name.0.clone(), owner.name.clone())).collect()
+}
 
 /// Where one planned move stands.
-#[derive(Clone, PartialEq)]
 struct Standing {
     planned: PlannedMove,
     next: Next,
@@ -35,8 +67,7 @@ enum Next {
     SetStage,
 }
 
-#[derive(Clone, PartialEq)]
-pub struct Follow {
+struct Follow {
     rebalance: Generation<PoolRebalance>,
     moves: Vec<Standing>,
 }
@@ -85,32 +116,30 @@ fn standing(rebalance: &PoolRebalance, planned: &PlannedMove, seen: Option<&Seen
 }
 
 impl Follow {
-    pub fn new(world: &World, rebalance: Generation<PoolRebalance>, status: &RebalanceStatus) -> Self {
-        let namespace = rebalance.namespace().unwrap_or_default();
-        let seen = |planned: &PlannedMove| world.moves.get(&(namespace.clone(), planned.decommission.clone()));
-        Self {
-            moves: status.moves.iter().map(|planned| standing(&rebalance, planned, seen(planned))).collect(),
-            rebalance,
-        }
+    fn new(operator: &Operator, rebalance: Generation<PoolRebalance>) -> Self {
+        let (namespace, cached) = (rebalance.namespace().unwrap_or_default(), operator.caches.moves.read());
+        let seen = |planned: &PlannedMove| cached.get(&(namespace.clone(), planned.decommission.clone()));
+        let planned = rebalance.status.iter().flat_map(|status| &status.moves);
+        Self { moves: planned.map(|planned| standing(&rebalance, planned, seen(planned))).collect(), rebalance }
     }
 
-    pub async fn run(&self, shift: &Shift) -> Result<(), JobError> {
+    async fn run(&self, operator: &Arc<Operator>, term: &Cancellation) -> Result<(), ApiError> {
         let (writer, generation) =
-            (StatusWriter::new::<PoolRebalance>(shift, &self.rebalance.metadata), self.rebalance.number());
+            (StatusWriter::new::<PoolRebalance>(operator, term, &self.rebalance.metadata), self.rebalance.number());
         if writer.read().await?.metadata.generation != Some(generation) {
-            return Err(JobError::Behind);
+            return Err(ApiError::Conflict);
         }
         let mut failure = None;
         for one in &self.moves {
-            shift.cancel.check()?;
+            term.check().map_err(|_| ApiError::LeaseLost)?;
             let done = match one.next {
                 Next::Nothing => Ok(()),
-                Next::Create => self.create(shift, &one.planned).await,
-                Next::SetStage => self.set_stage(shift, &one.planned).await,
+                Next::Create => self.create(&operator.cluster, &one.planned).await,
+                Next::SetStage => self.set_stage(&operator.cluster, &one.planned).await,
             };
             failure = failure.or(done.err().map(|error| (&one.planned.decommission, error)));
         }
-        let edit = |_: &_, status: &mut RebalanceStatus| {
+        let edit = |status: &mut RebalanceStatus| {
             for (stored, one) in status.moves.iter_mut().zip(&self.moves) {
                 stored.phase = one.planned.phase;
             }
@@ -124,14 +153,13 @@ impl Follow {
             }
             (status.phase, status.observed_generation) = (phase, generation);
             conditions::show(&mut status.conditions, &health, generation, Timestamp::now());
-            Ok(())
         };
         writer.update(edit).await?;
-        failure.map_or(Ok(()), |(_, error)| Err(error.into()))
+        failure.map_or(Ok(()), |(_, error)| Err(error))
     }
 
-    async fn create(&self, shift: &Shift, planned: &PlannedMove) -> Result<(), ApiError> {
-        let (cluster, stage) = (&shift.operator.cluster, Stage::from(self.rebalance.spec.stage));
+    async fn create(&self, cluster: &Cluster, planned: &PlannedMove) -> Result<(), ApiError> {
+        let stage = Stage::from(self.rebalance.spec.stage);
         let buckets = vec![MovedBucket { name: planned.bucket.clone(), target_name: None }];
         let spec = DecommissionSpec { buckets, stage, ..DecommissionSpec::between(&planned.from, &planned.to) };
         let mut new = PoolDecommission::new(&planned.decommission, spec);
@@ -147,8 +175,8 @@ impl Follow {
     }
 
     /// Judged again on the live move and written by resourceVersion, so that a person's edit always wins.
-    async fn set_stage(&self, shift: &Shift, planned: &PlannedMove) -> Result<(), ApiError> {
-        let (cluster, stage) = (&shift.operator.cluster, Stage::from(self.rebalance.spec.stage));
+    async fn set_stage(&self, cluster: &Cluster, planned: &PlannedMove) -> Result<(), ApiError> {
+        let stage = Stage::from(self.rebalance.spec.stage);
         let api = cluster.api::<PoolDecommission>(&self.rebalance.namespace().unwrap_or_default());
         let live = cluster.call(api.get(&planned.decommission)).await?;
         if is_owned(&live, &self.rebalance) && needs_stage(&live, stage) {

@@ -1,51 +1,29 @@
-//! Takes the cluster, gives the jobs that a Lease's holder should run, and runs the real task for each.
+//! Takes the cluster, gives the work that is wanted on a bucket, and runs the real task for each part.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::check::{self, Role};
+use super::check;
 use super::cluster::Cluster;
-use super::control::{Access, Sink};
+use super::control::Access;
 use super::faults::ask_api;
-use super::replica::Replica;
-use super::world::{BUCKET, Side, note};
+use super::order::{Order, Role};
+use super::world::{BUCKET, Side, World, note};
 use crate::api::blocker::SubjectRef;
 use crate::api::decommission::{MovePhase, OnTargetChange};
-use crate::cancel::Cancellation;
 use crate::engine::audit::Source;
-use crate::engine::control::{Context, ControlError, Fence};
+use crate::engine::control::Context;
 use crate::engine::deleter::Pool;
 use crate::engine::expiry::{self, Idle, SourcePolicies, SourcePolicy};
-use crate::engine::in_doubt::InDoubtWrites;
 use crate::engine::moves;
+use crate::engine::supervisor::{TaskContext, TaskFailure, Work};
 use crate::store::memory::Memory;
 
-/// What the jobs under one Lease share.
-#[derive(Clone)]
-pub struct Shift {
-    pub replica: Arc<Replica>,
-    pub side: Side,
-    pub lease: Cancellation,
-    pub bucket_lock: Arc<tokio::sync::Mutex<()>>,
-    pub in_doubt: InDoubtWrites,
-}
-
-/// A job is started anew when its order changes.
-#[derive(Clone, PartialEq)]
-pub struct Order {
-    pub subject: SubjectRef,
-    pub generation: i64,
-    pub role: Role,
-    pub on_target_change: OnTargetChange,
-    work: Result<Fence, Idle>,
-}
-
-pub fn agenda(cluster: &Cluster, side: Side) -> Vec<Order> {
+pub fn work_of(cluster: &Cluster, side: Side) -> Work<Order> {
     let order = |subject: &SubjectRef, generation, role, idle: Option<Idle>| {
         let work = idle.map_or_else(|| Ok(cluster.fence(side, &subject.uid)), Err);
-        Order { subject: subject.clone(), generation, role, on_target_change: OnTargetChange::Block, work }
+        Order { subject: subject.clone(), generation, role, side, on_target_change: OnTargetChange::Block, work }
     };
     let moving = cluster.moving.as_ref().filter(|it| side == Side::Source && it.status.phase != MovePhase::Complete);
     let held = moving
@@ -59,35 +37,29 @@ pub fn agenda(cluster: &Cluster, side: Side) -> Vec<Order> {
         on_target_change: it.spec.on_target_change,
         ..order(&it.subject, it.generation, Role::Move, it.spec.suspend.then_some(Idle::Suspended))
     });
-    policies.chain(moves).collect()
+    policies.chain(moves).map(|order| (order.subject.name.clone(), order)).collect()
 }
 
-pub async fn supervise(order: Order, shift: Shift, cancel: Cancellation) {
-    while cancel.check().is_ok() && start(&order, &shift, &cancel).await.is_err() {
-        let _ = cancel.sleep(Duration::from_secs(1)).await;
-    }
-}
-
-async fn start(order: &Order, shift: &Shift, cancel: &Cancellation) -> Result<(), ControlError> {
-    let (world, uid) = (&shift.replica.world, &order.subject.uid);
+pub async fn run(world: &Arc<World>, replica: u64, order: &Order, task: &TaskContext) -> Result<(), TaskFailure> {
+    let (uid, cancel) = (&order.subject.uid, &task.cancel);
     let mut live = ask_api(world, || world.cluster.lock().clone()).await?;
-    let fence = live.fence(shift.side, uid);
+    let fence = live.fence(order.side, uid);
     if fence.subject != Some((uid.clone(), order.generation)) || order.work.as_ref().is_ok_and(|ours| *ours != fence) {
-        return Err(ControlError::Conflict);
+        return Err(TaskFailure::Behind);
     }
-    let actor = format!("r{}/{}#{}", shift.replica.id, order.subject.name, world.serial());
-    let access = Access::new(shift, order, &actor);
+    let actor = format!("r{}/{}#{}", replica, order.subject.name, world.serial());
+    let access = Access::new(world, &task.lease, order, &actor);
     let policy = live.policy(uid).cloned();
     if let Err(why) = &order.work {
-        return match (policy, live.moving) {
+        return Ok(match (policy, live.moving) {
             (Some(policy), _) => {
                 access.record(&expiry::idle(&policy.spec, &policy.status, why, world.operator_time()).0).await
             }
             (None, moving) => access.record(&moving.expect("the subject exists").status).await,
-        };
+        }?);
     }
     note!(world, "{actor} starts at generation {}", order.generation);
-    check::on_start(world, &actor, shift.replica.id, order, &fence);
+    check::on_start(world, &actor, replica, order, &fence);
     let context = Context {
         namespace: "default".into(),
         subject: order.subject.clone(),
@@ -96,15 +68,15 @@ async fn start(order: &Order, shift: &Shift, cancel: &Cancellation) -> Result<()
         control: access.clone(),
         audit: access.clone(),
         cancel: cancel.clone(),
-        bucket_lock: shift.bucket_lock.clone(),
-        in_doubt: shift.in_doubt.clone(),
+        bucket_lock: task.bucket_lock.clone(),
+        in_doubt: task.in_doubt.clone(),
     };
     let store = |memory: &Memory| Pool::new(memory.store_for(&actor)).until(cancel.clone());
     if let Some(policy) = policy {
         if policy.status.observed_generation != order.generation {
             access.record(&*policy.status).await?;
         }
-        let filers = Some(world.scenario.filers).filter(|filers| shift.side == Side::Source && !filers.is_empty());
+        let filers = Some(world.scenario.filers).filter(|filers| order.side == Side::Source && !filers.is_empty());
         let change_log = filers.map(|filers| expiry::Logged {
             log: world.store(Side::Source).change_log(filers, None),
             cursors: access.clone(),
@@ -113,12 +85,12 @@ async fn start(order: &Order, shift: &Shift, cancel: &Cancellation) -> Result<()
         let job = expiry::Job {
             spec: (*policy.spec).clone(),
             status: (*policy.status).clone(),
-            store: store(world.store(shift.side)),
+            store: store(world.store(order.side)),
             requested_at,
             options: expiry::Options { change_log, ..Default::default() },
         };
-        let sink = Sink::new(&access);
-        sink.drive(Box::pin(expiry::run(context, job, sink.clone()))).await;
+        let sink = access.sink();
+        sink.drive(Box::pin(expiry::run(context, job, sink.clone()))).await?;
     } else {
         let moving = live.moving.take().expect("the subject exists");
         if moving.status.observed_generation != order.generation {
@@ -144,9 +116,9 @@ async fn start(order: &Order, shift: &Shift, cancel: &Cancellation) -> Result<()
             target_has_policy: world.scenario.target_policy,
             buffers: crate::engine::bytes::Buffers::default(),
         };
-        let sink = Sink::new(&access);
-        sink.drive(Box::pin(moves::run(context, job, sink.clone()))).await;
+        let sink = access.sink();
+        sink.drive(Box::pin(moves::run(context, job, sink.clone()))).await?;
     }
     note!(world, "{actor} ends");
-    Ok(())
+    task.ended()
 }

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
@@ -9,18 +10,19 @@ use kube::ResourceExt;
 
 use super::measure::{Measured, Meter, measuring};
 use crate::api::decommission::MovePhase;
+use crate::api::names;
 use crate::api::pool::Window;
 use crate::api::reason::Reason;
 use crate::api::rebalance::{PlannedMove, PoolRebalance, PoolUse, RebalanceStatus, SkipReason, SkippedBucket};
 use crate::core::migration::rebalance::{self, Bucket, Pool};
 use crate::engine::control::{Health, State};
-use crate::operator::agenda::{Generation, Pause, World};
-use crate::operator::cache::decoded;
-use crate::operator::crew::{JobError, Shift};
+use crate::engine::supervisor::{TaskContext, TaskFailure};
+use crate::operator::Operator;
+use crate::operator::caches::buckets_of;
 use crate::operator::pools::Link;
 use crate::operator::status::StatusWriter;
 use crate::operator::windows::Schedule;
-use crate::operator::{Caches, names};
+use crate::operator::world::{Generation, Pause, World};
 
 const MAX_SKIPPED: usize = 200;
 
@@ -38,12 +40,12 @@ impl Site {
 }
 
 #[derive(Clone, PartialEq)]
-pub struct Survey {
+pub struct SurveyTask {
     rebalance: Generation<PoolRebalance>,
     sites: Result<Vec<Site>, Pause>,
 }
 
-impl Survey {
+impl SurveyTask {
     pub fn new(world: &World, rebalance: Generation<PoolRebalance>) -> Self {
         let namespace = rebalance.namespace().unwrap_or_default();
         let site = |name: &str| {
@@ -51,7 +53,7 @@ impl Survey {
             let message = format!("StoragePool {name} has no spec.capacity. Set it.");
             let capacity =
                 spec.capacity.ok_or(Pause::Unfit(Health::new(State::Stalled, Reason::NoCapacity, message)))?;
-            // The job waits for a window itself, so that it keeps what it has measured.
+            // The task waits for a window itself, so that it keeps what it has measured.
             if let Err(unfit @ Pause::Unfit(_)) = world.open(&namespace, &[name]) {
                 return Err(unfit);
             }
@@ -64,9 +66,11 @@ impl Survey {
         self.sites.iter().flatten().map(|site| &site.link).collect()
     }
 
-    pub async fn run(&self, shift: &Shift) -> Result<(), JobError> {
-        let (writer, generation) =
-            (StatusWriter::new::<PoolRebalance>(shift, &self.rebalance.metadata), self.rebalance.number());
+    pub async fn run(&self, operator: &Arc<Operator>, task: &TaskContext) -> Result<(), TaskFailure> {
+        let (writer, generation) = (
+            StatusWriter::new::<PoolRebalance>(operator, &task.lease, &self.rebalance.metadata),
+            self.rebalance.number(),
+        );
         let sites = match &self.sites {
             Ok(sites) => sites,
             Err(Pause::Unfit(health)) => return Ok(writer.show(health, generation).await?),
@@ -74,23 +78,22 @@ impl Survey {
         };
         writer.show(&measuring(), generation).await?;
         let meter = |site: &Site| Meter {
-            store: site.link.store.until(shift.cancel.clone()),
+            store: site.link.store.until(task.cancel.clone()),
             schedule: Schedule::new(&site.windows).unwrap_or_default(),
-            cancel: &shift.cancel,
+            cancel: &task.cancel,
             writer: &writer,
             generation,
         };
         let meters: Vec<_> = sites.iter().map(meter).collect();
         let measured = try_join_all(meters.iter().map(Meter::pool)).await?;
         // Thousands of buckets can take seconds, which must not hold up a Lease's renewal.
-        let planned =
-            tokio::task::block_in_place(|| self.plan(sites, &measured, &Others::read(&shift.operator.caches, self)));
-        let fix = |_: &_, status: &mut RebalanceStatus| {
+        let others = Others::read(operator, self);
+        let planned = tokio::task::block_in_place(|| self.plan(sites, &measured, &others));
+        let fix = |status: &mut RebalanceStatus| {
             if status.planned_time.is_none() {
                 let (observed_generation, conditions) = (status.observed_generation, status.conditions.clone());
                 *status = RebalanceStatus { observed_generation, conditions, ..planned.clone() };
             }
-            Ok(())
         };
         Ok(writer.update(fix).await?)
     }
@@ -187,25 +190,22 @@ struct Others {
 }
 
 impl Others {
-    fn read(caches: &Caches, survey: &Survey) -> Self {
-        let (mut others, namespace) = (Self::default(), survey.rebalance.namespace());
-        for other in decoded(&caches.moves.borrow()).filter(|other| other.namespace() == namespace) {
+    fn read(operator: &Operator, survey: &SurveyTask) -> Self {
+        let (mut others, namespace, world) = (Self::default(), survey.rebalance.namespace(), World::of(operator));
+        for other in world.moves.decoded().filter(|other| other.namespace() == namespace) {
             others.move_names.insert(other.name_any());
-            let (spec, status) = (&other.spec, other.status.clone().unwrap_or_default());
-            if status.phase != MovePhase::Complete {
-                let named = spec.buckets.iter().map(|bucket| (bucket.name.clone(), bucket.target().to_owned()));
-                for (source, target) in
-                    named.chain(status.buckets.into_iter().map(|entry| (entry.name, entry.target_name)))
-                {
-                    others.moving.extend([
-                        (spec.source_pool_ref.name.clone(), source),
-                        (spec.target_pool_ref.name.clone(), target),
-                    ]);
-                }
-                others.moving.extend(spec.report.clone().map(|report| (report.pool_ref.name, report.bucket)));
+            if other.status.as_ref().is_some_and(|status| status.phase == MovePhase::Complete) {
+                continue;
             }
+            let (spec, found) = (&other.spec, world.bucket_moves.under(&other.uid().unwrap_or_default()).flatten());
+            others.moving.extend(found.flat_map(|one| buckets_of(one)).map(|id| (id.pool, id.bucket)));
+            for named in &spec.buckets {
+                let sides = [(&spec.source_pool_ref, &*named.name), (&spec.target_pool_ref, named.target())];
+                others.moving.extend(sides.map(|(pool, bucket)| (pool.name.clone(), bucket.to_owned())));
+            }
+            others.moving.extend(spec.report.clone().map(|report| (report.pool_ref.name, report.bucket)));
         }
-        for pool in decoded(&caches.pools.borrow()).filter(|pool| pool.namespace() == namespace) {
+        for pool in world.pools.decoded().filter(|pool| pool.namespace() == namespace) {
             others.tiers.extend(pool.spec.tiers.iter().map(|tier| (tier.pool_ref.name.clone(), tier.bucket.clone())));
         }
         others

@@ -1,4 +1,4 @@
-//! `StatusSink` for real: takes a task's status as often as it likes, and stores the latest at a bounded rate.
+//! Takes a task's status as often as it likes, and stores the latest at a bounded rate.
 
 use std::panic::AssertUnwindSafe;
 use std::time::Duration;
@@ -7,8 +7,8 @@ use async_trait::async_trait;
 use futures::FutureExt;
 use tokio::sync::Notify;
 
-use super::cluster::ApiError;
-use super::crew::JobError;
+use super::api_error::ApiError;
+use super::supervisor::TaskFailure;
 use crate::cancel::Cancellation;
 use crate::engine::control::{ControlError, Health, State, StatusSink};
 
@@ -44,18 +44,18 @@ impl<R: Record> Sink<R> {
     }
 
     /// Runs the task to its end, and returns once its last status is stored or never can be.
-    pub async fn drive(&self, task: impl Future<Output = ()>) -> Result<(), JobError> {
+    pub async fn drive(&self, task: impl Future<Output = ()>) -> Result<(), TaskFailure> {
         let ended = Cancellation::default();
         let task = async {
             let panicked = AssertUnwindSafe(task).catch_unwind().await.is_err();
             ended.cancel();
             panicked
         };
-        let (panicked, ()) = tokio::join!(task, self.pump(&ended));
-        while self.try_flush().await.is_some_and(|error| !matches!(error, ApiError::Skipped(_))) {
+        let (panicked, ()) = tokio::join!(biased; task, self.pump(&ended));
+        while self.try_flush().await.is_some() {
             tokio::time::sleep(WRITE_GAP).await;
         }
-        if panicked { Err(JobError::Panicked) } else { Ok(()) }
+        if panicked { Err(TaskFailure::Panicked) } else { Ok(()) }
     }
 
     async fn pump(&self, ended: &Cancellation) {
@@ -108,7 +108,6 @@ mod tests {
     use parking_lot::Mutex;
 
     use super::*;
-    use crate::operator::status::starting;
 
     #[derive(Default)]
     struct Log {
@@ -132,7 +131,7 @@ mod tests {
         let sink = Sink::new(Log::default(), WRITE_GAP);
         let task = async {
             for step in 0..10 {
-                sink.publish(step, starting());
+                sink.publish(step, Health::starting());
                 tokio::time::sleep(Duration::from_millis(440)).await;
             }
         };
@@ -144,7 +143,7 @@ mod tests {
     async fn the_end_of_work_does_not_wait_out_the_gap() {
         let sink = Sink::new(Log::default(), WRITE_GAP);
         let task = async {
-            sink.publish(1, starting());
+            sink.publish(1, Health::starting());
             tokio::time::sleep(FIRST_WAIT * 2).await;
             sink.publish(2, Health::new(State::Ready, crate::api::reason::Reason::Complete, ""));
             tokio::time::sleep(Duration::from_millis(10)).await;
@@ -158,10 +157,10 @@ mod tests {
         let sink = Sink::new(Log::default(), WRITE_GAP);
         *sink.record.failures.lock() = vec![ApiError::Unavailable("down".into()); 5];
         let task = async {
-            sink.publish(7, starting());
+            sink.publish(7, Health::starting());
             panic!("on purpose");
         };
-        assert!(matches!(sink.drive(task).await, Err(JobError::Panicked)));
+        assert!(matches!(sink.drive(task).await, Err(TaskFailure::Panicked)));
         assert_eq!(*sink.record.written.lock(), [7]);
     }
 
@@ -169,7 +168,7 @@ mod tests {
     async fn gives_up_once_the_lease_is_lost() {
         let sink = Sink::new(Log::default(), WRITE_GAP);
         *sink.record.failures.lock() = vec![ApiError::LeaseLost; 3];
-        let task = async { assert!(sink.save(7, starting()).await.is_err()) };
+        let task = async { assert!(sink.save(7, Health::starting()).await.is_err()) };
         sink.drive(task).await.unwrap();
         assert!(sink.record.written.lock().is_empty());
     }

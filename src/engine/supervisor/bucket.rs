@@ -1,4 +1,4 @@
-//! Holds one bucket: claims its Lease, keeps its jobs in line with the agenda, and releases it.
+//! Supervises one bucket: claims its Lease, keeps its tasks in line with the work that is wanted, and releases it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,39 +6,36 @@ use std::time::Duration;
 use k8s_openapi::api::coordination::v1::Lease;
 use tokio::sync::watch;
 
-use super::Operator;
-use super::agenda::Agenda;
-use super::cluster::ApiError;
-use super::crew::{Crew, Shift};
-use super::leases::{BucketId, BucketLease, Parting};
+use super::lease::{BucketId, BucketLease, Parting};
+use super::tasks::{TaskContext, TaskSet};
+use super::{Host, Work};
 use crate::cancel::Cancellation;
+use crate::engine::api_error::ApiError;
 
 /// Longer than any store's write timeout.
 const SETTLE_TIME: Duration = Duration::from_secs(30);
 const RETRY_WAIT: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Default, PartialEq)]
-pub struct Brief {
-    pub agenda: Agenda,
+#[derive(Clone)]
+pub struct Assignment<T> {
+    pub work: Arc<Work<T>>,
     /// The bucket should go to another replica, or this one is stopping.
     pub leave: bool,
     /// The cache shows the Lease as this replica's.
     pub confirmed: bool,
 }
 
-pub struct Holder {
-    pub operator: Arc<Operator>,
+pub struct BucketSupervisor<H: Host> {
+    pub host: Arc<H>,
     pub identity: String,
     pub session: Cancellation,
     pub bucket: BucketId,
-    pub briefs: watch::Receiver<Brief>,
 }
 
-impl Holder {
+impl<H: Host> BucketSupervisor<H> {
     /// False if the Lease may still name this replica.
-    pub async fn hold(mut self, seen: Option<Arc<Lease>>) -> bool {
-        let (cluster, api) = (&self.operator.cluster, self.operator.leases());
-        let lease = match BucketLease::claim(cluster, api, &self.bucket, seen.as_deref(), &self.identity).await {
+    pub async fn run(self, seen: Option<Arc<Lease>>, mut assigned: watch::Receiver<Assignment<H::Task>>) -> bool {
+        let lease = match BucketLease::claim(self.host.as_ref(), &self.bucket, seen.as_deref(), &self.identity).await {
             Ok(lease) => lease,
             Err(error) => {
                 let refused = matches!(error, ApiError::Conflict | ApiError::Gone);
@@ -51,17 +48,17 @@ impl Holder {
             }
         };
         tracing::info!(bucket = %self.bucket, took_over = lease.took_over, "claimed");
-        let shift = Shift::new(&self.operator, self.session.child());
+        let context = TaskContext::under(self.session.child());
         if lease.took_over {
-            shift.in_doubt.mark();
+            context.in_doubt.mark();
         }
-        let mut crew = Crew::new(shift.clone());
-        self.work(&mut crew, &shift, &lease).await;
-        crew.stop_others(&Agenda::new()).await;
+        let mut tasks = TaskSet::new(self.host.clone(), context.clone());
+        self.follow(&mut assigned, &mut tasks, &context, &lease).await;
+        tasks.stop_others(&Work::new()).await;
         if self.session.check().is_err() {
             return false;
         }
-        let parting = match (shift.in_doubt.within(SETTLE_TIME), self.briefs.borrow().agenda.is_empty()) {
+        let parting = match (context.in_doubt.within(SETTLE_TIME), assigned.borrow().work.is_empty()) {
             (true, _) => Parting::InDoubt,
             (false, true) => Parting::Delete,
             (false, false) => Parting::Free,
@@ -74,28 +71,34 @@ impl Holder {
         released.is_ok()
     }
 
-    async fn work(&mut self, crew: &mut Crew, shift: &Shift, lease: &BucketLease) {
-        while shift.lease.check().is_ok() {
-            let brief = self.briefs.borrow_and_update().clone();
-            if brief.leave {
+    async fn follow(
+        &self,
+        assigned: &mut watch::Receiver<Assignment<H::Task>>,
+        tasks: &mut TaskSet<H>,
+        context: &TaskContext,
+        lease: &BucketLease<'_>,
+    ) {
+        while context.lease.check().is_ok() {
+            let Assignment { work, leave, confirmed } = assigned.borrow_and_update().clone();
+            if leave {
                 return;
             }
-            // Nothing starts, and so no status shows a new generation, until every outdated job has ended.
-            if crew.stop_others(&brief.agenda).await {
+            // Nothing starts, and so no status shows a new generation, until every outdated task has ended.
+            if tasks.stop_others(&work).await {
                 continue;
             }
-            if brief.agenda.is_empty() && !shift.in_doubt.within(SETTLE_TIME) {
+            if work.is_empty() && !context.in_doubt.within(SETTLE_TIME) {
                 return;
             }
-            crew.start_missing(&brief.agenda);
+            tasks.start_missing(&work);
             tokio::select! {
                 biased;
-                () = shift.lease.wait() => {}
-                changed = self.briefs.changed() => if changed.is_err() { return },
-                () = tokio::time::sleep(RETRY_WAIT), if !brief.confirmed || brief.agenda.is_empty() => {
-                    if !brief.confirmed && matches!(lease.read().await, Ok(None)) {
+                () = context.lease.wait() => {}
+                changed = assigned.changed() => if changed.is_err() { return },
+                () = tokio::time::sleep(RETRY_WAIT), if !confirmed || work.is_empty() => {
+                    if !confirmed && matches!(lease.read().await, Ok(None)) {
                         tracing::warn!(bucket = %self.bucket, "the Lease was deleted or taken; stopping its work");
-                        shift.lease.cancel();
+                        context.lease.cancel();
                     }
                 }
             }

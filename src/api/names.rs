@@ -2,6 +2,8 @@
 
 use sha2::{Digest, Sha256};
 
+use super::blocker::SubjectRef;
+
 pub const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "sluice");
 
 /// On a LifecyclePolicy: a new value asks for a scan.
@@ -11,8 +13,8 @@ pub const REQUESTED_AT: &str = "sluice.dev/requested-at";
 pub const LEASE: &str = "sluice.dev/lease";
 /// On a bucket's Lease: `namespace/pool/bucket`.
 pub const BUCKET: &str = "sluice.dev/bucket";
-/// On a bucket's Lease: an earlier holder's write may still be on the way.
-pub const UNSETTLED: &str = "sluice.dev/unsettled";
+/// On a bucket's Lease: an earlier holder's write may still be in flight.
+pub const IN_DOUBT: &str = "sluice.dev/unsettled";
 /// On a replica's Lease: the one namespace that it watches. Replicas share work only with those that watch the same.
 pub const SCOPE: &str = "sluice.dev/scope";
 /// On a replica's Lease: it is over, and can never be renewed.
@@ -24,10 +26,35 @@ pub const QUARANTINE_OF: &str = "sluice.dev/quarantine-of";
 /// On a PoolDecommission: the stage that its PoolRebalance last gave it.
 pub const GIVEN_STAGE: &str = "sluice.dev/given-stage";
 
+pub fn replica_lease(suffix: &str) -> String {
+    format!("sluice-replica-{suffix}")
+}
+
+/// A bucket's Lease in a namespace named `replica` starts alike, and has more hyphens.
+pub fn is_replica_lease(name: &str) -> bool {
+    name.strip_prefix(&replica_lease("")).is_some_and(|suffix| !suffix.contains('-'))
+}
+
+pub fn bucket_move(of: &SubjectRef, bucket: &str) -> String {
+    hashed(&format!("{}/{bucket}", of.name), &format!("{}/{bucket}", of.uid))
+}
+
 /// A valid resource name that starts like `text` and differs wherever `text` does.
 pub fn derived(text: &str) -> String {
+    hashed(text, text)
+}
+
+fn hashed(text: &str, identity: &str) -> String {
     const MAX_STEM: usize = 46;
     let plain = |letter: char| if letter.is_ascii_alphanumeric() { letter.to_ascii_lowercase() } else { '-' };
     let stem: String = text.chars().map(plain).take(MAX_STEM).collect();
-    format!("{}-{}", stem.trim_matches('-'), hex::encode(&Sha256::digest(text)[..8]))
+    format!("{}-{}", stem.trim_matches('-'), hex::encode(&Sha256::digest(identity)[..8]))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_derived_name_is_a_stored_format() {
+        assert_eq!(super::derived("sluice/storage/old/Logs_1"), "sluice-storage-old-logs-1-3617758dbc3b387e");
+    }
 }

@@ -13,10 +13,10 @@ use crate::core::migration::claim::{self, Claim};
 use crate::engine::control::{Health, State};
 use crate::engine::deleter::Pool;
 use crate::engine::retry::backoff;
-use crate::operator::agenda::outside_window;
-use crate::operator::crew::JobError;
+use crate::engine::supervisor::TaskFailure;
 use crate::operator::status::StatusWriter;
 use crate::operator::windows::{Schedule, next_open};
+use crate::operator::world::outside_window;
 use crate::store::{self, ErrorKind, KeyRange, Store};
 
 const MAX_BUCKETS: usize = 10_000;
@@ -45,7 +45,7 @@ pub struct Meter<'a> {
 }
 
 impl Meter<'_> {
-    pub async fn pool(&self) -> Result<Vec<Measured>, JobError> {
+    pub async fn pool(&self) -> Result<Vec<Measured>, TaskFailure> {
         let names = self.patiently(|| async {
             let names = self.store.bucket_names().await?;
             if names.len() > MAX_BUCKETS {
@@ -62,7 +62,7 @@ impl Meter<'_> {
     }
 
     /// `None` if the bucket has been deleted.
-    async fn bucket(&self, name: String) -> Result<Option<Measured>, JobError> {
+    async fn bucket(&self, name: String) -> Result<Option<Measured>, TaskFailure> {
         let Some(bucket) = self.patiently(|| self.store.bucket(&name)).await? else { return Ok(None) };
         let tags = self.patiently(|| async {
             let tags = self.store.bucket_tags(&name).await;
@@ -94,8 +94,8 @@ impl Meter<'_> {
         }
     }
 
-    /// Tries until it works or the job is cancelled, showing why it waits. `None` if the bucket is gone.
-    async fn patiently<T, F>(&self, call: impl Fn() -> F) -> Result<Option<T>, JobError>
+    /// Tries until it works or the task is cancelled, showing why it waits. `None` if the bucket is gone.
+    async fn patiently<T, F>(&self, call: impl Fn() -> F) -> Result<Option<T>, TaskFailure>
     where
         F: Future<Output = store::Result<T>>,
     {

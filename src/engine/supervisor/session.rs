@@ -4,21 +4,21 @@
 //! buckets there are. No two clocks are compared: each side times the Lease on its own monotonic clock.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use kube::api::{DeleteParams, ListParams, PostParams};
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
 
-use super::cluster::{ApiError, within};
-use super::leases::{holder_of, lease_metadata};
-use super::{Settings, names};
+use super::lease::{LeaseApi, holder_of, lease_metadata};
+use super::{Host, Membership};
+use crate::api::names;
 use crate::cancel::Cancellation;
+use crate::engine::api_error::{ApiError, within};
 
 const RENEWALS_PER_DURATION: u32 = 5;
 /// An ended Lease is kept for this many durations, so that every replica sees that it has ended.
@@ -37,47 +37,41 @@ pub struct Roster {
 }
 
 /// One unbroken hold on a replica Lease. A replica that loses it starts another, under a new identity.
-pub struct Session {
-    pub identity: String,
-    /// Set once the Lease can no longer be relied on.
-    pub cancel: Cancellation,
-    pub roster: watch::Receiver<Roster>,
-    api: Api<Lease>,
+pub struct Session<H> {
+    pub(super) identity: String,
+    /// It fires once the Lease can no longer be relied on.
+    pub(super) cancel: Cancellation,
+    pub(super) roster: watch::Receiver<Roster>,
+    host: Arc<H>,
     name: String,
     call_limit: Duration,
-    tasks: JoinSet<()>,
+    tasks: Vec<AbortOnDropHandle<()>>,
 }
 
-impl Session {
-    pub async fn open(api: Api<Lease>, settings: &Settings) -> Result<Self, ApiError> {
-        let duration = settings.lease_duration;
-        let suffix = hex::encode(&uuid::Uuid::new_v4().as_bytes()[..6]);
-        let (name, identity) = (format!("sluice-replica-{suffix}"), format!("{}_{suffix}", settings.replica));
-        let scope = settings.watched_namespace.clone().map(|namespace| (names::SCOPE.to_owned(), namespace));
+impl<H: Host> Session<H> {
+    pub(super) async fn open(host: &Arc<H>, membership: &Membership) -> Result<Self, ApiError> {
+        let Membership { replica, scope, lease_duration: duration } = membership.clone();
+        let suffix = host.unique_suffix();
+        let (name, identity) = (names::replica_lease(&suffix), format!("{replica}_{suffix}"));
+        let annotations = scope.iter().map(|namespace| (names::SCOPE.to_owned(), namespace.clone()));
         let lease = Lease {
-            metadata: lease_metadata(&name, "replica", scope.into_iter().collect()),
+            metadata: lease_metadata(&name, "replica", annotations.collect()),
             spec: Some(LeaseSpec {
                 holder_identity: Some(identity.clone()),
                 lease_duration_seconds: duration.as_secs().try_into().ok(),
-                acquire_time: Some(MicroTime(Timestamp::now())),
+                acquire_time: Some(MicroTime(host.now())),
                 ..Default::default()
             }),
         };
         let (sent, call_limit) = (Instant::now(), duration / 3);
-        let lease = within(call_limit, api.create(&PostParams::default(), &lease)).await?;
+        let lease = within(call_limit, host.put(&lease)).await?;
         let (deadline, deadlines) = watch::channel(sent + reliable_part(duration));
         let cancel = Cancellation::with_deadline(deadlines);
 
-        let mut census = Census {
-            api: api.clone(),
-            duration,
-            scope: settings.watched_namespace.clone(),
-            unchanged_since: BTreeMap::new(),
-        };
+        let mut census = Census { api: host.clone(), duration, scope, unchanged_since: BTreeMap::new() };
         let (rosters, roster) = watch::channel(census.take().await?);
-        let mut tasks = JoinSet::new();
-        tasks.spawn(renew(api.clone(), lease, duration, deadline, cancel.clone()));
-        tasks.spawn(async move {
+        let renewing = host.spawn(Box::pin(renew(host.clone(), lease, duration, deadline, cancel.clone())));
+        let counting = host.spawn(Box::pin(async move {
             loop {
                 tokio::time::sleep(duration / RENEWALS_PER_DURATION).await;
                 match census.take().await {
@@ -85,24 +79,33 @@ impl Session {
                     Err(error) => tracing::warn!(%error, "cannot list the replicas' Leases"),
                 }
             }
-        });
-        Ok(Self { identity, cancel, roster, api, name, call_limit, tasks })
+        }));
+        let tasks = [renewing, counting].map(AbortOnDropHandle::new).into();
+        Ok(Self { identity, cancel, roster, host: host.clone(), name, call_limit, tasks })
     }
 
     /// Call only once all work has ended: others then take over at once whatever was not released.
-    pub async fn close(mut self, released_all: bool) {
+    pub(super) async fn close(mut self, released_all: bool) {
         self.cancel.cancel();
-        self.tasks.shutdown().await;
-        let closing = async {
-            if released_all {
-                self.api.delete(&self.name, &DeleteParams::default()).await.map(drop)
-            } else {
-                end(&self.api, self.api.get(&self.name).await?).await
+        self.tasks.clear();
+        let close = || async {
+            match self.host.get(&self.name).await? {
+                Some(lease) if released_all => self.host.delete(&lease).await,
+                Some(lease) => end(self.host.as_ref(), lease).await,
+                None => Ok(()),
             }
         };
+        // A renewal may still be in flight.
+        let closing = async { if close().await.is_ok() { Ok(()) } else { close().await } };
         if let Err(error) = within(self.call_limit, closing).await {
             tracing::warn!(%error, "cannot give up this replica's Lease; it will run out");
         }
+    }
+}
+
+impl<H> Drop for Session<H> {
+    fn drop(&mut self) {
+        self.cancel.cancel();
     }
 }
 
@@ -116,13 +119,13 @@ fn has_ended(lease: &Lease) -> bool {
 }
 
 /// Fails if the Lease was renewed after it was read. If it succeeds, the next renewal fails.
-async fn end(api: &Api<Lease>, mut lease: Lease) -> kube::Result<()> {
+async fn end(api: &dyn LeaseApi, mut lease: Lease) -> Result<(), ApiError> {
     lease.annotations_mut().insert(names::ENDED.into(), "true".into());
-    api.replace(&lease.name_any(), &PostParams::default(), &lease).await.map(drop)
+    api.put(&lease).await.map(drop)
 }
 
 async fn renew(
-    api: Api<Lease>,
+    api: Arc<dyn LeaseApi>,
     mut lease: Lease,
     duration: Duration,
     deadline: watch::Sender<Instant>,
@@ -133,14 +136,14 @@ async fn renew(
     while cancel.race(sleep_until(next)).await.is_ok() {
         let sent = Instant::now();
         next = sent + period / 4;
-        lease.spec.get_or_insert_default().renew_time = Some(MicroTime(Timestamp::now()));
-        match within(limit, api.replace(&name, &PostParams::default(), &lease)).await {
+        lease.spec.get_or_insert_default().renew_time = Some(MicroTime(api.now()));
+        match within(limit, api.put(&lease)).await {
             Ok(renewed) if cancel.check().is_ok() => {
                 deadline.send_replace(sent + reliable_part(duration));
                 (lease, next) = (renewed, sent + period);
             }
             // The reply to an earlier renewal may have been lost.
-            Err(ApiError::Conflict) => match within(limit, api.get_opt(&name)).await {
+            Err(ApiError::Conflict) => match within(limit, api.get(&name)).await {
                 Ok(Some(live)) if !has_ended(&live) && live.uid() == lease.uid() => lease = live,
                 Ok(_) => cancel.cancel(),
                 Err(_) => {}
@@ -152,7 +155,7 @@ async fn renew(
 }
 
 struct Census {
-    api: Api<Lease>,
+    api: Arc<dyn LeaseApi>,
     duration: Duration,
     scope: Option<String>,
     /// By name and resourceVersion.
@@ -162,8 +165,7 @@ struct Census {
 impl Census {
     async fn take(&mut self) -> Result<Roster, ApiError> {
         let (as_of, limit) = (Instant::now(), self.duration / 3);
-        let replicas = ListParams::default().labels(&format!("{}=replica", names::LEASE));
-        let mut leases = within(limit, self.api.list(&replicas)).await?.items;
+        let mut leases = within(limit, self.api.list_replicas()).await?;
         leases.sort_by_key(|lease| lease.spec.as_ref().and_then(|spec| spec.acquire_time.clone()));
 
         let (now, before) = (Instant::now(), std::mem::take(&mut self.unchanged_since));
@@ -179,10 +181,10 @@ impl Census {
             if has_ended(&lease) {
                 if silence > duration * ENDED_DURATIONS {
                     // Left for the next round if it fails.
-                    let _ = within(limit, self.api.delete(&lease.name_any(), &DeleteParams::default())).await;
+                    let _ = within(limit, self.api.delete(&lease)).await;
                 }
                 roster.ended.insert(holder);
-            } else if silence > duration && within(limit, end(&self.api, lease.clone())).await.is_ok() {
+            } else if silence > duration && within(limit, end(self.api.as_ref(), lease.clone())).await.is_ok() {
                 tracing::warn!(replica = holder, "a replica stopped renewing its Lease; its buckets are free");
                 roster.ended.insert(holder);
             } else {

@@ -1,0 +1,118 @@
+//! The operator's cache of each kind, and the keys that each is indexed by.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::ResourceExt;
+use tokio::task::JoinSet;
+
+use super::Settings;
+use super::cache::{Cache, Rules, name_of};
+use super::cluster::{Cluster, Kind, Seen, metadata};
+use super::startup::{RunError, check_listable};
+use crate::api::blocker::LifecycleBlocker;
+use crate::api::bucket_move::BucketMove;
+use crate::api::decommission::PoolDecommission;
+use crate::api::names;
+use crate::api::policy::LifecyclePolicy;
+use crate::api::pool::StoragePool;
+use crate::api::rebalance::PoolRebalance;
+use crate::engine::supervisor::BucketId;
+
+pub struct Caches {
+    pub pools: Arc<Cache<StoragePool>>,
+    /// By bucket.
+    pub policies: Arc<Cache<LifecyclePolicy>>,
+    /// By each bucket that its status lists, on both pools.
+    pub moves: Arc<Cache<PoolDecommission>>,
+    /// By its move's uid, by its source bucket, and by `arriving_at` its target bucket.
+    pub bucket_moves: Arc<Cache<BucketMove>>,
+    pub rebalances: Arc<Cache<PoolRebalance>>,
+    /// By its subject's uid.
+    pub blockers: Arc<Cache<LifecycleBlocker>>,
+    /// Those of buckets only.
+    pub leases: Arc<Cache<Lease>>,
+}
+
+impl Caches {
+    pub async fn fill(tasks: &mut JoinSet<()>, cluster: &Cluster, settings: &Settings) -> Result<Self, RunError> {
+        let mut filler = Filler { tasks, cluster, namespace: settings.watched_namespace.as_deref(), labels: None };
+        let buckets = format!("{}=bucket", names::LEASE);
+        Ok(Self {
+            pools: filler.fill(false, |_| Vec::new()).await?,
+            policies: filler.fill(false, |seen| vec![bucket_of(seen).to_string()]).await?,
+            moves: filler.fill(true, listed_buckets).await?,
+            bucket_moves: filler.fill(true, bucket_move_keys).await?,
+            rebalances: filler.fill(true, |_| Vec::new()).await?,
+            blockers: filler.fill(true, subject_uid).await?,
+            leases: Filler { namespace: Some(&settings.own_namespace), labels: Some(&buckets), ..filler }
+                .fill(true, |_| Vec::new())
+                .await?,
+        })
+    }
+}
+
+struct Filler<'a> {
+    tasks: &'a mut JoinSet<()>,
+    cluster: &'a Cluster,
+    namespace: Option<&'a str>,
+    labels: Option<&'a str>,
+}
+
+impl Filler<'_> {
+    async fn fill<K: Kind>(
+        &mut self,
+        heeds_status: bool,
+        keys: fn(&Seen<K>) -> Vec<String>,
+    ) -> Result<Arc<Cache<K>>, RunError> {
+        check_listable::<K>(self.cluster, self.namespace).await?;
+        let api = self.cluster.raw::<K>(self.namespace);
+        Cache::start(self.tasks, api, self.labels, Rules { keys, heeds_status }).await.ok_or(RunError::Crashed)
+    }
+}
+
+/// A resource that does not decode still says whose it is.
+fn field<'a, K>(seen: &'a Seen<K>, decoded: impl FnOnce(&'a K) -> &'a String, path: &str) -> &'a str {
+    match seen {
+        Ok(resource) => decoded(resource),
+        Err(undecodable) => undecodable.object.data.pointer(path).and_then(|value| value.as_str()).unwrap_or_default(),
+    }
+}
+
+pub fn bucket_of(policy: &Seen<LifecyclePolicy>) -> BucketId {
+    let pool = field(policy, |it| &it.spec.pool_ref.name, "/spec/poolRef/name");
+    BucketId::new(&name_of(metadata(policy)).0, pool, field(policy, |it| &it.spec.bucket, "/spec/bucket"))
+}
+
+/// The source bucket and the target bucket.
+pub fn buckets_of(one: &BucketMove) -> [BucketId; 2] {
+    let (namespace, spec) = (one.namespace().unwrap_or_default(), &one.spec);
+    [(&spec.source_pool, &spec.bucket), (&spec.target_pool, &spec.target_name)]
+        .map(|(pool, bucket)| BucketId::new(&namespace, pool, bucket))
+}
+
+pub fn arriving_at(target: &BucketId) -> String {
+    format!(">{target}")
+}
+
+fn bucket_move_keys(seen: &Seen<BucketMove>) -> Vec<String> {
+    let buckets = seen.iter().map(|one| buckets_of(one)).flat_map(|[from, to]| [from.to_string(), arriving_at(&to)]);
+    buckets.chain([field(seen, |it| &it.spec.subject_ref.uid, "/spec/subjectRef/uid").to_owned()]).collect()
+}
+
+/// The source bucket and the target bucket of each entry in its status.
+pub fn listed_in(of: &PoolDecommission) -> impl Iterator<Item = [BucketId; 2]> {
+    let (namespace, spec) = (of.metadata.namespace.as_deref().unwrap_or_default(), &of.spec);
+    of.status.iter().flat_map(|status| &status.buckets).map(move |entry| {
+        [(&spec.source_pool_ref, &entry.name), (&spec.target_pool_ref, &entry.target_name)]
+            .map(|(pool, bucket)| BucketId::new(namespace, &pool.name, bucket))
+    })
+}
+
+fn listed_buckets(seen: &Seen<PoolDecommission>) -> Vec<String> {
+    seen.iter().flat_map(|of| listed_in(of)).flatten().map(|bucket| bucket.to_string()).collect()
+}
+
+fn subject_uid(seen: &Seen<LifecycleBlocker>) -> Vec<String> {
+    seen.iter().map(|blocker| blocker.spec.subject_ref.uid.clone()).collect()
+}

@@ -1,0 +1,213 @@
+//! Reconciles a PoolDecommission: keeps a BucketMove for each of its buckets, and sums them up in its status.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use kube::runtime::controller::Action;
+
+use super::discovery::{LISTING_GAP, Listing, keep_bucket_moves};
+use super::last_look::reopen_refilled;
+use super::{Context, Reconciled};
+use crate::api::bucket_move::BucketMove;
+use crate::api::decommission::{BucketStatus, DecommissionStatus, MovePhase, PoolDecommission};
+use crate::cancel::Cancellation;
+use crate::engine::control::{Health, State};
+use crate::engine::deleter::Pool;
+use crate::engine::moves::summary::{MAX_LISTED_BUCKETS, summarize};
+use crate::operator::cache::{Change, Name, name_of};
+use crate::operator::caches::listed_in;
+use crate::operator::cluster::{ApiError, Undecodable, bucket_moves_of, decode};
+use crate::operator::conditions;
+use crate::operator::move_spec::{MoveSpec, note_listed, was_listed};
+use crate::operator::status::StatusWriter;
+use crate::operator::tasks::Task;
+use crate::operator::tasks::late_writes::LateWritesTask;
+use crate::operator::world::{Pause, World};
+use crate::store::StoreError;
+
+/// Each bucket's progress changes the sum, so the more there are, the longer the reconciler rests.
+const REST_FOR_EACH_BUCKET: Duration = Duration::from_millis(50);
+const LONGEST_REST: Duration = Duration::from_secs(2);
+
+pub async fn reconcile(name: Name, context: Arc<Context>) -> Reconciled {
+    let seen = context.operator.caches.moves.get(&name);
+    declare_work(&context, &name, seen.as_ref().and_then(|seen| seen.as_ref().ok()));
+    let Some((cached, term)) = context.validate(seen).await?.zip(context.term()) else {
+        return Ok(Action::await_change());
+    };
+
+    let mut review = Review::begin(&context, term, &cached).await?;
+    review.read_live_before_a_milestone().await?;
+    review.find_buckets().await?;
+    review.look_once_more_if_done().await?;
+    review.sum_up().await?;
+
+    let others = review.buckets.len().saturating_sub(1).try_into().unwrap_or(u32::MAX);
+    let looks_again = review.trouble.is_some() || (cached.spec.all_buckets && !review.was_complete());
+    drop(review);
+    tokio::time::sleep(REST_FOR_EACH_BUCKET.saturating_mul(others).min(LONGEST_REST)).await;
+    Ok(if looks_again { Action::requeue(LISTING_GAP) } else { Action::await_change() })
+}
+
+pub fn woken_by(change: &Change<BucketMove>) -> Option<Name> {
+    change.sides().flatten().next().map(|one| (change.name.0.clone(), one.spec.subject_ref.name.clone()))
+}
+
+/// Its buckets' own work is declared by their BucketMoves. Until they exist, the policies of those in its status wait.
+fn declare_work(context: &Context, name: &Name, of: Option<&Arc<PoolDecommission>>) {
+    let operator = &context.operator;
+    let listed = of.into_iter().flat_map(|of| listed_in(of)).flatten().collect();
+    context.declared.update(operator, ("PoolDecommission", name.clone()), listed);
+    let world = World::of(operator);
+    let task = of.and_then(|of| LateWritesTask::new(&world, of)).map(Task::LateWrites);
+    operator.supervisor.want_of_leader(format!("PoolDecommission/{}/{}/source", name.0, name.1), task);
+    if of.is_none() {
+        operator.outlines.keep_only(&world.moves);
+    }
+}
+
+/// The leader's look at one move.
+struct Review<'a> {
+    context: &'a Context,
+    term: Cancellation,
+    writer: StatusWriter,
+    /// As read live.
+    of: Arc<PoolDecommission>,
+    spec: MoveSpec,
+    buckets: Vec<BucketMove>,
+    has_listed: bool,
+    /// Why the source could not be listed.
+    trouble: Option<Pause>,
+}
+
+impl<'a> Review<'a> {
+    async fn begin(context: &'a Context, term: Cancellation, cached: &PoolDecommission) -> Result<Self, ApiError> {
+        let operator = &context.operator;
+        let writer = StatusWriter::new::<PoolDecommission>(operator, &term, &cached.metadata);
+        let of = decode::<PoolDecommission>(writer.read().await?).map_err(|_| ApiError::Conflict)?;
+        let own: Vec<_> = operator.caches.bucket_moves.read().under(&of.uid().unwrap_or_default()).cloned().collect();
+        let unreadable = |it: Arc<Undecodable>| {
+            ApiError::Invalid(format!("BucketMove {} cannot be read; delete it: {}", it.object.name_any(), it.error))
+        };
+        let buckets =
+            own.into_iter().map(|one| one.map(Arc::unwrap_or_clone).map_err(unreadable)).collect::<Result<_, _>>()?;
+        Ok(Self { context, term, writer, spec: MoveSpec::of(&of.spec), of, buckets, has_listed: false, trouble: None })
+    }
+
+    fn status(&self) -> DecommissionStatus {
+        self.of.status.clone().unwrap_or_default()
+    }
+
+    fn was_complete(&self) -> bool {
+        self.of.status.as_ref().is_some_and(|status| status.phase == MovePhase::Complete)
+    }
+
+    /// Whether every bucket is Complete, and the move has yet to be.
+    fn is_done(&self) -> bool {
+        !self.was_complete() && !self.buckets.is_empty() && self.buckets.iter().all(is_complete)
+    }
+
+    fn follows_spec(&self, one: &BucketMove) -> bool {
+        let observed = one.status.as_ref().and_then(|status| status.observed_spec);
+        is_complete(one) || observed == Some(self.spec.hash_for(&one.spec.bucket))
+    }
+
+    /// A new `observedGeneration` and Complete are promises, which a cache is not enough for.
+    async fn read_live_before_a_milestone(&mut self) -> Result<(), ApiError> {
+        let is_new = self.of.status.as_ref().map(|status| status.observed_generation) != self.of.metadata.generation;
+        let is_taken_up = is_new && !self.buckets.is_empty() && self.buckets.iter().all(|one| self.follows_spec(one));
+        if is_taken_up || self.is_done() {
+            self.buckets = bucket_moves_of(&self.context.operator.cluster, &self.of.metadata).await?;
+        }
+        Ok(())
+    }
+
+    fn source(&self) -> Result<Pool, Pause> {
+        let world = World::of(&self.context.operator);
+        let link = world.link(&self.of.namespace().unwrap_or_default(), &self.of.spec.source_pool_ref.name)?;
+        Ok(link.store.until(self.term.clone()))
+    }
+
+    async fn find_buckets(&mut self) -> Result<(), ApiError> {
+        let (name, listings, status) = (name_of(&self.of.metadata), &self.context.listings, self.status());
+        let is_due = self.is_done() || !was_listed(&status) || !listings.is_fresh(&name, &self.of);
+        let mut listing = None;
+        if self.of.spec.all_buckets && !self.was_complete() && is_due {
+            let list = async { Listing::of(&*self.source()?, &self.of.spec, &status).await.map_err(unlisted) };
+            match list.await {
+                Ok(listed) => listing = Some(listed),
+                Err(trouble) => self.trouble = Some(trouble),
+            }
+        }
+        keep_bucket_moves(&self.context.operator.cluster, &self.term, &self.of, listing.as_ref(), &mut self.buckets)
+            .await?;
+        self.has_listed = listing.is_some();
+        listing.inspect(|_| listings.note(name, &self.of));
+        Ok(())
+    }
+
+    async fn look_once_more_if_done(&mut self) -> Result<(), ApiError> {
+        if self.is_done() && self.trouble.is_none() {
+            let cluster = &self.context.operator.cluster;
+            self.trouble = match self.source() {
+                Ok(source) => {
+                    reopen_refilled(cluster, &self.term, &*source, &mut self.buckets).await?.err().map(unlisted)
+                }
+                Err(pause) => Some(pause),
+            };
+        }
+        Ok(())
+    }
+
+    async fn sum_up(&self) -> Result<(), ApiError> {
+        let (spec, generation) = (&self.of.spec, self.of.metadata.generation.unwrap_or_default());
+        // While buckets are at work, their own tasks report what is wrong.
+        match self.trouble.as_ref().filter(|_| self.buckets.is_empty() || self.is_done()) {
+            Some(Pause::Unfit(health)) => return self.writer.show(health, generation).await,
+            Some(_) => return Ok(()),
+            None if spec.all_buckets && self.trouble.is_some() && !was_listed(&self.status()) => return Ok(()),
+            None => {}
+        }
+        self.writer
+            .update(|status: &mut DecommissionStatus| {
+                let behind = status.observed_generation.clamp(0, generation - 1);
+                let entry = |one: &BucketMove| {
+                    let observed_generation = if self.follows_spec(one) { generation } else { behind };
+                    Some(BucketStatus { observed_generation, ..one.state()?.clone() })
+                };
+                status.buckets = self.buckets.iter().filter_map(entry).collect();
+                let place = |entry: &BucketStatus| {
+                    spec.buckets.iter().take(MAX_LISTED_BUCKETS).position(|named| named.name == entry.name)
+                };
+                status.buckets.sort_by_cached_key(|entry| (place(entry), entry.name.clone()));
+                if self.has_listed {
+                    note_listed(status);
+                }
+                let summary = summarize(spec, generation, status);
+                let (observed, now) = (status.observed_generation, Timestamp::now());
+                conditions::show(&mut status.conditions, &summary.health, observed, now);
+                for (type_, health) in [("Copied", summary.copied), ("Drained", summary.drained)] {
+                    conditions::set(
+                        &mut status.conditions,
+                        type_,
+                        health.state == State::Ready,
+                        &health,
+                        observed,
+                        now,
+                    );
+                }
+            })
+            .await
+    }
+}
+
+fn is_complete(one: &BucketMove) -> bool {
+    one.state().is_some_and(|entry| entry.phase == MovePhase::Complete)
+}
+
+fn unlisted(error: StoreError) -> Pause {
+    let state = if error.is_transient() { State::Reconciling } else { State::Stalled };
+    Pause::Unfit(Health::new(state, error.reason(), format!("Cannot list the source pool's buckets: {error}")))
+}
