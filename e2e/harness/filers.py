@@ -52,3 +52,9 @@ def logged_events(filer: str, bucket: str) -> str:
     answer = run("grpcurl", "-plaintext", "-max-time=5", f"-d={request}", filer, method, check=False)
     assert not answer.returncode or "DeadlineExceeded" in answer.stderr, answer.stderr
     return answer.stdout
+
+
+def signature(filer: str) -> int:
+    """The number that names a filer's log."""
+    answer = run("grpcurl", "-plaintext", filer, "filer_pb.SeaweedFiler/GetFilerConfiguration")
+    return int(json.loads(answer.stdout)["signature"])
