@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from . import ROOT
-from .process import running, scratch
+from .process import run, running, scratch
 
 
 @functools.cache
@@ -30,6 +30,12 @@ def _build(release: bool) -> str:
     if cargo.returncode:
         sys.exit("e2e/run: the build failed")
     return next(str(m["executable"]) for m in messages if m.get("executable") and m["target"]["name"] == "sluice")
+
+
+def target_folder() -> str:
+    """Where Cargo keeps this checkout's builds."""
+    metadata = run("cargo", "metadata", "--no-deps", "--format-version=1", cwd=ROOT).stdout
+    return str(json.loads(metadata)["target_directory"])
 
 
 def isolate() -> None:

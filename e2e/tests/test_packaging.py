@@ -1,7 +1,6 @@
 """`cargo install`, from a git URL and from a built package. Each compiles the crate again."""
 
 import glob
-import json
 import os
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 
 from harness import ROOT
 from harness.bucket import Bucket
+from harness.build import target_folder
 from harness.cluster import SYSTEM_NAMESPACE
 from harness.namespace import PAST, Namespace, rule
 from harness.operator import Operator
@@ -22,12 +22,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(BUILD_SECONDS + 600)]
 
 def install(root, *source):
     """Reuses the checkout's built dependencies, and nothing else of it."""
-    target = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1", cwd=ROOT).stdout)[
-        "target_directory"
-    ]
     # Cargo files every copy of a crate under one name unless their settings differ, and would mix them up.
     apart = ["--config=profile.dev.package.sluice.debug=false", "--config=profile.dev.package.sluice.incremental=false"]
-    options = ["--debug", "--locked", "--color=never", f"--target-dir={target}", f"--root={root}", *apart]
+    options = ["--debug", "--locked", "--color=never", f"--target-dir={target_folder()}", f"--root={root}", *apart]
     assert "Compiling sluice" in run("cargo", "install", *options, *source, cwd=root, timeout=BUILD_SECONDS).stderr
     return root / "bin/sluice"
 
