@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from . import CHART, E2E, ROOT, build
+from . import CHART, E2E, ROOT, build, imports
 from .bench import bench, chart
 from .demo import demo
 from .process import Command, run, running
@@ -110,6 +110,7 @@ def _drift() -> int:
 def lint(names: list[str]) -> int:
     checks: dict[str, Callable[[], int]] = {
         "rustfmt": lambda: _call(["cargo", "fmt", "--check"]),
+        "imports": lambda: imports.check(ROOT),
         "clippy": lambda: _call(["cargo", "clippy", "--locked", "--all-targets", "--", "-D", "warnings"]),
         "ruff": lambda: _call(["ruff", "check"], cwd=E2E) | _call(["ruff", "format", "--check"], cwd=E2E),
         "mypy": lambda: _call(["mypy"], cwd=E2E),
