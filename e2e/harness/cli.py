@@ -13,14 +13,14 @@ from pathlib import Path
 from . import CHART, E2E, ROOT, build, imports
 from .bench import bench, chart
 from .demo import demo
-from .process import Command, run, running
+from .process import Command, run, running, scratch
 from .stores import MinIO, SeaweedFS
 
 USAGE = """\
 usage: e2e/run COMMAND
 
   demo [--keep]  drain a pool while its policy is edited; --keep leaves the cluster up until Ctrl-C
-  test           run the Rust tests, then the end-to-end tests
+  test           run the Rust tests, the simulation and the end-to-end tests
   test ARGS      run pytest alone, as in `test -k blocker` or `test e2e/tests/test_expiry.py`
   bench [NAMES]  run the benchmarks, or those named, on a release build
   cargo ARGS     run cargo with real stores up, as in `cargo test real::`
@@ -30,6 +30,8 @@ usage: e2e/run COMMAND
 """
 # The tests mostly wait on servers, so more workers than cores pay off. Each worker has a cluster and stores of its own.
 WORKERS = 4
+SIMULATION = "sim::"
+RUST_RESULT = r"^test result: .*"
 MANIFEST = ROOT / "config/default/operator.yaml"
 
 
@@ -68,12 +70,22 @@ def test(args: list[str]) -> int:
         # pytest runs in e2e/, and paths are given from where the user stands.
         args = [os.path.abspath(arg) if "/" in arg and Path(arg.split("::")[0]).exists() else arg for arg in args]
         return _call(["pytest", *args], env, E2E)
-    with _real_stores() as stores:
-        rust, rust_lines = _call_and_pick(["cargo", "test", "--locked"], r"^test result: .*", stores, ROOT)
-    pytest = ["pytest", f"--numprocesses={WORKERS}", "--dist=worksteal", "--durations=10"]
-    python, python_lines = _call_and_pick(pytest, r"^=+ .* in [\d.]+s.* =+$", env, E2E)
-    print("", *(rust_lines or ["cargo test did not finish"]), *(python_lines or ["pytest did not finish"]), sep="\n")
-    return 1 if rust or python else 0
+    # The simulation has a clock of its own and needs only CPU, so it runs while the others wait on servers.
+    log = scratch("simulation") / "log"
+    simulate = ["nice", "cargo", "test", "--locked", SIMULATION]
+    with log.open("wb") as out, running(simulate, cwd=ROOT, stdout=out, stderr=subprocess.STDOUT) as simulation:
+        with _real_stores() as stores:
+            others = ["cargo", "test", "--locked", "--", "--skip", SIMULATION]
+            rust, rust_lines = _call_and_pick(others, RUST_RESULT, stores, ROOT)
+        # Tests are handed out one by one, in order, since the long ones come first.
+        pytest = ["pytest", f"--numprocesses={WORKERS}", "--dist=load", "--maxschedchunk=1", "--durations=10"]
+        python, python_lines = _call_and_pick(pytest, r"^=+ .* in [\d.]+s.* =+$", env, E2E)
+        simulated = simulation.wait()
+    print(output := log.read_text(errors="replace"))
+    results = {"simulation": re.findall(RUST_RESULT, output, re.MULTILINE), "Rust": rust_lines, "pytest": python_lines}
+    for name, lines in results.items():
+        print(*(f"{name}: {line}" for line in lines or ["did not finish"]), sep="\n")
+    return 1 if simulated or rust or python else 0
 
 
 def cargo(args: list[str]) -> int:

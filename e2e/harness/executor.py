@@ -85,4 +85,4 @@ class ExecutorNamespace(Namespace):
 
     def pool(self, at: Store | Proxy, name: str | None = None, user: User = Store.root, **spec: object) -> Resource:
         name, store = name or unique("pool"), at.store if isinstance(at, Proxy) else at
-        return super().pool(at, name, store.user("read"), executor=self._start(name, user).spec, **spec)
+        return super().pool(at, name, store.reader, executor=self._start(name, user).spec, **spec)

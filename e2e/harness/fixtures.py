@@ -25,6 +25,8 @@ S = TypeVar("S", bound=Server)
 
 # What a failed test's report shows, by section title.
 EVIDENCE = pytest.StashKey[dict[str, Callable[[], str]]]()
+# The files that have tests of a minute or more. They run first, so that no worker is left alone with one at the end.
+LONG = ("test_outages", "test_change_log", "test_expiry_cases", "test_move_", "test_replicas", "test_upgrade")
 
 
 def pytest_configure() -> None:
@@ -33,6 +35,11 @@ def pytest_configure() -> None:
     build.isolate()
     # The stores and the API server are Go programs. Collecting garbage less often trades spare memory for CPU.
     os.environ.setdefault("GOGC", "400")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    items.sort(key=lambda item: not item.path.name.startswith(LONG))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,10 +1,11 @@
 """The operator as a process, with the token, arguments and environment that its Deployment would give it."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from .cluster import SYSTEM_NAMESPACE, Cluster, Json, http_get
+from .cluster import SYSTEM_NAMESPACE, ApiError, Cluster, Json, http_get
 from .process import Server, free_port, peak_memory
 from .stores import unique
 
@@ -30,6 +31,7 @@ class Operator(Server):
     ) -> None:
         """Each of `flags`, written `--name=value`, replaces the Deployment's flags of that name."""
         super().__init__("operator")
+        self._cluster, self._namespace, self._was_killed = cluster, namespace, False
         self.stdout_path = self.folder / "audit"
         self.pod_name = unique(deployment)
         pod = cluster.request("GET", cluster.path("Deployment", namespace, deployment))["spec"]["template"]["spec"]
@@ -49,6 +51,26 @@ class Operator(Server):
         grant = cluster.request("POST", f"{account}/token", {"spec": {"expirationSeconds": TOKEN_SECONDS}})
         self.kubeconfig = cluster.write_kubeconfig(grant["status"]["token"], namespace)
         self.env |= {"KUBECONFIG": str(self.kubeconfig), **(env or {})}
+
+    def kill(self) -> None:
+        self._was_killed |= self.is_running
+        super().kill()
+
+    def launch(self) -> None:
+        if self._was_killed:
+            self._shorten_own_leases()
+            self._was_killed = False
+        super().launch()
+
+    def _shorten_own_leases(self) -> None:
+        """The dead process's Lease still has to run out and be taken over, but no test need wait 15 s for that."""
+        leases = self._cluster.path("Lease", self._namespace)
+        for lease in self._cluster.request("GET", f"{leases}?labelSelector=sluice.dev/lease=replica")["items"]:
+            if lease["spec"].get("holderIdentity", "").startswith(f"{self.pod_name}_"):
+                path, patch = f"{leases}/{lease['metadata']['name']}", {"spec": {"leaseDurationSeconds": 1}}
+                # Another replica may have removed it meanwhile.
+                with contextlib.suppress(ApiError):
+                    self._cluster.request("PATCH", path, patch, "application/merge-patch+json")
 
     def get(self, path: str) -> tuple[int, str]:
         return http_get(self.url + path)

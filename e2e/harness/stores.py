@@ -100,6 +100,11 @@ class Store(Server):
         self.grant(user, rights, *buckets)
         return user
 
+    @functools.cached_property
+    def reader(self) -> User:
+        """A read-only user that tests share, since a new one takes MinIO a second of CPU. Grant it nothing."""
+        return self.user("read")
+
     def grant(self, user: User, rights: Rights, *buckets: Bucket) -> None:
         """Creates a user or replaces its rights, and returns when the store enforces them.
 
