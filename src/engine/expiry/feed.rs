@@ -6,8 +6,8 @@ use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
 use tokio::time::Instant;
 
-use super::pending::Spot;
-use super::runner::Runner;
+use super::pending::KeyRef;
+use super::task::Task;
 use crate::core::lifecycle::{ActionKind, Policy, RuleAction, Timing, later};
 use crate::engine::retry::backoff;
 use crate::store::{self, Change, ChangeKind, MAX_BATCH};
@@ -32,6 +32,27 @@ impl Feed {
         let actions = policy.only(|action| action.enabled && kinds.iter().any(|kind| stirs(*kind, action, by_tag)));
         let feed = Self { actions, events: None, heard: Vec::new(), failures: 0, retry_at: Instant::now() };
         (!feed.actions.actions().is_empty()).then_some(feed)
+    }
+
+    /// Turns what was heard into hints. Returns false if the store has no feed.
+    pub fn turn(&mut self, task: &mut Task) -> bool {
+        if self.events.is_none() && self.retry_at <= Instant::now() {
+            self.events = task.bucket.store.hints(&task.bucket.name);
+            if self.events.is_none() {
+                return false;
+            }
+        }
+        while self.events.is_some() && self.heard.len() < MAX_BATCH && self.listen().now_or_never().is_some() {}
+        let (now, by_tag) = (task.bucket.now, self.actions.only(|_| false).reads_tags());
+        for Change { key, kind } in self.heard.drain(..) {
+            let stirred = (self.actions.actions().iter())
+                .filter(|action| key.starts_with(&action.filter.prefix) && stirs(kind, action, by_tag))
+                .find(|action| !matches!(action.timing, Timing::Date(date) if date > now));
+            if let Some(action) = stirred {
+                task.revisits().hint(KeyRef::history(&key), later(now, SETTLE), action.id());
+            }
+        }
+        true
     }
 
     /// Returns when there is an event, or it is time to connect again. Cancel-safe.
@@ -59,30 +80,5 @@ fn stirs(event: ChangeKind, action: &RuleAction, excludes_by_tag: bool) -> bool 
         ChangeKind::Edit => action.filters_on_tags() || excludes_by_tag,
         ChangeKind::Removal => action.kind == ActionKind::ExpiredDeleteMarker,
         ChangeKind::Upload => false,
-    }
-}
-
-impl Runner {
-    pub fn feed_turn(&mut self) {
-        let Some(feed) = &mut self.feed else { return };
-        if feed.events.is_none() && feed.retry_at <= Instant::now() {
-            feed.events = self.store.hints(&self.spec.bucket);
-            if feed.events.is_none() {
-                self.feed = None;
-                return;
-            }
-        }
-        while feed.events.is_some() && feed.heard.len() < MAX_BATCH && feed.listen().now_or_never().is_some() {}
-        let (heard, by_tag) = (std::mem::take(&mut feed.heard), feed.actions.only(|_| false).reads_tags());
-        let mut hints = Vec::new();
-        for Change { key, kind } in heard {
-            let stirred = (feed.actions.actions().iter())
-                .filter(|action| key.starts_with(&action.filter.prefix) && stirs(kind, action, by_tag))
-                .find(|action| !matches!(action.timing, Timing::Date(date) if date > self.now));
-            hints.extend(stirred.map(|action| (Spot::history(&key), action.id())));
-        }
-        for (spot, action) in hints {
-            self.hint(spot, later(self.now, SETTLE), action);
-        }
     }
 }

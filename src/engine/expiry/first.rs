@@ -10,8 +10,8 @@ use parking_lot::RwLock;
 use tokio::sync::Mutex;
 
 use super::Options;
-use super::blockers::{MAX_OVERTAKEN, overtaken};
 use super::census::{Count, toll};
+use super::key_error::losses;
 use crate::api::blocker::{LifecycleBlocker, Phase, Resolution, SubjectRef};
 use crate::api::policy::PolicySpec;
 use crate::api::policy_status::PolicyStatus;
@@ -21,8 +21,7 @@ use crate::core::migration::drain::TICK;
 use crate::engine::TaskError;
 use crate::engine::blockers::Blockers;
 use crate::engine::control::Context;
-use crate::engine::deleter::FenceCheck;
-use crate::engine::deleter::Pool;
+use crate::engine::deleter::{FenceCheck, Pool};
 use crate::engine::executor::{Batch, Executor, Interruption, Judge, Marks, Order, Outcome, Ranking, is_unconditional};
 use crate::engine::expiry_first::{Due, ExpiryFirst};
 use crate::store::{Bucket, ErrorKind, MAX_BATCH, Store, StoreError};
@@ -47,11 +46,11 @@ struct Member {
     /// As compiled, with no cutover time.
     plain: Policy,
     executor: Box<dyn Executor>,
-    standing: Mutex<Standing>,
+    prepared: Mutex<Prepared>,
 }
 
 /// What `prepare` settles.
-struct Standing {
+struct Prepared {
     policy: Policy,
     permits: Permits,
     /// The rules that failed a count or whose terms have run out. What they have due is moved: a bucket that the
@@ -66,7 +65,7 @@ struct Standing {
     ranking: Ranking,
 }
 
-impl Standing {
+impl Prepared {
     fn new(policy: Policy, permits: Permits) -> Self {
         let (active, ranking) = (policy.only(|_| false), Ranking::default());
         Self {
@@ -102,8 +101,8 @@ impl SourcePolicies {
         let members = policies.into_iter().filter_map(|source| {
             let plain = Policy::compile(&source.spec).ok()?;
             let executor = options.executor(context, &store, &source.spec, &source.subject, source.generation);
-            let standing = Mutex::new(Standing::new(plain.clone(), Permits::default()));
-            Some(Member { source, plain, executor, standing })
+            let prepared = Mutex::new(Prepared::new(plain.clone(), Permits::default()));
+            Some(Member { source, plain, executor, prepared })
         });
         Self { context: context.clone(), members: members.collect(), store, cutover: RwLock::default() }
     }
@@ -113,9 +112,9 @@ impl SourcePolicies {
         if *self.cutover.read() == Some(cutover) {
             return Ok(());
         }
-        for Member { source, plain, standing, .. } in &self.members {
+        for Member { source, plain, prepared, .. } in &self.members {
             let permits = Permits::of(&source.spec, &source.status, cutover);
-            *standing.lock().await = Standing::new(plain.clone().with_cutover(cutover), permits);
+            *prepared.lock().await = Prepared::new(plain.clone().with_cutover(cutover), permits);
         }
         *self.cutover.write() = Some(cutover);
         Ok(())
@@ -124,7 +123,7 @@ impl SourcePolicies {
     async fn settle(&self, member: &Member, bucket: &Bucket) -> Result<(), TaskError> {
         let (source, store) = (&member.source, self.store.as_ref());
         let blockers = self.context.control.blockers(&source.subject).await?;
-        let Standing { policy, permits, spent, resumed, ranking, .. } = &mut *member.standing.lock().await;
+        let Prepared { policy, permits, spent, resumed, ranking, .. } = &mut *member.prepared.lock().await;
         let held = blockers.iter().any(|blocker| blocker.held_rule(source.generation).is_some());
         let answered =
             blockers.iter().filter(|it| it.guards(source.generation) && it.resolution() == Resolution::Resume);
@@ -154,7 +153,7 @@ impl SourcePolicies {
     /// Blockers are no part of the fence, and a pass can be long.
     async fn heed_blockers(&self, member: &Member) -> Result<(), TaskError> {
         let blockers = self.context.control.blockers(&member.source.subject).await?;
-        member.standing.lock().await.heed(&blockers, member.source.generation);
+        member.prepared.lock().await.heed(&blockers, member.source.generation);
         Ok(())
     }
 
@@ -165,17 +164,17 @@ impl SourcePolicies {
         bucket: &Bucket,
         histories: &mut [History],
     ) -> Result<Vec<Vec<Action>>, TaskError> {
-        let (standing, store) = (&mut *member.standing.lock().await, self.store.as_ref());
-        let newest = standing.ranking.for_histories(&standing.policy, store, bucket, histories).await?;
+        let (prepared, store) = (&mut *member.prepared.lock().await, self.store.as_ref());
+        let newest = prepared.ranking.for_histories(&prepared.policy, store, bucket, histories).await?;
         let judge = Judge::new(store, bucket, store.now(&bucket.name).await?, newest.as_deref());
-        let verdicts = judge.verdicts(&standing.active, histories).await?;
+        let verdicts = judge.verdicts(&prepared.active, histories).await?;
         let allowed = member.source.spec.allow_unconditional_delete;
         let actions = histories.iter().zip(verdicts).map(|(history, (mut verdict, error))| {
             if let Some(error) = error.filter(StoreError::is_transient) {
                 return Err(error.into());
             }
             verdict.actions.retain(|action| {
-                !standing.set_aside.contains(&history.key)
+                !prepared.set_aside.contains(&history.key)
                     && (allowed || !is_unconditional(store.capabilities(), history, action))
             });
             Ok(verdict.actions)
@@ -207,32 +206,32 @@ impl SourcePolicies {
                 work.extend(each.filter(|work| work.dues.iter().all(|due| asked.contains(&identity(due)))));
             }
             let now = self.store.now(&bucket.name).await?;
-            let standing = &mut *member.standing.lock().await;
+            let prepared = &mut *member.prepared.lock().await;
             let tolls = work.iter().map(|work| (work.rule.hash, work.toll));
-            standing.spent.extend(standing.permits.short_of(tolls, &member.source.spec.guard, now));
-            standing.activate();
-            work.retain(|work| !standing.spent.contains(&work.rule.hash));
+            prepared.spent.extend(prepared.permits.short_of(tolls, &member.source.spec.guard, now));
+            prepared.activate();
+            work.retain(|work| !prepared.spent.contains(&work.rule.hash));
             for work in work.chunks(MAX_BATCH) {
                 let orders: Vec<_> = work.iter().map(|work| work.order.clone()).collect();
                 let newest =
-                    standing.ranking.for_histories(&standing.policy, self.store.as_ref(), bucket, &histories).await?;
+                    prepared.ranking.for_histories(&prepared.policy, self.store.as_ref(), bucket, &histories).await?;
                 let batch =
-                    Batch { bucket, policy: &standing.active, newest: newest.as_deref(), orders: &orders, fence };
+                    Batch { bucket, policy: &prepared.active, newest: newest.as_deref(), orders: &orders, fence };
                 let executed = member.executor.execute(batch).await;
                 self.report_losses(member, work, &executed.outcomes).await?;
                 match executed.interruption {
                     Some(Interruption::Store(error)) => return Err(error.into()),
                     Some(Interruption::Fence(error)) => return Err(error.into()),
-                    Some(other) => return Err(passing(other.to_string())),
+                    Some(other) => return Err(transient(other.to_string())),
                     None => {}
                 }
                 for (work, outcome) in work.iter().zip(executed.outcomes) {
                     match outcome {
                         Outcome::Done => {
-                            standing.permits.spend(work.rule.hash, work.toll, now);
+                            prepared.permits.spend(work.rule.hash, work.toll, now);
                             done.extend(work.dues.iter().cloned());
                         }
-                        Outcome::RetryLater(error) => return Err(passing(error)),
+                        Outcome::RetryLater(error) => return Err(transient(error)),
                         _ => {}
                     }
                 }
@@ -243,11 +242,7 @@ impl SourcePolicies {
 
     /// Opens the policy's blockers for the undeletes that its deletes overtook.
     async fn report_losses(&self, member: &Member, work: &[Work], outcomes: &[Outcome]) -> Result<(), TaskError> {
-        let losses = work.iter().zip(outcomes).filter_map(|(work, outcome)| match outcome {
-            Outcome::Overtaken(why) => Some(overtaken(&work.order, &work.rule, why)),
-            _ => None,
-        });
-        for loss in losses.take(MAX_OVERTAKEN).collect::<Vec<_>>() {
+        for loss in losses(work.iter().map(|work| (&work.order, &*work.rule)), outcomes) {
             let context = Context { subject: member.source.subject.clone(), ..self.context.clone() };
             let mut blockers = Blockers::new(&context, self.store.name(), &member.source.spec.bucket);
             blockers.refresh().await?;
@@ -309,7 +304,7 @@ impl ExpiryFirst for SourcePolicies {
         // The executor dates a marker one tick before its look.
         let at = at.checked_add(TICK).unwrap_or(at);
         for member in self.members.iter().filter(|member| !member.source.spec.dry_run) {
-            let Standing { policy, ranking, .. } = &mut *member.standing.lock().await;
+            let Prepared { policy, ranking, .. } = &mut *member.prepared.lock().await;
             let newest = ranking.for_histories(policy, store, bucket, &histories).await?;
             let judge = Judge::new(store, bucket, at, newest.as_deref());
             for (verdict, error) in judge.verdicts(policy, &mut histories).await? {
@@ -363,6 +358,6 @@ fn identity(due: &Due) -> (&str, &str, Timestamp, &str, bool) {
     (&due.key, &due.entry.id, due.entry.time, &due.entry.etag, due.hidden)
 }
 
-fn passing(detail: String) -> TaskError {
+fn transient(detail: String) -> TaskError {
     StoreError::new(ErrorKind::Unavailable, detail).into()
 }

@@ -1,41 +1,45 @@
-//! Failed keys. A stream goes no further until its failed keys are done, or a person has set them aside.
+//! Held streams. A stream goes no further until its failed keys are done, or a person has set them aside.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::pending::Spot;
-use super::runner::{Runner, Trouble};
-use super::visit::Findings;
+use super::pending::KeyRef;
 use crate::api::Span;
 use crate::api::blocker::{BlockerSpec, Stream};
 use crate::api::policy_status::Backlog;
-use crate::core::lifecycle::{ActionId, later};
-use crate::engine::executor::Outcome;
-use crate::engine::retry;
+use crate::core::lifecycle::ActionId;
+use crate::engine::blockers::Blockers;
 
 /// One stream: for the change log, at one delay on one filer.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Lane {
+pub struct StreamId {
     pub stream: Stream,
     pub filer: Option<String>,
     pub delay: Option<Span>,
 }
 
-impl Lane {
-    pub fn of(stream: Stream) -> Self {
-        Self { stream, filer: None, delay: None }
-    }
+impl StreamId {
+    pub const SCAN: Self = Self { stream: Stream::Bootstrap, filer: None, delay: None };
+    pub const PENDING: Self = Self { stream: Stream::Pending, filer: None, delay: None };
 
     pub fn named_by(blocker: &BlockerSpec) -> Self {
         Self { stream: blocker.stream, filer: blocker.filer.clone(), delay: blocker.delay }
     }
+
+    pub fn is_blocked(&self, blockers: &Blockers) -> bool {
+        blockers.open().any(|blocker| blocker.spec.key.is_some() && Self::named_by(&blocker.spec) == *self)
+    }
 }
+
+/// Where in the change log each key of a batch was met.
+pub type Positions = BTreeMap<String, Timestamp>;
 
 /// At most one batch of keys.
 #[derive(Default)]
 pub struct Hold {
-    pub spots: BTreeSet<Spot>,
+    pub keys: BTreeSet<KeyRef>,
+    pub positions: Positions,
     pub since: Timestamp,
     pub until: Timestamp,
     pub attempts: i32,
@@ -44,103 +48,39 @@ pub struct Hold {
     pub backlog: Backlog,
 }
 
-impl Hold {
-    pub fn has(&self, key: &str) -> bool {
-        self.spots.contains(&Spot::history(key)) || self.spots.contains(&Spot::uploads(key))
-    }
-}
+#[derive(Default)]
+pub struct Holds(BTreeMap<StreamId, Hold>);
 
-impl Runner {
-    pub fn is_held(&self, lane: &Lane) -> bool {
-        self.holds.contains_key(lane) || self.is_blocked(lane)
+impl Holds {
+    pub fn get(&self, stream: &StreamId) -> Option<&Hold> {
+        self.0.get(stream)
     }
 
-    fn is_blocked(&self, lane: &Lane) -> bool {
-        self.blockers.open().any(|blocker| blocker.spec.key.is_some() && Lane::named_by(&blocker.spec) == *lane)
+    pub fn all(&self) -> impl Iterator<Item = &Hold> {
+        self.0.values()
     }
 
-    pub fn next_retry(&self) -> Option<Timestamp> {
-        self.holds.iter().filter(|(lane, _)| !self.is_blocked(lane)).map(|(_, hold)| hold.until).min()
+    pub fn has_key(&self, key: &str) -> bool {
+        self.all().any(|hold| KeyRef::both(key).iter().any(|key| hold.keys.contains(key)))
     }
 
-    /// Has the lane try this spot before anything else.
-    pub fn hold_now(&mut self, lane: Lane, spot: Spot) {
-        let hold = self.holds.entry(lane).or_insert_with(|| Hold { since: self.now, ..Hold::default() });
-        hold.spots.insert(spot);
+    /// Those that wait for a retry and not for a person.
+    pub fn retrying<'a>(&'a self, blockers: &'a Blockers) -> impl Iterator<Item = (&'a StreamId, &'a Hold)> {
+        self.0.iter().filter(|(stream, _)| !stream.is_blocked(blockers))
+    }
+
+    pub fn hold(&mut self, stream: StreamId, hold: Hold) {
+        self.0.insert(stream, hold);
+    }
+
+    pub fn release(&mut self, stream: &StreamId) -> Option<Hold> {
+        self.0.remove(stream)
+    }
+
+    /// Has the stream try this key before anything else.
+    pub fn try_first(&mut self, stream: StreamId, key: KeyRef, now: Timestamp) {
+        let hold = self.0.entry(stream).or_insert_with(|| Hold { since: now, ..Hold::default() });
+        hold.keys.insert(key);
         hold.until = Timestamp::MIN;
-    }
-
-    pub async fn retry_holds(&mut self) -> Result<(), Trouble> {
-        let ready = self.holds.iter().filter(|(lane, hold)| hold.until <= self.now && !self.is_blocked(lane));
-        let ready: Vec<_> = ready.map(|(lane, hold)| (lane.clone(), hold.spots.clone())).collect();
-        for (lane, spots) in ready {
-            self.visit(&lane, spots).await?;
-        }
-        Ok(())
-    }
-
-    /// Looks at these spots for a lane, and holds the lane at those that fail.
-    pub async fn visit(&mut self, lane: &Lane, spots: impl IntoIterator<Item = Spot>) -> Result<(), Trouble> {
-        let spots: BTreeSet<_> = spots.into_iter().collect();
-        if spots.is_empty() {
-            return Ok(());
-        }
-        // The look notes afresh when each must be seen again.
-        let mut listed = Vec::new();
-        for spot in &spots {
-            let notes = [self.pending.remove(spot), self.hints.remove(spot)];
-            listed.extend(notes.into_iter().flatten().min().map(|note| (spot.clone(), note)));
-        }
-        let visit = async {
-            let findings = self.look_at(spots).await?;
-            self.conclude(lane, &findings).await
-        };
-        let result = visit.await;
-        if result.is_err() {
-            listed.into_iter().for_each(|(spot, (time, action))| self.look_again(spot, time, action));
-        }
-        result
-    }
-
-    /// Frees the lane, or holds it for a retry, or opens a blocker.
-    pub async fn conclude(&mut self, lane: &Lane, findings: &Findings) -> Result<(), Trouble> {
-        let status = &mut self.book.status;
-        if status.held_as_unconditional.is_empty() {
-            status.held_as_unconditional = findings.unconditional;
-        }
-        status.retries.retain(|retry| {
-            let spots = [Spot::history(&retry.key), Spot::uploads(&retry.key)];
-            retry.stream != lane.stream
-                || !spots.iter().any(|spot| findings.looked_at.contains(spot))
-                || spots.iter().any(|spot| findings.failed.contains_key(spot))
-        });
-        let Some((spot, failed)) = findings.failed.first_key_value() else {
-            self.holds.remove(lane);
-            return Ok(());
-        };
-        let (wait, error) = match &failed.outcome {
-            Outcome::RetryLater(error) => {
-                let (budget, now) = (&self.spec.retry_budget, self.context.control.now());
-                (retry::charge(&mut status.retries, lane.stream, &spot.key, budget, now), error.clone())
-            }
-            Outcome::Blocked { detail, .. } => (None, detail.clone()),
-            _ => (None, String::new()),
-        };
-        if wait.is_none() {
-            self.blockers.raise(self.key_failure(lane, spot, failed, &error)).await?;
-            retry::clear(&mut self.book.status.retries, lane.stream, &spot.key);
-        }
-        let earlier = self.holds.remove(lane);
-        let hold = Hold {
-            spots: findings.failed.keys().cloned().collect(),
-            since: earlier.as_ref().map_or(self.now, |hold| hold.since),
-            until: later(self.now, wait.unwrap_or_default()),
-            attempts: earlier.filter(|_| wait.is_some()).map_or(1, |hold| hold.attempts.saturating_add(1)),
-            error,
-            action: failed.order.as_ref().map(|(_, rule)| rule.id()),
-            backlog: findings.stuck,
-        };
-        self.holds.insert(lane.clone(), hold);
-        Ok(())
     }
 }

@@ -1,21 +1,29 @@
 //! The task that runs one LifecyclePolicy: takes its spec and last status, expires what falls due, and reports.
 //!
-//! Work comes from streams (the scan, Pending, the change log) that take turns. Each only names keys to look at.
+//! `runner` gives turns to the key sources (`scan`, `pending`, `log`), which only name keys. `visit` judges those,
+//! `guard` bounds what may go, and `sender` hands it to the executor. `task` is the state that they have in common.
 
-mod blockers;
-mod book;
+mod answers;
+mod bucket;
 pub mod census;
+mod error;
 mod feed;
 mod fence;
 mod first;
 mod guard;
 mod health;
 mod holds;
+mod key_error;
 mod log;
 mod pages;
 mod pending;
+mod revisits;
 mod runner;
 mod scan;
+mod schedule;
+mod sender;
+mod status;
+mod task;
 #[cfg(test)]
 mod tests;
 mod visit;
@@ -24,11 +32,12 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use tokio::sync::watch;
+use tracing::Instrument;
 
-use self::book::Book;
 pub use self::first::{SourcePolicies, SourcePolicy};
 pub use self::log::{CursorStore, Logged};
 use self::runner::Runner;
+use self::schedule::ScanSchedule;
 use super::control::{Context, Health, State, StatusSink};
 use crate::api::blocker::SubjectRef;
 use crate::api::policy::PolicySpec;
@@ -36,8 +45,7 @@ use crate::api::policy_status::{DegradedReason, PolicyStatus};
 use crate::api::reason::Reason;
 use crate::core::lifecycle::{Invalid, Policy};
 use crate::engine::audit::Source;
-use crate::engine::deleter::Pool;
-use crate::engine::deleter::Principal;
+use crate::engine::deleter::{Pool, Principal};
 use crate::engine::executor::grpc::{PolicyRef, Remote};
 use crate::engine::executor::{Executor, Local, Mandate};
 
@@ -82,12 +90,18 @@ impl Options {
     }
 }
 
-/// Runs until it is cancelled. Trouble is reported through `sink`, and tried again.
+/// Runs until it is cancelled. Errors are reported through `sink`, and retried.
 pub async fn run(context: Context, job: Job, sink: Arc<dyn StatusSink<PolicyStatus>>) {
     match Policy::compile(&job.spec) {
         Ok(policy) => {
             let policy = policy.with_cutover(job.status.cutover_time);
-            Runner::new(context, job, policy, sink).run().await;
+            let span = tracing::info_span!(
+                "expiry",
+                policy = context.resource(),
+                pool = job.store.name(),
+                bucket = job.spec.bucket
+            );
+            Runner::new(context, job, policy, sink).run().instrument(span).await;
         }
         Err(invalid) => {
             sink.publish(job.status, invalid_rule(&invalid));
@@ -106,22 +120,22 @@ pub enum Idle {
 
 /// The status of a policy that has no task. It keeps what the next task needs.
 pub fn idle(spec: &PolicySpec, last: &PolicyStatus, why: &Idle, now: Timestamp) -> (PolicyStatus, Health) {
-    let mut book = match Policy::compile(spec) {
-        Ok(policy) => Book::new(spec, &policy, last.clone(), last.scanned_generation.unwrap_or_default()),
+    let mut schedule = match Policy::compile(spec) {
+        Ok(policy) => ScanSchedule::new(spec, policy, last.clone(), last.scanned_generation.unwrap_or_default()),
         Err(invalid) => return (last.clone(), invalid_rule(&invalid)),
     };
     let health = match why {
         Idle::Suspended => {
-            book.degrade(now, |action| action.rule.enabled.then_some(DegradedReason::OperatorPaused));
+            schedule.degrade(now, |action| action.rule.enabled.then_some(DegradedReason::OperatorPaused));
             Health::new(State::Ready, Reason::Suspended, "spec.suspend is set; nothing is deleted")
         }
         Idle::OutsideWindow => Health::new(State::Ready, Reason::OutsideWindow, "Waiting for the pool's next window"),
         Idle::HeldByMove { by } => {
-            book.owe_scan();
+            schedule.owe_scan();
             health::held_by_move(by)
         }
     };
-    (book.render(), health)
+    (schedule.render(), health)
 }
 
 fn invalid_rule(invalid: &Invalid) -> Health {

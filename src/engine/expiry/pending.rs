@@ -1,30 +1,35 @@
-//! The keys that fall due soonest, in a bounded list.
+//! The keys that fall due soonest, in bounded lists.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
 use crate::core::lifecycle::ActionId;
+use crate::store::MAX_BATCH;
 
 pub const MAX_PENDING: usize = 10_000;
 /// With `OVERHEAD`, this keeps the stored list well inside one ConfigMap.
 const MAX_BYTES: usize = 768 * 1024;
 const OVERHEAD: usize = 28;
 
-/// Somewhere to look: a key's history, or its unfinished uploads.
+/// Names a key's history, or its unfinished uploads.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Spot {
+pub struct KeyRef {
     pub key: String,
     pub uploads: bool,
 }
 
-impl Spot {
+impl KeyRef {
     pub fn history(key: &str) -> Self {
         Self { key: key.to_owned(), uploads: false }
     }
 
     pub fn uploads(key: &str) -> Self {
         Self { key: key.to_owned(), uploads: true }
+    }
+
+    pub fn both(key: &str) -> [Self; 2] {
+        [Self::history(key), Self::uploads(key)]
     }
 
     /// An upper bound on its size in JSON, where a character can take six bytes.
@@ -36,25 +41,52 @@ impl Spot {
 
 #[derive(Default)]
 pub struct Pending {
-    /// The policy's share of the keys that the process may hold.
-    pub room: Option<usize>,
-    by_time: BTreeSet<(Timestamp, Spot)>,
-    by_spot: BTreeMap<Spot, (Timestamp, ActionId)>,
-    bytes: usize,
+    /// A key that is dropped from here costs a scan.
+    pub keys: DueList,
+    /// Keys worth an early look, which a scan finds anyway if they are dropped.
+    pub hints: DueList,
 }
 
 impl Pending {
-    /// Keeps the earlier time of a spot that is listed already. Returns what had to give way.
-    pub fn add(&mut self, spot: Spot, due: Timestamp, action: ActionId) -> Vec<(Timestamp, ActionId)> {
-        if self.has_by(&spot, due) {
+    pub fn set_room(&mut self, room: usize) {
+        (self.keys.room, self.hints.room) = (Some(room), Some(room));
+    }
+
+    pub fn earliest(&self) -> Option<Timestamp> {
+        self.keys.earliest().into_iter().chain(self.hints.earliest()).min()
+    }
+
+    pub fn next_batch(&self, now: Timestamp) -> BTreeSet<KeyRef> {
+        self.keys.due(now).chain(self.hints.due(now)).take(MAX_BATCH).cloned().collect()
+    }
+
+    /// Returns when the key was to be looked at, and for which action.
+    pub fn remove(&mut self, key: &KeyRef) -> Option<(Timestamp, ActionId)> {
+        self.keys.remove(key).into_iter().chain(self.hints.remove(key)).min()
+    }
+}
+
+#[derive(Default)]
+pub struct DueList {
+    /// The policy's share of the keys that the process may hold.
+    room: Option<usize>,
+    by_time: BTreeSet<(Timestamp, KeyRef)>,
+    by_key: BTreeMap<KeyRef, (Timestamp, ActionId)>,
+    bytes: usize,
+}
+
+impl DueList {
+    /// Keeps the earlier time of a key that is listed already. Returns what had to give way.
+    pub fn add(&mut self, key: KeyRef, due: Timestamp, action: ActionId) -> Vec<(Timestamp, ActionId)> {
+        if self.has_by(&key, due) {
             return Vec::new();
         }
-        self.remove(&spot);
-        self.bytes += spot.weight();
-        self.by_time.insert((due, spot.clone()));
-        self.by_spot.insert(spot, (due, action));
+        self.remove(&key);
+        self.bytes += key.weight();
+        self.by_time.insert((due, key.clone()));
+        self.by_key.insert(key, (due, action));
         let mut dropped = Vec::new();
-        while self.by_spot.len() > self.room.map_or(MAX_PENDING, |room| room.min(MAX_PENDING)) || self.bytes > MAX_BYTES
+        while self.by_key.len() > self.room.map_or(MAX_PENDING, |room| room.min(MAX_PENDING)) || self.bytes > MAX_BYTES
         {
             let Some((_, latest)) = self.by_time.last().cloned() else { break };
             dropped.extend(self.remove(&latest));
@@ -62,14 +94,14 @@ impl Pending {
         dropped
     }
 
-    pub fn has_by(&self, spot: &Spot, time: Timestamp) -> bool {
-        self.by_spot.get(spot).is_some_and(|(due, _)| *due <= time)
+    pub fn has_by(&self, key: &KeyRef, time: Timestamp) -> bool {
+        self.by_key.get(key).is_some_and(|(due, _)| *due <= time)
     }
 
-    pub fn remove(&mut self, spot: &Spot) -> Option<(Timestamp, ActionId)> {
-        let (due, action) = self.by_spot.remove(spot)?;
-        self.by_time.remove(&(due, spot.clone()));
-        self.bytes -= spot.weight();
+    fn remove(&mut self, key: &KeyRef) -> Option<(Timestamp, ActionId)> {
+        let (due, action) = self.by_key.remove(key)?;
+        self.by_time.remove(&(due, key.clone()));
+        self.bytes -= key.weight();
         Some((due, action))
     }
 
@@ -77,12 +109,12 @@ impl Pending {
         self.by_time.first().map(|(due, _)| *due)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (&Spot, Timestamp, ActionId)> {
-        self.by_spot.iter().map(|(spot, (due, action))| (spot, *due, *action))
+    pub fn all(&self) -> impl Iterator<Item = (&KeyRef, Timestamp, ActionId)> {
+        self.by_key.iter().map(|(key, (due, action))| (key, *due, *action))
     }
 
-    pub fn due(&self, now: Timestamp) -> impl Iterator<Item = &Spot> {
-        self.by_time.iter().take_while(move |(due, _)| *due <= now).map(|(_, spot)| spot)
+    pub fn due(&self, now: Timestamp) -> impl Iterator<Item = &KeyRef> {
+        self.by_time.iter().take_while(move |(due, _)| *due <= now).map(|(_, key)| key)
     }
 }
 
@@ -100,29 +132,29 @@ mod tests {
 
     #[test]
     fn a_key_keeps_its_earliest_time() {
-        let mut pending = Pending::default();
+        let mut pending = DueList::default();
         for second in [5, 3, 9] {
-            pending.add(Spot::history("a"), at(second), ACTION);
+            pending.add(KeyRef::history("a"), at(second), ACTION);
         }
         assert_eq!((pending.earliest(), pending.due(at(2)).count(), pending.due(at(9)).count()), (Some(at(3)), 0, 1));
     }
 
     #[test]
     fn the_latest_gives_way_when_the_list_is_full() {
-        let mut pending = Pending::default();
+        let mut pending = DueList::default();
         for second in 1..=MAX_PENDING {
-            assert_eq!(pending.add(Spot::history(&second.to_string()), at(second), ACTION), []);
+            assert_eq!(pending.add(KeyRef::history(&second.to_string()), at(second), ACTION), []);
         }
-        assert_eq!(pending.add(Spot::history("soon"), at(0), ACTION), [(at(MAX_PENDING), ACTION)]);
+        assert_eq!(pending.add(KeyRef::history("soon"), at(0), ACTION), [(at(MAX_PENDING), ACTION)]);
     }
 
     #[test]
     fn long_keys_fill_the_list_sooner() {
-        let mut pending = Pending::default();
+        let mut pending = DueList::default();
         for second in 0..1000 {
-            pending.add(Spot::history(&format!("{second:\u{1}>1024}")), at(second), ACTION);
+            pending.add(KeyRef::history(&format!("{second:\u{1}>1024}")), at(second), ACTION);
         }
-        let keys: Vec<_> = pending.due(at(1000)).map(|spot| &spot.key).collect();
+        let keys: Vec<_> = pending.due(at(1000)).map(|key| &key.key).collect();
         assert!((MAX_BYTES / 2..MAX_BYTES).contains(&serde_json::to_string(&keys).unwrap().len()));
     }
 }

@@ -1,6 +1,6 @@
 //! One stream on one filer: its subscription, the events that wait for their time, and its cursor.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::route::{Interest, Track};
 use crate::core::lifecycle::later;
-use crate::engine::expiry::holds::Lane;
+use crate::engine::expiry::holds::StreamId;
 use crate::engine::retry::backoff;
 use crate::store::{self, Change, ChangeLog, LogItem, MAX_BATCH};
 
@@ -49,8 +49,6 @@ pub struct Cursor {
 pub struct Reader {
     pub cursor: Cursor,
     pub failing_since: Option<Timestamp>,
-    /// Where each key of the last batch was met.
-    pub taken: BTreeMap<String, Timestamp>,
     pub interest: Interest,
     /// The last position that the filer sent.
     read: Timestamp,
@@ -70,7 +68,6 @@ impl Reader {
             cursor,
             interest,
             failing_since: None,
-            taken: BTreeMap::new(),
             waiting: VecDeque::new(),
             feed: None,
             heard_at: None,
@@ -88,9 +85,9 @@ impl Reader {
         )
     }
 
-    pub fn lane(&self) -> Lane {
+    pub fn stream(&self) -> StreamId {
         let Cursor { track, filer, .. } = &self.cursor;
-        Lane { stream: track.stream, filer: Some(filer.clone()), delay: Some(track.delay) }
+        StreamId { stream: track.stream, filer: Some(filer.clone()), delay: Some(track.delay) }
     }
 
     pub fn next_due(&self) -> Option<Timestamp> {
@@ -115,7 +112,6 @@ impl Reader {
         let next = self.waiting.front().map_or(self.read, |(position, _)| before(position));
         self.cursor.position = self.cursor.position.max(next);
         self.cursor.at_end |= self.waiting.is_empty() && self.is_quiet_for(QUIET);
-        self.taken.clear();
         if self.waiting.len() >= MAX_BATCH && self.next_due().is_some_and(|due| due > later(now, FAR)) {
             self.hang_up();
         }

@@ -58,7 +58,7 @@ async fn the_retry_budget_survives_restarts() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_passing_fault_needs_no_person() {
+async fn a_transient_error_needs_no_person() {
     let rig = refusing("b", ErrorKind::Unavailable, "").await;
     pass("1m").await;
     assert_eq!((rig.keys(), rig.health()), ("b c".into(), "Reconciling/Retrying".into()));
@@ -75,7 +75,7 @@ async fn a_blocker_ends_with_the_rule_that_caused_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_missing_bucket_or_a_store_that_is_down_shows_and_mends_with_no_blocker() {
+async fn a_missing_bucket_or_a_store_that_is_down_shows_and_recovers_with_no_blocker() {
     let mut rig = Rig::bare(Flavor::SeaweedFS);
     rig.apply(&rule("expiration: {after: 1m}")).await;
     assert_eq!(rig.health(), "Reconciling/BucketNotFound");

@@ -1,40 +1,4 @@
-use async_trait::async_trait;
-
 use super::*;
-use crate::engine::TaskError;
-use crate::engine::deleter::FenceCheck;
-use crate::engine::deleter::Pool;
-use crate::engine::expiry_first::ExpiryFirst;
-
-struct Open;
-
-#[async_trait]
-impl FenceCheck for Open {
-    async fn check_fence(&self) -> Result<(), TaskError> {
-        Ok(())
-    }
-}
-
-impl Rig {
-    /// Does what a move does before it copies, under policies whose tasks have not run. Returns how many entries were due.
-    async fn expire_first(&self, policies: &[String]) -> usize {
-        let (context, store) = (self.plane.context(Cancellation::default()), Pool::new(self.store.store()));
-        let source = |fields: &String| SourcePolicy {
-            subject: context.subject.clone(),
-            generation: 1,
-            spec: crate::core::lifecycle::tests::spec(fields),
-            status: PolicyStatus::default(),
-        };
-        let first =
-            SourcePolicies::new(&context, store.clone(), policies.iter().map(source).collect(), &Options::default());
-        let bucket = store.bucket(B).await.unwrap();
-        first.prepare(&bucket).await.unwrap();
-        let page = store.list(&bucket, &Default::default()).await.unwrap();
-        let due = first.due(&bucket, &page.histories).await.unwrap();
-        assert_eq!(first.expire(&bucket, &due, &Open).await.unwrap().len(), due.len());
-        due.len()
-    }
-}
 
 #[tokio::test(start_paused = true)]
 async fn policies_add_up_and_a_marker_leaves_every_version_to_be_moved() {

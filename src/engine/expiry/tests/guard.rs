@@ -6,16 +6,6 @@ fn guarded(actions: &str) -> String {
     format!("guard: {{maxVersions: 10}}, {}", rule(actions))
 }
 
-impl Rig {
-    fn load(&self, name: &str, count: usize) {
-        (0..count).for_each(|number| self.write(&format!("{name}/{number}")));
-    }
-
-    fn state(&self) -> (usize, String) {
-        (self.store.contents(B).len(), self.health())
-    }
-}
-
 fn held(left: usize) -> (usize, String) {
     (left, "Stalled/GuardExceeded".into())
 }

@@ -5,31 +5,6 @@ use super::*;
 const FOLLOWS: (Mode, Option<DegradedReason>) = (Mode::EventDriven, None);
 const BY_TAG: &str = "rules: [{id: r, filter: {tags: {old: 'yes'}}, expiration: {after: 1h}}]";
 
-impl Rig {
-    async fn following(versioning: Versioning, fields: &str) -> Self {
-        let mut rig = Self::new(Flavor::SeaweedFS, versioning);
-        rig.use_filers(&["f1", "f2"], None);
-        rig.apply(fields).await;
-        pass("3s").await;
-        rig
-    }
-
-    fn use_filers(&mut self, filers: &[&str], retention: Option<&str>) {
-        self.log = Some(self.store.change_log(filers, retention.map(|time| time.parse::<Span>().unwrap().duration())));
-    }
-
-    fn bookmark(&self) -> serde_json::Value {
-        serde_json::from_str(self.plane.records.lock().bookmark.as_ref().unwrap()).unwrap()
-    }
-
-    fn cursor(&self, filer: &str, delay: &str) -> Timestamp {
-        let bookmark = self.bookmark();
-        let mut cursors = bookmark["cursors"].as_array().unwrap().iter();
-        let cursor = cursors.find(|cursor| cursor["filer"] == filer && cursor["delay"] == delay).unwrap();
-        cursor["position"].as_str().unwrap().parse().unwrap()
-    }
-}
-
 #[tokio::test(start_paused = true)]
 async fn every_kind_of_change_expires_with_no_listing_across_crashes() {
     let fields = "rules: [

@@ -9,8 +9,10 @@ mod schedule;
 mod undeletes;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use async_trait::async_trait;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use tokio::sync::watch;
@@ -22,12 +24,24 @@ use crate::api::policy_status::Mode;
 use crate::api::{Flavor, Span};
 use crate::cancel::Cancellation;
 use crate::core::history::{Attributes, Versioning};
-use crate::engine::deleter::Pool;
+use crate::engine::TaskError;
+use crate::engine::deleter::{FenceCheck, Pool};
+use crate::engine::expiry_first::ExpiryFirst;
 use crate::engine::plane::Plane;
 use crate::store::memory::{self, Fault, Memory, Op};
 use crate::store::{ChangeLog, ErrorKind};
 
 const B: &str = "bucket";
+
+/// A fence that lets everything through.
+struct Open;
+
+#[async_trait]
+impl FenceCheck for Open {
+    async fn check_fence(&self) -> Result<(), TaskError> {
+        Ok(())
+    }
+}
 
 struct Rig {
     store: Memory,
@@ -160,5 +174,86 @@ impl Rig {
     async fn answer(&self, blocker: &LifecycleBlocker, resolution: Resolution) {
         self.plane.answer(blocker, resolution);
         pass("3s").await;
+    }
+
+    /// Does what a move does before it copies, under policies whose tasks have not run. Returns how many entries were due.
+    async fn expire_first(&self, policies: &[String]) -> usize {
+        let (context, store) = (self.plane.context(Cancellation::default()), Pool::new(self.store.store()));
+        let source = |fields: &String| SourcePolicy {
+            subject: context.subject.clone(),
+            generation: 1,
+            spec: crate::core::lifecycle::tests::spec(fields),
+            status: PolicyStatus::default(),
+        };
+        let first =
+            SourcePolicies::new(&context, store.clone(), policies.iter().map(source).collect(), &Options::default());
+        let bucket = store.bucket(B).await.unwrap();
+        first.prepare(&bucket).await.unwrap();
+        let page = store.list(&bucket, &Default::default()).await.unwrap();
+        let due = first.due(&bucket, &page.histories).await.unwrap();
+        assert_eq!(first.expire(&bucket, &due, &Open).await.unwrap().len(), due.len());
+        due.len()
+    }
+
+    async fn following(versioning: Versioning, fields: &str) -> Self {
+        let mut rig = Self::new(Flavor::SeaweedFS, versioning);
+        rig.use_filers(&["f1", "f2"], None);
+        rig.apply(fields).await;
+        pass("3s").await;
+        rig
+    }
+
+    fn use_filers(&mut self, filers: &[&str], retention: Option<&str>) {
+        self.log = Some(self.store.change_log(filers, retention.map(|time| time.parse::<Span>().unwrap().duration())));
+    }
+
+    fn bookmark(&self) -> serde_json::Value {
+        serde_json::from_str(self.plane.records.lock().bookmark.as_ref().unwrap()).unwrap()
+    }
+
+    fn cursor(&self, filer: &str, delay: &str) -> Timestamp {
+        let bookmark = self.bookmark();
+        let mut cursors = bookmark["cursors"].as_array().unwrap().iter();
+        let cursor = cursors.find(|cursor| cursor["filer"] == filer && cursor["delay"] == delay).unwrap();
+        cursor["position"].as_str().unwrap().parse().unwrap()
+    }
+
+    fn load(&self, name: &str, count: usize) {
+        (0..count).for_each(|number| self.write(&format!("{name}/{number}")));
+    }
+
+    fn state(&self) -> (usize, String) {
+        (self.store.contents(B).len(), self.health())
+    }
+
+    /// Does `deed` once, just before the store acts on the first such call.
+    fn before(&self, op: Op, deed: impl Fn(&Memory) + Send + Sync + 'static) {
+        let (store, done) = (self.store.clone(), AtomicBool::new(false));
+        self.store.set_hook(move |call| {
+            if call.op == op && !done.swap(true, Ordering::Relaxed) {
+                deed(&store);
+            }
+            Fault::None
+        });
+    }
+
+    async fn with_due(flavor: Flavor, versioning: Versioning, shape: &str) -> Self {
+        let rig = Self::new(flavor, versioning);
+        rig.store.write_shape(B, "a", shape);
+        pass("3d").await;
+        rig
+    }
+
+    /// Each key is a tagged version of this size under `top`, and due.
+    async fn with_covered(flavor: Flavor, keys: &str, size: usize, top: &str) -> Self {
+        let rig = Self::new(flavor, Versioning::Enabled);
+        for key in keys.split(' ') {
+            rig.store.write(B, key, "x".repeat(size));
+            rig.edit(key, tagged("kind"));
+        }
+        pass("1m").await;
+        keys.split(' ').for_each(|key| rig.store.write_shape(B, key, top));
+        pass("3d").await;
+        rig
     }
 }

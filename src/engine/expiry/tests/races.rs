@@ -1,28 +1,6 @@
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use super::*;
 use crate::core::migration::claim::CLAIM_TAG;
 use crate::engine::plane::Records;
-
-impl Rig {
-    /// Does `deed` once, just before the store acts on the first such call.
-    pub(super) fn before(&self, op: Op, deed: impl Fn(&Memory) + Send + Sync + 'static) {
-        let (store, done) = (self.store.clone(), AtomicBool::new(false));
-        self.store.set_hook(move |call| {
-            if call.op == op && !done.swap(true, Ordering::Relaxed) {
-                deed(&store);
-            }
-            Fault::None
-        });
-    }
-
-    async fn with_due(flavor: Flavor, versioning: Versioning, shape: &str) -> Self {
-        let rig = Self::new(flavor, versioning);
-        rig.store.write_shape(B, "a", shape);
-        pass("3d").await;
-        rig
-    }
-}
 
 #[tokio::test(start_paused = true)]
 async fn a_write_that_races_the_re_read_or_the_delete_stays_readable() {

@@ -13,21 +13,6 @@ fn undelete(store: &Memory, key: &str) -> bool {
     store.get(B, key).is_some()
 }
 
-impl Rig {
-    /// Each key is a tagged version of this size under `top`, and due.
-    async fn with_covered(flavor: Flavor, keys: &str, size: usize, top: &str) -> Self {
-        let rig = Self::new(flavor, Versioning::Enabled);
-        for key in keys.split(' ') {
-            rig.store.write(B, key, "x".repeat(size));
-            rig.edit(key, tagged("kind"));
-        }
-        pass("1m").await;
-        keys.split(' ').for_each(|key| rig.store.write_shape(B, key, top));
-        pass("3d").await;
-        rig
-    }
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_version_that_a_client_restores_and_reads_at_any_moment_stays() {
     let stores = [(Flavor::MinIO, 1), (Flavor::MinIO, LARGE), (Flavor::SeaweedFS, 1), (Flavor::Aws, 0)];

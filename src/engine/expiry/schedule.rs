@@ -6,15 +6,30 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::log::Standing;
 use crate::api::Span;
 use crate::api::policy::PolicySpec;
-use crate::api::policy_status::{ActionStatus, DegradedReason, MAX_ACTIONS, Mode, PolicyStatus};
+use crate::api::policy_status::{ActionStatus, Backlog, DegradedReason, MAX_ACTIONS, Mode, PolicyStatus};
 use crate::core::lifecycle::{ActionId, ActionKind, DAY, Permits, Policy, RuleAction, Timing, guard_scope, later};
 
 /// Bounds on the gap between the scans that catch what a change log lost.
 const MIN_SAFETY_GAP: Duration = DAY.saturating_mul(7);
 const MAX_SAFETY_GAP: Duration = DAY.saturating_mul(30);
+
+/// How well the change log serves one action.
+#[derive(Clone, Copy, Default)]
+pub struct Coverage {
+    pub follows: bool,
+    pub degraded: Option<DegradedReason>,
+}
+
+/// What the scan under way has yet to reach.
+#[derive(Default)]
+pub struct Unscanned {
+    /// Of what the guard's count found.
+    pub counted: Backlog,
+    /// When the first key fell due that Pending had no room for.
+    pub owed_since: Option<Timestamp>,
+}
 
 pub struct ActionState {
     pub rule: Arc<RuleAction>,
@@ -23,7 +38,7 @@ pub struct ActionState {
     pub reach: Option<Timestamp>,
     /// Pending had no room for one of its keys.
     pub overflowed: bool,
-    pub log: Standing,
+    pub log: Coverage,
 }
 
 impl ActionState {
@@ -32,20 +47,25 @@ impl ActionState {
     }
 }
 
-pub struct Book {
+pub struct ScanSchedule {
     /// All but `actions`, `cleared_rules` and `clearances`, which `render` fills in.
     pub status: PolicyStatus,
+    /// Every action of the spec.
+    pub policy: Policy,
+    /// Those that may act.
+    pub active: Policy,
     pub permits: Permits,
+    pub unscanned: Unscanned,
     pub generation: i64,
     /// In the order of the rules.
     pub actions: Vec<ActionState>,
     index: BTreeMap<ActionId, usize>,
-    dry_run: bool,
+    pub dry_run: bool,
     scan_interval: Option<Duration>,
 }
 
-impl Book {
-    pub fn new(spec: &PolicySpec, policy: &Policy, mut status: PolicyStatus, generation: i64) -> Self {
+impl ScanSchedule {
+    pub fn new(spec: &PolicySpec, policy: Policy, mut status: PolicyStatus, generation: i64) -> Self {
         let mut permits = Permits::of(spec, &status, status.cutover_time);
         status.cleared_under = guard_scope(spec, status.cutover_time);
         (status.cleared_rules, status.clearances) = (Vec::new(), Vec::new());
@@ -77,13 +97,28 @@ impl Book {
                     status,
                     reach: None,
                     overflowed: false,
-                    log: Standing { follows, degraded: None },
+                    log: Coverage { follows, degraded: None },
                 }
             })
             .collect();
         let index = actions.iter().enumerate().map(|(at, action)| (action.rule.id(), at)).collect();
         let scan_interval = spec.scan_interval.map(Span::duration);
-        Self { status, permits, generation, actions, index, dry_run: spec.dry_run, scan_interval }
+        let (active, unscanned, dry_run) = (policy.clone(), Unscanned::default(), spec.dry_run);
+        let mut schedule =
+            Self { status, policy, active, permits, unscanned, generation, actions, index, dry_run, scan_interval };
+        schedule.activate();
+        schedule
+    }
+
+    /// Returns the permits that these replace.
+    pub fn set_permits(&mut self, permits: Permits) -> Permits {
+        let before = std::mem::replace(&mut self.permits, permits);
+        self.activate();
+        before
+    }
+
+    fn activate(&mut self) {
+        self.active = self.policy.only(|action| self.is_active(action));
     }
 
     /// Whether the action is judged: it is enabled, and has passed the guard or deletes nothing.
@@ -106,16 +141,41 @@ impl Book {
         self.update(id, |action| action.reach = earliest([action.reach, Some(time)]));
     }
 
-    /// Pending is not in status, so after a restart only a scan can find what it held.
-    pub fn forget_pending(&mut self) {
-        let due = self.status.next_due_time.filter(|_| !self.dry_run);
-        self.actions.iter_mut().for_each(|action| action.reach = due);
+    /// Says for each action whether the log finds its work.
+    pub fn set_coverage(&mut self, now: Timestamp, coverage: impl Fn(ActionId) -> Coverage) {
+        for action in &mut self.actions {
+            let coverage = coverage(action.rule.id());
+            // Keys that the log was to bring were never put in Pending.
+            if action.log.follows && !coverage.follows {
+                action.reach = earliest([action.reach, Some(now)]);
+            }
+            action.log = coverage;
+        }
     }
 
-    /// Asks for a complete scan, from the start.
+    /// Drops what a new task cannot take over from the last one.
+    pub fn start_task(&mut self) {
+        // Pending is not in status, so only a scan can find what it held.
+        let due = self.status.next_due_time.filter(|_| !self.dry_run);
+        self.actions.iter_mut().for_each(|action| action.reach = due);
+        self.status.scan.take_if(|scan| scan.generation != self.generation);
+        if self.is_unbegun() {
+            self.status.recount = None;
+            self.status.held_by_guard = Backlog::default();
+            self.status.held_as_unconditional = Backlog::default();
+        }
+    }
+
+    /// Asks for a complete scan, from the start. One that is under way ends.
     pub fn owe_scan(&mut self) {
         self.status.scanned_generation = None;
         self.status.scan = None;
+        self.unscanned = Unscanned::default();
+    }
+
+    /// Whether the first scan under these rules has yet to begin.
+    pub fn is_unbegun(&self) -> bool {
+        !self.is_scanned() && self.status.scan.is_none()
     }
 
     pub fn is_scanned(&self) -> bool {

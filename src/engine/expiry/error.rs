@@ -1,0 +1,31 @@
+//! Why a turn of the task ended early.
+
+use crate::engine::TaskError;
+use crate::engine::executor::Interruption;
+
+#[derive(Debug)]
+pub enum TurnError {
+    Task(TaskError),
+    HeldByMove(String),
+    BucketChanged,
+    Executor(String),
+    /// No fault: the guard counts before anything more is deleted.
+    Recount,
+}
+
+impl<E: Into<TaskError>> From<E> for TurnError {
+    fn from(error: E) -> Self {
+        Self::Task(error.into())
+    }
+}
+
+impl From<Interruption> for TurnError {
+    fn from(interruption: Interruption) -> Self {
+        match interruption {
+            Interruption::Store(error) => error.into(),
+            Interruption::Fence(error) => error.into(),
+            Interruption::BucketChanged => Self::BucketChanged,
+            Interruption::Executor(detail) => Self::Executor(detail),
+        }
+    }
+}
