@@ -29,6 +29,10 @@ pub fn count(number: impl TryInto<i64>) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }
 
+pub fn entries_in(histories: &[History]) -> i64 {
+    count(histories.iter().map(|history| history.entries.len()).sum::<usize>())
+}
+
 /// How many versions an action takes out of its rule's allowance. Markers hold no data, and follow their versions.
 pub fn toll(history: &History, action: &Action) -> i64 {
     count(history.entries[action.entries.clone()].iter().filter(|entry| !entry.is_marker()).count())
@@ -119,7 +123,7 @@ impl Count {
             }
         }
         self.progress.rules = tallies;
-        self.progress.versions += count(histories.iter().map(|history| history.entries.len()).sum::<usize>());
+        self.progress.versions += entries_in(&histories);
         self.progress.checkpoint.clone_from(&rest.after);
         self.walk = rest;
         Ok(self.walk.is_done())

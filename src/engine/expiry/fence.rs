@@ -2,25 +2,24 @@
 
 use async_trait::async_trait;
 
-use crate::engine::control::Context;
+use super::task::Task;
 use crate::engine::deleter::FenceCheck;
 use crate::engine::executor::Marks;
 use crate::engine::{FenceError, TaskError};
-use crate::store::Store;
 
-pub struct PolicyFence<'a> {
-    pub context: &'a Context,
-    pub store: &'a dyn Store,
-    pub bucket: &'a str,
-}
+pub struct PolicyFence<'a>(pub &'a Task);
 
 #[async_trait]
 impl FenceCheck for PolicyFence<'_> {
     async fn check_fence(&self) -> Result<(), TaskError> {
-        let holder = Marks::read(self.store, self.bucket).await.map_err(unreadable)?.holder;
-        let fence = self.context.cancel.race(self.context.control.fence()).await.map_err(unreadable)?;
-        let unchanged = fence.map_err(unreadable)? == self.context.fence && holder.is_none();
-        Ok(if unchanged { self.context.cancel.check().map_err(unreadable) } else { Err(FenceError::Changed) }?)
+        let Task { context, bucket, schedule, .. } = self.0;
+        let marks = Marks::read(bucket.store.as_ref(), &bucket.name).await.map_err(unreadable)?;
+        let fence = context.cancel.race(context.control.fence()).await.map_err(unreadable)?.map_err(unreadable)?;
+        // The cutover time decides which stamps make a version older than its write.
+        if fence != context.fence || marks.holder.is_some() || marks.cutover != schedule.status.cutover_time {
+            return Err(FenceError::Changed.into());
+        }
+        Ok(context.cancel.check().map_err(unreadable)?)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Expiry on behalf of a move: takes all the policies of a source bucket, and gives and runs what they have due.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -10,19 +9,20 @@ use parking_lot::RwLock;
 use tokio::sync::Mutex;
 
 use super::Options;
-use super::census::{Count, toll};
+use super::census::Count;
 use super::key_error::losses;
+use super::sender::Sent;
 use crate::api::blocker::{LifecycleBlocker, Phase, Resolution, SubjectRef};
 use crate::api::policy::PolicySpec;
 use crate::api::policy_status::PolicyStatus;
 use crate::core::history::{Entry, History};
-use crate::core::lifecycle::{Action, Op, Permits, Policy, RuleAction, RuleHash, first_written};
+use crate::core::lifecycle::{Action, Op, Permits, Policy, RuleHash, first_written};
 use crate::core::migration::drain::TICK;
 use crate::engine::TaskError;
 use crate::engine::blockers::Blockers;
 use crate::engine::control::Context;
 use crate::engine::deleter::{FenceCheck, Pool};
-use crate::engine::executor::{Batch, Executor, Interruption, Judge, Marks, Order, Outcome, Ranking, is_unconditional};
+use crate::engine::executor::{Batch, Executor, Interruption, Judge, Marks, Outcome, Ranking, is_unconditional};
 use crate::engine::expiry_first::{Due, ExpiryFirst};
 use crate::store::{Bucket, ErrorKind, MAX_BATCH, Store, StoreError};
 
@@ -202,17 +202,17 @@ impl SourcePolicies {
             let actions = self.actions(member, bucket, &mut histories).await?;
             let mut work = Vec::new();
             for (history, actions) in histories.iter().zip(&actions) {
-                let each = actions.iter().map(|action| Work::of(history, action));
-                work.extend(each.filter(|work| work.dues.iter().all(|due| asked.contains(&identity(due)))));
+                let each = actions.iter().map(|action| (Sent::of(history, action), dues(history, action)));
+                work.extend(each.filter(|(_, dues)| dues.iter().all(|due| asked.contains(&identity(due)))));
             }
             let now = self.store.now(&bucket.name).await?;
             let prepared = &mut *member.prepared.lock().await;
-            let tolls = work.iter().map(|work| (work.rule.hash, work.toll));
+            let tolls = work.iter().map(|(sent, _)| (sent.rule.hash, sent.toll));
             prepared.spent.extend(prepared.permits.short_of(tolls, &member.source.spec.guard, now));
             prepared.activate();
-            work.retain(|work| !prepared.spent.contains(&work.rule.hash));
+            work.retain(|(sent, _)| !prepared.spent.contains(&sent.rule.hash));
             for work in work.chunks(MAX_BATCH) {
-                let orders: Vec<_> = work.iter().map(|work| work.order.clone()).collect();
+                let orders: Vec<_> = work.iter().map(|(sent, _)| sent.order.clone()).collect();
                 let newest =
                     prepared.ranking.for_histories(&prepared.policy, self.store.as_ref(), bucket, &histories).await?;
                 let batch =
@@ -225,11 +225,11 @@ impl SourcePolicies {
                     Some(other) => return Err(transient(other.to_string())),
                     None => {}
                 }
-                for (work, outcome) in work.iter().zip(executed.outcomes) {
+                for ((sent, dues), outcome) in work.iter().zip(executed.outcomes) {
                     match outcome {
                         Outcome::Done => {
-                            prepared.permits.spend(work.rule.hash, work.toll, now);
-                            done.extend(work.dues.iter().cloned());
+                            prepared.permits.spend(sent.rule.hash, sent.toll, now);
+                            done.extend(dues.iter().cloned());
                         }
                         Outcome::RetryLater(error) => return Err(transient(error)),
                         _ => {}
@@ -242,7 +242,7 @@ impl SourcePolicies {
 
     /// Opens the policy's blockers for the undeletes that its deletes overtook.
     async fn report_losses(&self, member: &Member, work: &[Work], outcomes: &[Outcome]) -> Result<(), TaskError> {
-        for loss in losses(work.iter().map(|work| (&work.order, &*work.rule)), outcomes) {
+        for loss in losses(work.iter().map(|(sent, _)| (&sent.order, &*sent.rule)), outcomes) {
             let context = Context { subject: member.source.subject.clone(), ..self.context.clone() };
             let mut blockers = Blockers::new(&context, self.store.name(), &member.source.spec.bucket);
             blockers.refresh().await?;
@@ -324,20 +324,8 @@ impl ExpiryFirst for SourcePolicies {
     }
 }
 
-/// An order, with what is needed to account for it.
-struct Work {
-    order: Order,
-    rule: Arc<RuleAction>,
-    toll: i64,
-    dues: Vec<Due>,
-}
-
-impl Work {
-    fn of(history: &History, action: &Action) -> Self {
-        let (order, rule) = (Order::of(history, action), action.rule.clone());
-        Self { order, rule, toll: toll(history, action), dues: dues(history, action) }
-    }
-}
+/// An order, and the entries that it takes.
+type Work = (Sent, Vec<Due>);
 
 /// The entries that an action removes or hides. A marker that takes the null version's place touches two.
 fn touched(action: &Action) -> impl Iterator<Item = usize> {

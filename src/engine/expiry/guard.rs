@@ -201,7 +201,7 @@ fn failure_of(task: &Task, held: &[&Ruling], again: bool) -> Option<Failure> {
     };
     let message = format!(
         "{} {}; other rules go on. If it is meant, set resolution to Resume, which also allows later waves of up \
-             to twice the size. If not, edit the policy. Retry counts again.",
+         to twice the size. If not, edit the policy. Retry counts again.",
         found.join(" "),
         if again { "Nothing more is deleted for that" } else { "Nothing was deleted for that" }
     );

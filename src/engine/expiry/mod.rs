@@ -95,12 +95,8 @@ pub async fn run(context: Context, job: Job, sink: Arc<dyn StatusSink<PolicyStat
     match Policy::compile(&job.spec) {
         Ok(policy) => {
             let policy = policy.with_cutover(job.status.cutover_time);
-            let span = tracing::info_span!(
-                "expiry",
-                policy = context.resource(),
-                pool = job.store.name(),
-                bucket = job.spec.bucket
-            );
+            let (pool, bucket) = (job.store.name(), &job.spec.bucket);
+            let span = tracing::info_span!("expiry", policy = context.resource(), pool, bucket);
             Runner::new(context, job, policy, sink).run().instrument(span).await;
         }
         Err(invalid) => {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::sync::watch;
 
-use super::census::{Count, count};
+use super::census::{Count, entries_in};
 use super::error::TurnError;
 use super::guard;
 use super::holds::{Positions, StreamId};
@@ -29,7 +29,7 @@ const MAX_UPLOAD_PAGES: usize = 100_000;
 pub struct Scanner {
     /// The annotation that asks for a scan.
     requested_at: watch::Receiver<String>,
-    /// It counts only while status records a scan.
+    /// It is void once status records no scan.
     scan: Option<Scan>,
     /// No routine scan begins before this.
     rest_until: Timestamp,
@@ -99,17 +99,15 @@ impl Scanner {
 
     /// Takes up the scan that status records, or starts the one that is due.
     fn begin(&self, task: &mut Task) -> Scan {
-        let progress = task.schedule.status.scan.clone().unwrap_or_else(|| {
-            let complete = task.spec.dry_run
-                || self.is_requested(&task.schedule)
-                || task.schedule.next_complete_scan() <= task.bucket.now;
-            let due = task.schedule.actions.iter().filter(|action| {
-                !complete && task.schedule.next_scan(action).is_some_and(|time| time <= task.bucket.now)
-            });
+        let (schedule, now) = (&task.schedule, task.bucket.now);
+        let progress = schedule.status.scan.clone().unwrap_or_else(|| {
+            let complete = task.spec.dry_run || self.is_requested(schedule) || schedule.next_complete_scan() <= now;
+            let is_due = |action: &&_| !complete && schedule.next_scan(action).is_some_and(|time| time <= now);
+            let due = schedule.actions.iter().filter(is_due);
             let rules: BTreeSet<_> = due.map(|action| action.status.rule_hash.clone()).collect();
             ScanProgress {
-                generation: task.schedule.generation,
-                start_time: task.bucket.now,
+                generation: schedule.generation,
+                start_time: now,
                 requested_at: self.requested_at.borrow().clone(),
                 rules: rules.into_iter().collect(),
                 ..ScanProgress::default()
@@ -136,13 +134,8 @@ impl Scanner {
             }
             None => scan.begin_keys(task),
         }
-        let ScanProgress { checkpoint, rules, .. } = &scan.progress;
-        tracing::info!(
-            ?checkpoint,
-            complete = rules.is_empty(),
-            counts_first = scan.progress.count.is_some(),
-            "a scan begins"
-        );
+        let ScanProgress { checkpoint, rules, count, .. } = &scan.progress;
+        tracing::info!(?checkpoint, complete = rules.is_empty(), counts_first = count.is_some(), "a scan begins");
         task.schedule.status.scan = Some(scan.progress.clone());
         scan
     }
@@ -157,7 +150,7 @@ impl Scanner {
         }
         let took = task.bucket.now.duration_since(progress.start_time).unsigned_abs();
         let ScanProgress { versions, due, doubtful_keys, .. } = progress;
-        tracing::info!(versions, due = due.versions, due_bytes = due.bytes, doubtful_keys, ?took, "the scan has ended");
+        tracing::info!(versions, due = due.versions, due_bytes = due.bytes, doubtful_keys, ?took, "a scan ends");
         let rest = if task.spec.dry_run { took.saturating_mul(DRY_RUN_REST) } else { Duration::ZERO };
         self.rest_until = later(task.bucket.now, rest.max(MIN_REST));
         let status = &mut task.schedule.status;
@@ -256,7 +249,7 @@ impl Scan {
             Phase::Keys(pages) => {
                 let bare = !needs_attributes(&task.bucket.settings, &task.schedule.policy);
                 let (histories, rest) = pages.next(&task.bucket.store.bare_if(bare), &task.bucket.settings).await?;
-                let listed = count(histories.iter().map(|history| history.entries.len()).sum::<usize>());
+                let listed = entries_in(&histories);
                 let visited = visitor.expire(histories, Duration::ZERO, &BTreeSet::new()).await?;
                 visitor.conclude(&StreamId::SCAN, &visited, Positions::new()).await?;
                 let progress = &mut self.progress;

@@ -2,25 +2,37 @@
 
 use std::sync::Arc;
 
+use super::census::{toll, weigh};
 use super::error::TurnError;
 use super::fence::PolicyFence;
 use super::key_error::losses;
 use super::pending::KeyRef;
 use super::task::Task;
 use crate::api::policy_status::Backlog;
-use crate::core::lifecycle::{Newest, RuleAction, later};
+use crate::core::history::History;
+use crate::core::lifecycle::{Action, Newest, RuleAction, later};
 use crate::engine::blockers::{Blockers, Failure};
 use crate::engine::control::ControlError;
-use crate::engine::executor::{Batch, Executor, Noop, Order, Outcome, STAND_BACK};
+use crate::engine::executor::{Batch, Executor, Noop, Order, Outcome, STAND_BACK, Target};
 use crate::store::MAX_BATCH;
 
 /// An order, with what the task needs to account for its outcome.
 pub struct Sent {
-    pub key: KeyRef,
     pub order: Order,
     pub rule: Arc<RuleAction>,
     pub weight: Backlog,
     pub toll: i64,
+}
+
+impl Sent {
+    pub fn of(history: &History, action: &Action) -> Self {
+        let (order, rule) = (Order::of(history, action), action.rule.clone());
+        Self { order, rule, weight: weigh(history, action), toll: toll(history, action) }
+    }
+
+    pub fn key(&self) -> KeyRef {
+        KeyRef { key: self.order.key.clone(), uploads: matches!(self.order.target, Target::Upload { .. }) }
+    }
 }
 
 pub struct Sender {
@@ -47,17 +59,9 @@ impl Sender {
                 break;
             }
             let orders: Vec<_> = batch.iter().map(|sent| sent.order.clone()).collect();
-            let fence =
-                PolicyFence { context: &task.context, store: task.bucket.store.as_ref(), bucket: &task.spec.bucket };
+            let (bucket, policy, fence) = (&task.bucket.settings, &task.schedule.active, &PolicyFence(task));
             let bucket_lock = task.context.cancel.race(task.context.bucket_lock.lock()).await?;
-            let work = Batch {
-                bucket: &task.bucket.settings,
-                policy: &task.schedule.active,
-                newest,
-                orders: &orders,
-                fence: &fence,
-            };
-            let executed = self.executor.execute(work).await;
+            let executed = self.executor.execute(Batch { bucket, policy, newest, orders: &orders, fence }).await;
             drop(bucket_lock);
             for (sent, outcome) in batch.iter().zip(&executed.outcomes) {
                 if executed.interruption.is_none() || !outcome.is_failure() {
@@ -99,13 +103,11 @@ fn count_outcome(task: &mut Task, sent: &Sent, outcome: &Outcome) {
     match outcome {
         Outcome::Done => task.schedule.permits.spend(sent.rule.hash, sent.toll, now),
         Outcome::NoopResolved(Noop::Undeletes) => {
-            task.revisits().look_again(sent.key.clone(), later(now, STAND_BACK), id);
+            task.revisits().look_again(sent.key(), later(now, STAND_BACK), id);
         }
-        Outcome::SkippedObjectLock { until: Some(until) } => {
-            task.revisits().after_retention(sent.key.clone(), *until, id)
-        }
+        Outcome::SkippedObjectLock { until: Some(until) } => task.revisits().after_retention(sent.key(), *until, id),
         Outcome::NoopResolved(noop) if *noop != Noop::Gone => {
-            task.revisits().revisit(sent.key.clone(), sent.weight.oldest_due_time.unwrap_or(now), id);
+            task.revisits().revisit(sent.key(), sent.weight.oldest_due_time.unwrap_or(now), id);
         }
         _ => {}
     }

@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::census::{count, toll, under, weigh};
+use super::census::{entries_in, under, weigh};
 use super::error::TurnError;
 use super::guard::Guard;
 use super::holds::{Hold, Positions, StreamId};
@@ -67,7 +67,7 @@ impl Visited {
     fn note_failures(&mut self, sent: &[Sent], outcomes: &[Outcome]) {
         for (sent, outcome) in sent.iter().zip(outcomes).filter(|(_, outcome)| outcome.is_failure()) {
             let order = Some((sent.order.target.clone(), sent.rule.clone()));
-            self.failed.entry(sent.key.clone()).or_insert(KeyError { outcome: outcome.clone(), order, advice: None });
+            self.failed.entry(sent.key()).or_insert(KeyError { outcome: outcome.clone(), order, advice: None });
             self.stuck += sent.weight;
         }
     }
@@ -202,13 +202,7 @@ impl Visitor<'_> {
                     visited.unconditional += weight;
                     continue;
                 }
-                sent.push(Sent {
-                    key: key.clone(),
-                    order: Order::of(history, action),
-                    rule: action.rule.clone(),
-                    weight,
-                    toll: toll(history, action),
-                });
+                sent.push(Sent::of(history, action));
                 origins.push((index, action));
             }
             visited.looked_at.insert(key);
@@ -250,7 +244,7 @@ impl Visitor<'_> {
                 task.revisits().look_again(key, due, rule.id());
             } else if !task.spec.dry_run {
                 let weight = Backlog { versions: 1, bytes: 0, oldest_due_time: Some(due) };
-                sent.push(Sent { key, order: Order::abort(upload, &rule), rule, weight, toll: 0 });
+                sent.push(Sent { order: Order::abort(upload, &rule), rule, weight, toll: 0 });
             }
         }
         visited.note_failures(&sent, &self.sender.send(task, &sent, None).await?);
@@ -308,8 +302,7 @@ fn set_aside(blockers: &Blockers) -> BTreeSet<String> {
 fn count_evaluated(schedule: &mut ScanSchedule, histories: &[History]) {
     let rules = schedule.active.actions().to_vec();
     for rule in rules.iter().filter(|rule| rule.kind != ActionKind::AbortMultipartUpload) {
-        let matching = &histories[under(histories, &rule.filter.prefix)];
-        let entries = count(matching.iter().map(|history| history.entries.len()).sum::<usize>());
+        let entries = entries_in(&histories[under(histories, &rule.filter.prefix)]);
         schedule.update(rule.id(), |action| action.status.evaluated += entries);
     }
 }

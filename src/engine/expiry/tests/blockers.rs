@@ -197,3 +197,16 @@ async fn dropping_an_exclusion_has_the_guard_count_again() {
     rig.answer(&rig.blocker(), Resolution::Resume).await;
     assert_eq!(rig.keys(), "");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_of_another_blocker_does_not_lift_a_quarantine() {
+    let rig = refusing("b", ErrorKind::AccessDenied, "").await;
+    let (first, mut second) = (rig.blocker(), rig.blocker());
+    second.metadata.name = Some("second".into());
+    second.spec.stream = Stream::Pending;
+    rig.plane.records.lock().blockers.insert(second.name_any(), second.clone());
+    rig.store.clear_hooks();
+    rig.answer(&first, Resolution::Quarantine).await;
+    rig.answer(&second, Resolution::Retry).await;
+    assert_eq!((rig.keys(), rig.health()), ("b".into(), "Ready/Active".into()));
+}

@@ -6,6 +6,14 @@ fn guarded(actions: &str) -> String {
     format!("guard: {{maxVersions: 10}}, {}", rule(actions))
 }
 
+/// Writes a key as a move does, for an original from a year before.
+fn stamped(rig: &Rig, key: &str) {
+    rig.write(key);
+    let hash = hex::encode(<sha2::Sha256 as sha2::Digest>::digest(key));
+    let stamp = format!("v1;m;{};2025-01-01T00:00:00Z;id", &hash[..32]);
+    rig.edit(key, |attributes| drop(attributes.metadata.insert(STAMP_NAME.into(), stamp)));
+}
+
 fn held(left: usize) -> (usize, String) {
     (left, "Stalled/GuardExceeded".into())
 }
@@ -185,12 +193,6 @@ async fn a_count_ends_although_the_task_restarts_more_often_than_it_takes() {
 #[tokio::test(start_paused = true)]
 async fn ages_carry_over_a_cutover_by_default_and_the_guard_counts_again() {
     let mut rig = Rig::plain();
-    let stamped = |rig: &Rig, key: &str| {
-        rig.write(key);
-        let hash = hex::encode(<sha2::Sha256 as sha2::Digest>::digest(key));
-        let stamp = format!("v1;m;{};2025-01-01T00:00:00Z;id", &hash[..32]);
-        rig.edit(key, |attributes| drop(attributes.metadata.insert(STAMP_NAME.into(), stamp)));
-    };
     stamped(&rig, "a");
     stamped(&rig, "b");
     rig.apply(&format!("guard: {{maxVersions: 1}}, {}", rule("expiration: {days: 30}"))).await;
@@ -204,4 +206,16 @@ async fn ages_carry_over_a_cutover_by_default_and_the_guard_counts_again() {
     assert_eq!(rig.keys(), "forged");
     let (status, _) = idle(&rig.spec, &rig.status(), &Idle::Suspended, rig.store.time());
     assert_eq!(status.cleared_rules.len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stamp_makes_nothing_due_once_the_cutover_tag_is_gone() {
+    let mut rig = Rig::plain();
+    stamped(&rig, "a");
+    pass("1m").await;
+    rig.store.set_tags_of(B, [(CUTOVER_TAG.to_owned(), rig.store.time().to_string())].into());
+    rig.before(Op::Histories, |store| store.set_tags_of(B, Default::default()));
+    rig.apply(&rule("expiration: {days: 30}")).await;
+    pass("1m").await;
+    assert_eq!((rig.state(), rig.status().cutover_time), (active(1), None));
 }
