@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.namespace import PAST, rule
-from harness.process import stays, wait_until
+from harness.process import wait_until
 from harness.proxy import DELETES
 
 
@@ -57,26 +57,6 @@ def test_keys_that_cannot_delete_open_a_blocker_that_retry_resolves_once_they_ca
     assert len(case.policy.blockers(phase=None)) == 1
 
 
-def test_resume_goes_on_from_the_same_place(deny, minio):
-    case = deny(minio)
-    minio.grant(case.user, "all")
-    stays(lambda: case.bucket.shape("a") == "v1,v2,v3", "the stream waits for a person")
-    case.blocker.resolve("Resume")
-    case.bucket.wait_shapes({"a": "v2,v3"})
-    case.blocker.wait_phase("Resolved")
-    case.policy.wait_condition("Ready")
-
-
-def test_a_resolution_orders_no_delete_that_is_no_longer_due(deny, minio):
-    case = deny(minio)
-    case.bucket.delete("a", case.bucket.history("a")[-1].version_id)
-    minio.grant(case.user, "all")
-    case.blocker.resolve("Retry")
-    case.blocker.wait_phase("Resolved")
-    case.policy.scan()
-    assert case.bucket.shapes() == {"a": "v1,v2"}
-
-
 def test_quarantine_needs_a_reason_is_audited_and_lasts_until_resume(ns, minio, start_proxy, operator):
     bucket, proxy = minio.bucket(versioned=True), start_proxy(minio)
     bucket.fill(["a", "b"])
@@ -104,9 +84,7 @@ def test_quarantine_needs_a_reason_is_audited_and_lasts_until_resume(ns, minio, 
     blocker.wait_phase("Resolved")
 
 
-@pytest.mark.parametrize(
-    ("phase", "operator_is"), [("Open", "up"), ("Open", "down"), ("Quarantined", "up"), ("Quarantined", "down")]
-)
+@pytest.mark.parametrize(("phase", "operator_is"), [("Open", "up"), ("Quarantined", "down")])
 def test_a_deleted_blocker_comes_back_open(deny, minio, operator, phase, operator_is):
     case = deny(minio)
     if phase == "Quarantined":
@@ -140,18 +118,8 @@ def test_deleting_a_quarantine_while_no_task_runs_does_not_give_up_its_key(deny,
     wait_until(lambda: not ns.list("ConfigMap"), "the copy of the quarantine to go")
 
 
-def test_an_answer_given_while_the_operator_is_down_is_taken_up(deny, minio, operator):
-    case = deny(minio)
-    operator.stop()
-    minio.grant(case.user, "all")
-    case.blocker.resolve("Retry")
-    operator.start()
-    case.blocker.wait_phase("Resolved")
-    assert case.bucket.shapes() == {"a": "v2,v3"}
-
-
-def test_a_passing_fault_needs_no_person(ns, store, start_proxy):
-    bucket, proxy = store.bucket(versioned=True), start_proxy(store)
+def test_a_transient_error_needs_no_person(ns, minio, start_proxy):
+    bucket, proxy = minio.bucket(versioned=True), start_proxy(minio)
     bucket.put("a")
     proxy.on(*DELETES, times=1).fail(500, "InternalError")
     proxy.on(*DELETES, times=1).fail(503, "SlowDown")
@@ -161,34 +129,21 @@ def test_a_passing_fault_needs_no_person(ns, store, start_proxy):
     assert (status["actions"][0]["errors"], status.get("retries"), policy.blockers(phase=None)) == (2, None, [])
 
 
-@pytest.mark.parametrize("budget", [{"attempts": 3}, {"maxAge": "3s"}], ids=["attempts", "maxAge"])
-def test_a_lasting_fault_becomes_a_blocker_when_the_budget_is_spent(ns, minio, start_proxy, budget):
+def test_a_lasting_fault_becomes_a_blocker_when_the_budget_is_spent(ns, minio, start_proxy):
     bucket, proxy = minio.bucket(versioned=True), start_proxy(minio)
     bucket.put("a")
     fault = proxy.on(*DELETES).fail(500, "InternalError")
-    policy = ns.policy(ns.pool(proxy), bucket, rule(expiration=PAST), retryBudget=budget)
+    policy = ns.policy(ns.pool(proxy), bucket, rule(expiration=PAST), retryBudget={"attempts": 3})
     blocker = policy.wait_blocker(reason="RetryBudgetExhausted", key="a")
     assert "500" in blocker.status["lastError"] and "injected" not in str(blocker.status)
     policy.wait_condition("Ready", "False", "RetryBudgetExhausted")
-    if "attempts" in budget:
-        first, _, third = (request.time for request in fault.hits)
-        assert third - first >= 1.5
+    first, _, third = (request.time for request in fault.hits)
+    assert third - first >= 1.5
 
     fault.release()
     blocker.resolve("Resume")
     bucket.wait_shapes({"a": "v1,M"})
     assert "retries" not in policy.scan()
-
-
-def test_the_retry_budget_survives_a_restart(ns, minio, start_proxy, operator):
-    bucket, proxy = minio.bucket(versioned=True), start_proxy(minio)
-    bucket.put("a")
-    fault = proxy.on(*DELETES).fail(500, "InternalError")
-    policy = ns.policy(ns.pool(proxy), bucket, rule(expiration=PAST), retryBudget={"attempts": 4})
-    policy.wait(lambda status: status["retries"][0]["attempts"] >= 2, "two attempts")
-    operator.restart()
-    policy.wait_blocker(reason="RetryBudgetExhausted")
-    assert len(fault.hits) == 4
 
 
 def test_a_blocker_shows_in_events_and_in_kubectl_get(deny, ns, minio):

@@ -9,7 +9,6 @@ from harness.bucket import Bucket
 from harness.filers import SecondFiler, logged_events, require_tls
 from harness.namespace import SOON, rule
 from harness.process import wait_until
-from harness.proxy import DELETES
 from harness.stores import SeaweedFS
 
 # The Predicate stream reads a minute behind.
@@ -133,21 +132,6 @@ def test_a_replaced_filer_is_a_lost_log_until_a_resume(ns, start_store):
     bucket.put("by-log")
     bucket.wait_shapes({})
     assert policy.wait_condition("Ready") and last_scans(policy) == scans
-
-
-def test_a_blocked_stream_names_its_place_and_the_others_go_on(ns, seaweedfs, start_proxy):
-    bucket, proxy = seaweedfs.bucket(), start_proxy(seaweedfs)
-    pool = ns.pool(proxy, changeLog={"filers": [seaweedfs.filer]})
-    policy = follow(ns, pool, bucket, rule("a", "a/", expiration=SOON), rule("b", "b/", expiration={"after": "2s"}))
-    refusal = proxy.on(*DELETES, key="a/stuck").fail(403, "AccessDenied")
-    bucket.put("a/stuck")
-    blocker = policy.wait_blocker(stream="Original", filer=seaweedfs.filer, delay="1s", key="a/stuck")
-    assert "position" in blocker.spec
-    bucket.fill(["a/behind", "b/free"])
-    bucket.wait_shapes({"a/stuck": "v1", "a/behind": "v1"})
-    refusal.release()
-    blocker.resolve("Retry")
-    bucket.wait_shapes({})
 
 
 def test_a_log_that_is_too_short_for_one_action_leaves_its_sibling_alone(ns, seaweedfs):

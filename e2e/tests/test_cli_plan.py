@@ -4,7 +4,6 @@ import os
 import pty
 from datetime import UTC, datetime, timedelta
 
-import pytest
 import yaml
 
 from harness.cluster import API_VERSION
@@ -69,8 +68,8 @@ def test_plan_counts_by_rule_with_no_cluster_and_only_reads(cli, store, start_pr
     assert "█" in shown.stdout and shown.stderr == ""
 
 
-def test_plan_foretells_what_the_operator_does(cli, ns, store):
-    bucket, pool = store.bucket(versioned=True), ns.pool(store)
+def test_plan_foretells_what_the_operator_does(cli, ns, minio):
+    bucket, pool = minio.bucket(versioned=True), ns.pool(minio)
     for key, shape in {"a": "v1,v2,v3", "b": "v1,M", "c": "v1,M,v2"}.items():
         bucket.write(key, shape)
     text = manifest(
@@ -208,10 +207,7 @@ def test_explain_gives_each_entry_its_rule_or_its_reason(cli, bare_ns, store):
     assert "has nothing under the key" in cli.error("explain", policy.name, "a b/")
 
 
-@pytest.mark.parametrize(
-    ("key", "reason"), [("held", "Excluded"), ("other", "FilterMismatch"), ("upload", "NotDue")], ids=lambda word: word
-)
-def test_explain_says_why_a_key_stays(cli, bare_ns, store, key, reason):
+def test_explain_says_why_a_key_stays(cli, bare_ns, store):
     bucket = store.bucket()
     bucket.put("held", tags={"hold": "true", "ttl": "short"})
     bucket.put("other")
@@ -221,4 +217,5 @@ def test_explain_says_why_a_key_stays(cli, bare_ns, store, key, reason):
         rule("uploads", abortIncompleteMultipartUpload={"daysAfterInitiation": 1}),
     ]
     policy = bare_ns.policy(bare_ns.pool(store), bucket, *rules, exclude=[{"tags": {"hold": "true"}}])
-    assert [line["reason"] for line in cli.within(bare_ns).json("explain", policy.name, key)["entries"]] == [reason]
+    for key, reason in {"held": "Excluded", "other": "FilterMismatch", "upload": "NotDue"}.items():
+        assert [line["reason"] for line in cli.within(bare_ns).json("explain", policy.name, key)["entries"]] == [reason]

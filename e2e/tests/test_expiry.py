@@ -141,16 +141,6 @@ def test_expiring_a_marker_from_a_suspended_spell_leaves_the_current_version_rea
     bucket.wait_shapes({"a": "v2"})
 
 
-def test_a_day_count_falls_due_at_the_midnight_after_it_has_passed(ns, store):
-    bucket = store.bucket(versioned=True)
-    bucket.put("a")
-    written = bucket.history("a")[0].time
-    status = ns.policy(ns.pool(store), bucket, rule(expiration={"days": 1})).scan()
-    assert status["nextDueTime"] == f"{written.date() + timedelta(days=2)}T00:00:00Z"
-    assert (status["lastScan"]["versions"], status["lastScan"]["dueVersions"]) == (1, 0)
-    assert bucket.shapes() == {"a": "v1"}
-
-
 def test_a_key_is_visited_when_it_falls_due_and_not_before(ns, store, start_proxy):
     bucket, proxy = store.bucket(versioned=True), start_proxy(store)
     bucket.put("a")
@@ -160,23 +150,6 @@ def test_a_key_is_visited_when_it_falls_due_and_not_before(ns, store, start_prox
     # On MinIO the marker is dated one tick before the look that found the key due.
     assert marker.time + timedelta(milliseconds=1) - version.time >= timedelta(seconds=8)
     assert len(proxy.seen(*DELETES)) == 1
-
-
-def test_a_later_write_expires_with_no_request_for_a_scan(ns, store):
-    bucket = store.bucket(versioned=True)
-    ns.policy(ns.pool(store), bucket, rule(expiration={"after": "2s"})).scan()
-    bucket.put("late")
-    bucket.wait_shapes({"late": "v1,M"})
-
-
-def test_scan_interval_catches_a_tag_that_was_added_later(ns, store):
-    bucket = store.bucket(versioned=True)
-    bucket.put("a")
-    tagged = rule(filter={"tags": {"ttl": "0"}}, expiration=PAST)
-    ns.policy(ns.pool(store), bucket, tagged, scanInterval="2s").scan()
-    assert bucket.shapes() == {"a": "v1"}
-    bucket.set_tags("a", {"ttl": "0"})
-    bucket.wait_shapes({"a": "v1,M"})
 
 
 def test_filters_match_a_literal_prefix_every_tag_and_exclusive_sizes(ns, store):
@@ -208,8 +181,8 @@ def test_awkward_keys_expire_under_their_own_names(ns, store, operator):
     assert sorted(line["key"] for line in operator.audit(audit="AddMarker")) == sorted(keys)
 
 
-def test_policies_on_one_bucket_add_up_and_a_longer_rule_protects_nothing(ns, store):
-    bucket, pool = store.bucket(versioned=True), ns.pool(store)
+def test_policies_on_one_bucket_add_up_and_a_longer_rule_protects_nothing(ns, minio):
+    bucket, pool = minio.bucket(versioned=True), ns.pool(minio)
     bucket.fill(["a/long/x", "b/x", "c/x", "d/x"])
     ns.policy(pool, bucket, rule("all", "a/", expiration=PAST), rule("long", "a/long/", expiration={"days": 365}))
     other = ns.policy(
@@ -221,23 +194,8 @@ def test_policies_on_one_bucket_add_up_and_a_longer_rule_protects_nothing(ns, st
     assert (modes["off"], bucket.shapes()) == ("Disabled", expected)
 
 
-def test_renaming_and_reordering_rules_keeps_their_state_and_editing_one_resets_it_alone(ns, minio):
-    bucket = minio.bucket(versioned=True)
-    bucket.fill(["a/x", "b/x"])
-    policy = ns.policy(ns.pool(minio), bucket, rule("a", "a/", expiration=PAST), rule("b", "b/", expiration=PAST))
-
-    def state():
-        return {action["ruleId"]: (action["ruleHash"], action["expired"]) for action in policy.scan()["actions"]}
-
-    before = state()
-    policy.patch(rules=[rule("b", "b/", expiration={"days": 9}), rule("renamed", "a/", expiration=PAST)])
-    after = state()
-    assert after["renamed"] == before["a"] and before["a"][1] == before["b"][1] == 1
-    assert after["b"][0] != before["b"][0] and after["b"][1] == 0
-
-
-def test_a_dry_run_counts_and_writes_nothing_until_it_is_switched_off(ns, store, start_proxy, operator):
-    bucket, proxy = store.bucket(versioned=True), start_proxy(store)
+def test_a_dry_run_counts_and_writes_nothing_until_it_is_switched_off(ns, minio, start_proxy, operator):
+    bucket, proxy = minio.bucket(versioned=True), start_proxy(minio)
     bucket.write("a", "four,four,v3")
     bucket.write("b", "v1")
     keep_one = rule(noncurrentVersionExpiration={"newerNoncurrentVersions": 1})
@@ -250,8 +208,8 @@ def test_a_dry_run_counts_and_writes_nothing_until_it_is_switched_off(ns, store,
     bucket.wait_shapes({"a": "four,v3", "b": "v1"})
 
 
-def test_a_suspended_policy_sends_nothing_and_resuming_catches_up(ns, store, start_proxy):
-    bucket, proxy = store.bucket(versioned=True), start_proxy(store)
+def test_a_suspended_policy_sends_nothing_and_resuming_catches_up(ns, minio, start_proxy):
+    bucket, proxy = minio.bucket(versioned=True), start_proxy(minio)
     policy = ns.policy(ns.pool(proxy), bucket, rule(expiration=SOON))
     policy.scan()
     policy.patch(suspend=True)

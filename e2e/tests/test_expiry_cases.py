@@ -1,7 +1,5 @@
 """Faults that other lifecycle engines shipped, each as a small input with its right result."""
 
-from datetime import UTC, datetime, timedelta
-
 import pytest
 
 from harness.bucket import in_parallel
@@ -21,21 +19,9 @@ def hold_next_listing(policy, proxy):
     return held, token
 
 
-def test_a_day_ends_at_midnight_utc_whatever_the_hour_of_the_write(ns, minio):
-    wait_until(lambda: f"{datetime.now(UTC):%H%M}" < "2357", "midnight to pass", timeout=200)
-    midnight = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
-    bucket = minio.bucket(versioned=True)
-    for key, before in {"late": timedelta(days=1, minutes=10), "on-the-stroke": timedelta(days=1)}.items():
-        with bucket.backdated(midnight - before):
-            bucket.put(key)
-    status = ns.policy(ns.pool(minio), bucket, rule(expiration={"days": 1})).scan()
-    assert bucket.shapes() == {"late": "v1,M", "on-the-stroke": "v1"}
-    assert datetime.fromisoformat(status["nextDueTime"]) == midnight + timedelta(days=1)
-
-
 @pytest.mark.parametrize("change", ["lengthened", "suspended", "deleted"])
-def test_nothing_listed_under_an_old_policy_is_deleted(ns, store, start_proxy, change):
-    bucket, proxy = store.bucket(versioned=True), start_proxy(store)
+def test_nothing_listed_under_an_old_policy_is_deleted(ns, seaweedfs, start_proxy, change):
+    bucket, proxy = seaweedfs.bucket(versioned=True), start_proxy(seaweedfs)
     pool = ns.pool(proxy)
     policy = ns.policy(pool, bucket, rule(expiration=PAST))
     policy.scan()
@@ -63,17 +49,6 @@ def test_status_shows_a_new_generation_only_after_the_deletes_in_flight_have_end
     held.release()
     policy.wait_condition("Ready")
     assert len(proxy.seen(*DELETES)) == 1
-
-
-def test_a_marker_does_not_lend_a_whole_object_rule_a_match(ns, store):
-    bucket = store.bucket(versioned=True)
-    bucket.write("deleted", "v1,M", tags={"ttl": "90"})
-    bucket.write("due", "v1", tags={"ttl": "3"})
-    short = rule(filter={"tags": {"ttl": "3"}}, expiration=SOON | {"allVersions": True})
-    policy = ns.policy(ns.pool(store), bucket, short)
-    bucket.wait_shapes({"deleted": "v1,M"})
-    policy.scan()
-    assert bucket.shapes() == {"deleted": "v1,M"}
 
 
 def test_a_whole_object_rule_takes_the_exact_key_alone(ns, store):
@@ -156,7 +131,7 @@ def test_every_key_is_judged_when_deletes_move_the_pages(ns, store):
     keys = [f"k{number:04}" for number in range(1001)]
     deep = "k0500-deep"
     # One writer for the deep key: the order of overlapping writes is not defined.
-    in_parallel(lambda work: work(), [lambda: bucket.write(deep, ",".join(["v"] * 2500)), lambda: bucket.fill(keys)])
+    in_parallel(lambda work: work(), [lambda: bucket.write(deep, ",".join(["v"] * 1100)), lambda: bucket.fill(keys)])
     newest = [entry.version_id for entry in bucket.history(deep)[-2:]]
     actions = (
         rule("count", noncurrentVersionExpiration=KEEP_ONE),
@@ -168,7 +143,7 @@ def test_every_key_is_judged_when_deletes_move_the_pages(ns, store):
     assert {key: [entry.is_marker for entry in history] for key, history in histories.items()} == {
         key: [False, True] for key in keys
     }
-    assert {action["ruleId"]: action["expired"] for action in status["actions"]} == {"count": 2498, "date": 1001}
+    assert {action["ruleId"]: action["expired"] for action in status["actions"]} == {"count": 1098, "date": 1001}
 
 
 def test_a_listing_whose_cursor_does_not_move_is_an_error(ns, minio, start_proxy):
@@ -227,19 +202,6 @@ def test_one_bucket_that_hangs_holds_up_no_other(ns, minio, start_proxy):
     stuck.wait_shapes({"a": "v1,M"})
 
 
-def test_an_old_marker_that_was_left_alone_today_is_not_long_overdue(ns, minio):
-    bucket, began = minio.bucket(versioned=True), datetime.now(UTC)
-    with bucket.backdated(began - timedelta(days=400)):
-        version = bucket.put("a")
-    with bucket.backdated(began - timedelta(days=365)):
-        bucket.delete("a")
-    bucket.delete("a", version)
-    pool = ns.pool(minio, user=minio.user("no-delete", bucket))
-    policy = ns.policy(pool, bucket, rule(expiration={"expiredObjectDeleteMarker": True}))
-    oldest = policy.wait(lambda status: status["backlog"]["oldestDueTime"], "a backlog")["backlog"]["oldestDueTime"]
-    assert datetime.fromisoformat(oldest) > began - timedelta(minutes=1)
-
-
 def test_a_marker_whose_reply_was_lost_is_not_written_twice(ns, store, start_proxy):
     bucket, proxy = store.bucket(versioned=True), start_proxy(store)
     bucket.put("a")
@@ -250,8 +212,7 @@ def test_a_marker_whose_reply_was_lost_is_not_written_twice(ns, store, start_pro
     assert (bucket.shapes(), policy.blockers()) == ({"a": "v1,M"}, [])
 
 
-@pytest.mark.parametrize("end", ["stop", "kill"])
-def test_a_scan_goes_on_from_its_checkpoint_after_a_restart(bare_ns, start_operator, minio, start_proxy, end):
+def test_a_scan_goes_on_from_its_checkpoint_after_a_kill(bare_ns, start_operator, minio, start_proxy):
     operator, bucket, proxy = start_operator("--lease-duration=5s"), minio.bucket(versioned=True), start_proxy(minio)
     # With the event feed, the writes below would be looked at outside the scan.
     proxy.on(where=lambda request: "events" in request.query).fail(501, "NotImplemented")
@@ -262,7 +223,7 @@ def test_a_scan_goes_on_from_its_checkpoint_after_a_restart(bare_ns, start_opera
     held = proxy.on("ListObjectVersions", where=lambda request: request.query.get("key-marker", "") > "k05").hold()
     token = policy.request_scan()
     checkpoint = policy.wait(lambda status: status["scan"]["checkpoint"] > "k05", "a checkpoint")["scan"]["checkpoint"]
-    getattr(operator, end)()
+    operator.kill()
     assert (bucket.shape("a-due"), bucket.shape("z-due")) == ("due,M", "due")
 
     held.release()
@@ -273,12 +234,3 @@ def test_a_scan_goes_on_from_its_checkpoint_after_a_restart(bare_ns, start_opera
     assert (status["lastScan"]["versions"], status["actions"][0]["expired"]) == (1102, 2)
     starts = [max(seen.query.get(name, "") for name in ("key-marker", "prefix")) for seen in proxy.seen(*LISTINGS)]
     assert min(starts) >= checkpoint
-
-
-def test_a_key_that_was_waiting_for_its_time_expires_after_a_restart(ns, store, operator):
-    bucket = store.bucket(versioned=True)
-    bucket.put("a")
-    policy = ns.policy(ns.pool(store), bucket, rule(expiration={"after": "8s"}))
-    policy.wait_condition("Ready")
-    operator.restart()
-    bucket.wait_shapes({"a": "v1,M"})

@@ -24,3 +24,9 @@ from harness.executor import ExecutorNamespace
 @pytest.fixture
 def ns(bare_ns, operator, start_executor):
     return ExecutorNamespace(bare_ns, lambda pool, user: start_executor(pool, user, audit=operator.stdout_path))
+
+
+@pytest.fixture
+def store(seaweedfs):
+    """Orders cross the wire in the same form for every store, and the imported tests have run on both."""
+    return seaweedfs

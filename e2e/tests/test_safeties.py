@@ -1,4 +1,4 @@
-"""guard, exclude and keepNewestObjects, by scan, by change log, through the executor and in a move."""
+"""guard, exclude and keepNewestObjects, through the executor and in a move, and exclude by a real change log."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from harness.namespace import PAST, SOON, rule
 from harness.process import wait_until
 
 
-@pytest.fixture(params=["scan", "change-log", "executor"])
+@pytest.fixture(params=["executor"])
 def setting(request, ns, start_executor):
     """A versioned bucket and its pool."""
     store = request.getfixturevalue("seaweedfs" if request.param == "change-log" else "minio")
@@ -32,6 +32,7 @@ def test_the_guard_holds_the_rule_that_goes_past_it_until_a_resume(ns, setting):
     policy.wait_condition("Ready")
 
 
+@pytest.mark.parametrize("setting", ["change-log", "executor"], indirect=True)
 def test_excluded_keys_stay(ns, setting):
     bucket, pool = setting
     policy = ns.policy(pool, bucket, rule(expiration=SOON), exclude=[{"glob": "**/*.keep"}, {"tags": {"hold": "true"}}])

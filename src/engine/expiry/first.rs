@@ -24,7 +24,7 @@ use crate::engine::control::Context;
 use crate::engine::deleter::{FenceCheck, Pool};
 use crate::engine::executor::{Batch, Executor, Interruption, Judge, Marks, Outcome, Ranking, is_unconditional};
 use crate::engine::expiry_first::{Due, ExpiryFirst};
-use crate::store::{Bucket, ErrorKind, MAX_BATCH, Store, StoreError};
+use crate::store::{Bucket, ErrorKind, MAX_BATCH, StoreError};
 
 pub struct SourcePolicy {
     pub subject: SubjectRef,

@@ -1,4 +1,5 @@
 use super::*;
+use crate::api::blocker::Phase;
 
 async fn refusing(keys: &'static str, kind: ErrorKind, fields: &str) -> Rig {
     let mut rig = Rig::plain();
@@ -209,4 +210,95 @@ async fn a_retry_of_another_blocker_does_not_lift_a_quarantine() {
     rig.answer(&first, Resolution::Quarantine).await;
     rig.answer(&second, Resolution::Retry).await;
     assert_eq!((rig.keys(), rig.health()), ("b".into(), "Ready/Active".into()));
+}
+
+/// The oldest of three versions is due, and its delete has been refused.
+async fn denied() -> Rig {
+    let mut rig = Rig::new(Flavor::MinIO, Versioning::Enabled);
+    rig.store.write_shape(B, "a", "v1,v2,v3");
+    rig.refuse("a", ErrorKind::AccessDenied);
+    rig.apply(&rule("noncurrentVersionExpiration: {newerNoncurrentVersions: 1}")).await;
+    rig
+}
+
+/// Of every blocker, resolved or not.
+fn phases(rig: &Rig) -> Vec<Phase> {
+    rig.plane.records.lock().blockers.values().map(LifecycleBlocker::phase).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_waits_for_a_person_and_a_resume_goes_on_from_the_same_place() {
+    let rig = denied().await;
+    rig.store.clear_hooks();
+    pass("2d").await;
+    assert_eq!(rig.shapes(), "a=v1,v2,v3");
+    rig.answer(&rig.blocker(), Resolution::Resume).await;
+    assert_eq!((rig.shapes(), phases(&rig)), ("a=v2,v3".into(), vec![Phase::Resolved]));
+    assert_eq!(rig.health(), "Ready/Active");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_orders_no_delete_that_is_no_longer_due() {
+    let rig = denied().await;
+    rig.store.delete_version(B, "a", &rig.store.get(B, "a").unwrap().entry.id).unwrap();
+    rig.store.clear_hooks();
+    rig.answer(&rig.blocker(), Resolution::Retry).await;
+    rig.scan().await;
+    assert_eq!((rig.shapes(), phases(&rig)), ("a=v1,v2".into(), vec![Phase::Resolved]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_given_while_no_task_runs_is_taken_up() {
+    let mut rig = denied().await;
+    rig.stop().await;
+    rig.store.clear_hooks();
+    rig.answer(&rig.blocker(), Resolution::Retry).await;
+    rig.start().await;
+    assert_eq!((rig.shapes(), phases(&rig)), ("a=v2,v3".into(), vec![Phase::Resolved]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deleted_quarantine_and_a_blocker_deleted_while_no_task_runs_come_back_open() {
+    for is_quarantined in [true, false] {
+        let mut rig = denied().await;
+        if is_quarantined {
+            rig.answer(&rig.blocker(), Resolution::Quarantine).await;
+            assert_eq!((phases(&rig), rig.health()), (vec![Phase::Quarantined], "Ready/Active".into()));
+        } else {
+            rig.stop().await;
+        }
+        rig.plane.records.lock().blockers.clear();
+        rig.plane.changed.notify_one();
+        if !is_quarantined {
+            rig.start().await;
+        }
+        pass("3s").await;
+        let blocker = rig.blocker();
+        assert_eq!((blocker.spec.key.as_deref(), blocker.resolution()), (Some("a"), Resolution::Pending));
+        assert_eq!((phases(&rig), rig.health()), (vec![Phase::Open], "Stalled/AccessDenied".into()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lasting_error_becomes_a_blocker_when_the_budgets_age_is_reached() {
+    let rig = refusing("b", ErrorKind::Unavailable, "retryBudget: {maxAge: 1m},").await;
+    pass("59s").await;
+    assert!(rig.open_blockers().is_empty());
+    pass("3s").await;
+    let blocker = rig.blocker();
+    assert_eq!((blocker.spec.key.as_deref(), rig.health()), (Some("b"), "Stalled/RetryBudgetExhausted".into()));
+    assert!(!blocker.status.as_ref().unwrap().last_error.is_empty());
+    rig.store.clear_hooks();
+    rig.answer(&blocker, Resolution::Resume).await;
+    assert_eq!((rig.keys(), rig.scan().await.retries), ("".into(), vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restart_adds_no_attempt_to_the_retry_budget() {
+    let mut rig = refusing("a", ErrorKind::Unavailable, "retryBudget: {attempts: 4},").await;
+    pass("2s").await;
+    assert_eq!(rig.status().retries[0].attempts, 2);
+    rig.restart().await;
+    pass("1h").await;
+    assert_eq!((rig.blocker().spec.reason, rig.store.calls(Op::Remove)), (BlockerReason::RetryBudgetExhausted, 4));
 }

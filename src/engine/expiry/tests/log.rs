@@ -224,3 +224,38 @@ async fn editing_one_rule_leaves_the_others_state_alone() {
     pass("30m").await;
     assert_eq!((rig.keys(), rig.modes()), ("".into(), vec![FOLLOWS; 2]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_frees_a_blocked_stream_and_the_keys_behind_it() {
+    let mut rig = Rig::plain();
+    rig.use_filers(&["f1"], None);
+    rig.apply(&rule("expiration: {after: 1h}")).await;
+    rig.refuse("stuck", ErrorKind::AccessDenied);
+    rig.write("stuck");
+    pass("61m").await;
+    rig.write("behind");
+    pass("2h").await;
+    let blocker = rig.blocker();
+    assert_eq!((blocker.spec.stream, blocker.spec.key.as_deref()), (Stream::Original, Some("stuck")));
+    assert_eq!(rig.keys(), "behind stuck");
+    rig.store.clear_hooks();
+    rig.answer(&blocker, Resolution::Retry).await;
+    assert_eq!(rig.keys(), "");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_blocker_that_follows_retries_still_names_its_place_in_the_log() {
+    let rig = Rig::following(
+        Versioning::Unversioned,
+        &format!("retryBudget: {{attempts: 3}}, {}", rule("expiration: {after: 1h}")),
+    )
+    .await;
+    rig.refuse("a", ErrorKind::Unavailable);
+    let written = rig.store.time();
+    rig.write("a");
+    pass("2h").await;
+    assert_eq!(
+        (rig.blocker().spec.reason, rig.blocker().spec.position),
+        (BlockerReason::RetryBudgetExhausted, Some(written))
+    );
+}

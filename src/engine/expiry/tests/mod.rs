@@ -5,6 +5,7 @@ mod first;
 mod guard;
 mod log;
 mod races;
+mod safeties;
 mod schedule;
 mod undeletes;
 
@@ -16,7 +17,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::*;
 use crate::api::blocker::{BlockerReason, LifecycleBlocker, Resolution, Stream};
@@ -49,7 +50,8 @@ struct Rig {
     spec: PolicySpec,
     log: Option<Arc<dyn ChangeLog>>,
     requests: watch::Sender<String>,
-    task: Option<(Cancellation, JoinHandle<()>)>,
+    /// It ends with the rig, or it would run on through the days that the next case lets pass.
+    task: Option<(Cancellation, AbortOnDropHandle<()>)>,
 }
 
 async fn pass(time: &str) {
@@ -101,7 +103,8 @@ impl Rig {
             requested_at: self.requests.subscribe(),
             options: Options { executor: None, change_log },
         };
-        self.task = Some((cancel.clone(), tokio::spawn(run(self.plane.context(cancel), job, self.plane.clone()))));
+        let task = tokio::spawn(run(self.plane.context(cancel.clone()), job, self.plane.clone()));
+        self.task = Some((cancel, AbortOnDropHandle::new(task)));
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 
@@ -110,6 +113,20 @@ impl Rig {
             cancel.cancel();
             task.await.unwrap();
         }
+    }
+
+    async fn restart(&mut self) {
+        self.stop().await;
+        self.start().await;
+    }
+
+    /// Asks for a scan, and gives the status after it.
+    async fn scan(&self) -> PolicyStatus {
+        let request = self.store.time().to_string();
+        self.requests.send_replace(request.clone());
+        pass("3s").await;
+        assert_eq!(self.status().last_handled_requested_at, request);
+        self.status()
     }
 
     /// Kills the task with no last word, and starts another.
@@ -142,6 +159,12 @@ impl Rig {
 
     fn keys(&self) -> String {
         self.store.contents(B).into_keys().collect::<Vec<_>>().join(" ")
+    }
+
+    /// Such as `a=v1,M b=v1`.
+    fn shapes(&self) -> String {
+        let shapes = self.store.contents(B).into_keys().map(|key| format!("{key}={}", self.store.shape(B, &key)));
+        shapes.collect::<Vec<_>>().join(" ")
     }
 
     fn listings(&self) -> usize {
