@@ -5,31 +5,6 @@ use super::*;
 const FOLLOWS: (Mode, Option<DegradedReason>) = (Mode::EventDriven, None);
 const BY_TAG: &str = "rules: [{id: r, filter: {tags: {old: 'yes'}}, expiration: {after: 1h}}]";
 
-impl Rig {
-    async fn following(versioning: Versioning, fields: &str) -> Self {
-        let mut rig = Self::new(Flavor::SeaweedFS, versioning);
-        rig.use_filers(&["f1", "f2"], None);
-        rig.apply(fields).await;
-        pass("3s").await;
-        rig
-    }
-
-    fn use_filers(&mut self, filers: &[&str], retention: Option<&str>) {
-        self.log = Some(self.store.change_log(filers, retention.map(|time| time.parse::<Span>().unwrap().duration())));
-    }
-
-    fn bookmark(&self) -> serde_json::Value {
-        serde_json::from_str(self.plane.records.lock().bookmark.as_ref().unwrap()).unwrap()
-    }
-
-    fn cursor(&self, filer: &str, delay: &str) -> Timestamp {
-        let bookmark = self.bookmark();
-        let mut cursors = bookmark["cursors"].as_array().unwrap().iter();
-        let cursor = cursors.find(|cursor| cursor["filer"] == filer && cursor["delay"] == delay).unwrap();
-        cursor["position"].as_str().unwrap().parse().unwrap()
-    }
-}
-
 #[tokio::test(start_paused = true)]
 async fn every_kind_of_change_expires_with_no_listing_across_crashes() {
     let fields = "rules: [
@@ -248,4 +223,39 @@ async fn editing_one_rule_leaves_the_others_state_alone() {
     rig.crash().await;
     pass("30m").await;
     assert_eq!((rig.keys(), rig.modes()), ("".into(), vec![FOLLOWS; 2]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_frees_a_blocked_stream_and_the_keys_behind_it() {
+    let mut rig = Rig::plain();
+    rig.use_filers(&["f1"], None);
+    rig.apply(&rule("expiration: {after: 1h}")).await;
+    rig.refuse("stuck", ErrorKind::AccessDenied);
+    rig.write("stuck");
+    pass("61m").await;
+    rig.write("behind");
+    pass("2h").await;
+    let blocker = rig.blocker();
+    assert_eq!((blocker.spec.stream, blocker.spec.key.as_deref()), (Stream::Original, Some("stuck")));
+    assert_eq!(rig.keys(), "behind stuck");
+    rig.store.clear_hooks();
+    rig.answer(&blocker, Resolution::Retry).await;
+    assert_eq!(rig.keys(), "");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_blocker_that_follows_retries_still_names_its_place_in_the_log() {
+    let rig = Rig::following(
+        Versioning::Unversioned,
+        &format!("retryBudget: {{attempts: 3}}, {}", rule("expiration: {after: 1h}")),
+    )
+    .await;
+    rig.refuse("a", ErrorKind::Unavailable);
+    let written = rig.store.time();
+    rig.write("a");
+    pass("2h").await;
+    assert_eq!(
+        (rig.blocker().spec.reason, rig.blocker().spec.position),
+        (BlockerReason::RetryBudgetExhausted, Some(written))
+    );
 }
