@@ -5,6 +5,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use super::common::Stream;
 use super::{PolicyVersion, Span};
 
 /// What stopped, and where. The operator writes it; it cannot be changed.
@@ -112,16 +113,6 @@ pub struct SubjectRef {
     /// The resource's uid.
     #[schemars(length(max = 64))]
     pub uid: String,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-pub enum Stream {
-    #[default]
-    Bootstrap,
-    Original,
-    Predicate,
-    Pending,
-    Migration,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

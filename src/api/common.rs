@@ -56,12 +56,22 @@ impl Default for RetryBudget {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum Stream {
+    #[default]
+    Bootstrap,
+    Original,
+    Predicate,
+    Pending,
+    Migration,
+}
+
 /// A failure that is being retried.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Retry {
     /// The stream that is held.
-    pub stream: super::blocker::Stream,
+    pub stream: Stream,
     /// The key that failed; empty if the failure is not one key's.
     #[serde(default)]
     pub key: String,

@@ -185,15 +185,6 @@ impl MovedBucket {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-pub enum Stage {
-    #[default]
-    Plan,
-    Copy,
-    Cutover,
-    Drain,
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Verify {
     #[default]
@@ -213,13 +204,6 @@ pub enum OnTargetChange {
     #[default]
     Block,
     Accept,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum BucketSetting {
-    Tags,
-    Cors,
-    Policy,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::decommission::{BucketSetting, Finding, FindingName, PlanCounts, Stage};
+use super::decommission_plan::{BucketSetting, Finding, FindingName, PlanCounts, Stage};
 use super::{PolicyVersion, Retry, never_observed};
 
 /// Where the move stands. The operator writes it.

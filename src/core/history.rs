@@ -52,6 +52,10 @@ impl History {
         self.entries.last()
     }
 
+    pub fn unread_versions(&self) -> impl Iterator<Item = usize> {
+        (0..self.entries.len()).filter(|at| self.entries[*at].is_unread())
+    }
+
     pub fn entry(&self, id: &str) -> Option<&Entry> {
         self.entries.iter().find(|entry| entry.id == id)
     }
@@ -94,6 +98,11 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Whether it is a version whose attributes have not been read.
+    pub fn is_unread(&self) -> bool {
+        !self.is_marker() && self.attributes.is_none()
+    }
+
     pub fn is_marker(&self) -> bool {
         self.kind == EntryKind::Marker
     }

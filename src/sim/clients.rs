@@ -198,7 +198,9 @@ pub fn straggle(world: &World, key: &'static str) {
         // MinIO takes a write's time from the writer, as replication and mirror tools give it.
         (6 | 7, _) if world.flavor(Side::Source) == Flavor::MinIO => {
             source.set_time(now - dice.millis(1..=dice.pick(&[100_000, 600_000_000])));
+            world.checker.lock().backdating = true;
             put(world, Side::Source, key, now);
+            world.checker.lock().backdating = false;
             source.set_time(now);
         }
         _ => put(world, Side::Source, key, now),

@@ -65,7 +65,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     } else {
         (input::name(&args.file), input::read(&args.file)?)
     };
-    let imported = tree::parse(&text).and_then(|root| convert::convert(root, Timestamp::now()));
+    let imported = parse(&text).and_then(|root| convert::convert(root, Timestamp::now()));
     let imported = imported.with_context(|| source.clone())?;
     imported.warnings.iter().for_each(output::warn);
     ensure!(!imported.rules.is_empty(), "{source}: none of its rules expires anything");
@@ -127,4 +127,19 @@ impl Serialize for Text<'_> {
             && self.0.chars().all(|char| char.is_ascii_alphanumeric() || "/._-".contains(char));
         if is_word { self.0.serialize(out) } else { DoubleQuoted(self.0).serialize(out) }
     }
+}
+
+/// The root, or each item if the root is a list.
+fn parse(text: &str) -> anyhow::Result<Vec<tree::Node>> {
+    let nodes = match text.trim_start().chars().next() {
+        Some('<') => vec![tree::xml(text)?],
+        Some('{' | '[' | '/') => tree::json(text)?,
+        _ => yaml::parse(text)?,
+    };
+    ensure!(
+        nodes.iter().all(|node| node.text.is_none() || !node.children.is_empty() || !node.name.is_empty()),
+        "it is not a configuration in XML, JSON or YAML; give the output of `aws s3api \
+         get-bucket-lifecycle-configuration --output json` or of `mc ilm rule export`"
+    );
+    Ok(nodes)
 }

@@ -12,7 +12,7 @@ const DAY: &str = r#""Expiration": {"Days": 1}"#;
 const YAML_RULE: &str = "Rules:\n- ID: r\n  Status: Enabled\n  Expiration:\n    Days: 1\n";
 
 fn import(text: &str) -> Result<Imported, String> {
-    tree::parse(text).and_then(|root| convert(root, time("2027-01-15T12:00:00Z"))).map_err(|error| format!("{error:#}"))
+    super::parse(text).and_then(|root| convert(root, time("2027-01-15T12:00:00Z"))).map_err(|error| format!("{error:#}"))
 }
 
 fn json_rule(members: &str) -> String {

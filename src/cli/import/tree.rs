@@ -26,22 +26,11 @@ pub struct Node {
     pub nulls: Vec<String>,
 }
 
-/// The root, or each item if the root is a list.
-pub fn parse(text: &str) -> anyhow::Result<Vec<Node>> {
-    let nodes = match text.trim_start().chars().next() {
-        Some('<') => vec![xml(text)?],
-        Some('{' | '[' | '/') => serde_json::from_str::<Nodes>(text).context("cannot read it as JSON")?.0,
-        _ => super::yaml::parse(text)?,
-    };
-    ensure!(
-        nodes.iter().all(|node| node.text.is_none() || !node.children.is_empty() || !node.name.is_empty()),
-        "it is not a configuration in XML, JSON or YAML; give the output of `aws s3api \
-         get-bucket-lifecycle-configuration --output json` or of `mc ilm rule export`"
-    );
-    Ok(nodes)
+pub fn json(text: &str) -> anyhow::Result<Vec<Node>> {
+    Ok(serde_json::from_str::<Nodes>(text).context("cannot read it as JSON")?.0)
 }
 
-fn xml(text: &str) -> anyhow::Result<Node> {
+pub fn xml(text: &str) -> anyhow::Result<Node> {
     let mut reader = quick_xml::Reader::from_str(text);
     reader.config_mut().expand_empty_elements = true;
     let root = elements(&mut reader).with_context(|| {

@@ -9,11 +9,24 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::timing::{Written, later};
-use super::{Action, ActionKind, Circumstances, Op, Policy, RuleAction, Stay, Timing, Verdict, Why, is_shield};
+use super::{Action, ActionKind, Newest, Op, Policy, RuleAction, Stay, Timing, Verdict, Why, is_shield};
 use crate::core::history::{Entry, History, Versioning};
 
 /// Retention includes its last instant, and some stores keep that time in whole seconds.
 const AFTER_RETENTION: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Circumstances<'a> {
+    /// By the store's clock.
+    pub now: Timestamp,
+    /// Tags are asked for if their entry could be due within this time. Further off, `next_due` assumes that they match.
+    pub read_ahead: Duration,
+    /// Whether the bucket has object lock. Without it and `replicates`, a due entry's attributes need not be read.
+    pub object_lock: bool,
+    pub replicates: bool,
+    /// Without it, rules with `keepNewestObjects` expire no current version.
+    pub newest: Option<&'a Newest>,
+}
 
 impl Policy {
     pub fn evaluate(&self, history: &History, at: &Circumstances) -> Verdict {
@@ -49,14 +62,6 @@ impl Policy {
         let judge = Judge { policy: self, history, at, written, unread: BTreeSet::new(), next_due: None };
         judge.verdict(&rules, excluded.is_none())
     }
-}
-
-pub(super) fn unread_versions(history: &History) -> impl Iterator<Item = usize> {
-    history.entries.iter().enumerate().filter(|(_, entry)| is_unread(entry)).map(|(index, _)| index)
-}
-
-fn is_unread(entry: &Entry) -> bool {
-    !entry.is_marker() && entry.attributes.is_none()
 }
 
 #[derive(Clone)]
@@ -107,7 +112,7 @@ impl Judge<'_> {
         let (mut whole, mut each) = self.findings(rules);
         let may_be_due = whole.may_be_due() || each.iter().any(Finding::may_be_due);
         if exclusion_is_unread && (may_be_due || self.next_due.is_some_and(|due| self.is_near(due))) {
-            self.unread.extend(unread_versions(self.history));
+            self.unread.extend(self.history.unread_versions());
         }
 
         let top = each.len() - 1;
@@ -301,7 +306,7 @@ impl Judge<'_> {
     /// A lock forbids deleting a version, but not putting a marker above it.
     fn hold(&mut self, index: usize, for_good: bool) -> Option<Hold> {
         let entry = &self.history.entries[index];
-        if is_unread(entry) && (self.at.replicates || (for_good && self.at.object_lock)) {
+        if entry.is_unread() && (self.at.replicates || (for_good && self.at.object_lock)) {
             self.unread.insert(index);
             return Some(Hold::Unread);
         }

@@ -2,7 +2,7 @@
 
 use regex_lite::Regex;
 
-use super::rule::has_tags;
+use super::clause::has_tags;
 use crate::api::policy::Exclusion;
 use crate::core::history::{History, Tags};
 

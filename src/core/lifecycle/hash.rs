@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use sha2::{Digest, Sha256};
 
-use super::rule::{Clause, Filter};
+use super::clause::{Clause, Filter};
 use super::{ActionKind, Timing};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

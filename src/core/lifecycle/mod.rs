@@ -2,6 +2,7 @@
 //!
 //! Nothing here reads a clock or talks to a server.
 
+mod clause;
 mod clearance;
 mod evaluate;
 mod exclude;
@@ -18,6 +19,7 @@ mod validate;
 mod verdict;
 
 pub use self::clearance::{Pace, Permits, guard_scope};
+pub use self::evaluate::Circumstances;
 pub use self::forecast::{Event, Forecast};
 pub use self::hash::RuleHash;
 pub use self::newest::{Newest, NewestCollector};
@@ -26,5 +28,5 @@ pub use self::rule::{ActionId, RuleAction};
 pub use self::shield::{is_shield, is_shield_id, shield_id};
 pub use self::timing::{DAY, Timing, later};
 pub use self::validate::Invalid;
-pub use self::verdict::{Action, Circumstances, Op, Stay, UploadVerdict, Verdict, Why};
+pub use self::verdict::{Action, Op, Stay, UploadVerdict, Verdict, Why};
 pub use crate::api::policy_status::ActionKind;

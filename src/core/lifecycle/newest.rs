@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
 use jiff::Timestamp;
 
-use super::evaluate::unread_versions;
 use super::{Policy, RuleAction, RuleHash};
 use crate::core::history::{Entry, History};
 
@@ -57,7 +56,7 @@ impl NewestCollector {
             return Vec::new();
         }
         match self.policy.exclusions.spare(history) {
-            None => unread_versions(history).collect(),
+            None => history.unread_versions().collect(),
             Some(false) if matches.contains(&None) || self.policy.stamp_is_unread(current) => {
                 vec![history.entries.len() - 1]
             }

@@ -1,27 +1,13 @@
-//! What the evaluator is told beside a history, and what it answers.
+//! What the evaluator answers.
 
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Newest, RuleAction};
+use super::RuleAction;
 use crate::core::history::{Entry, EntryKind, History};
-
-#[derive(Clone, Copy, Debug)]
-pub struct Circumstances<'a> {
-    /// By the store's clock.
-    pub now: Timestamp,
-    /// Tags are asked for if their entry could be due within this time. Further off, `next_due` assumes that they match.
-    pub read_ahead: Duration,
-    /// Whether the bucket has object lock. Without it and `replicates`, a due entry's attributes need not be read.
-    pub object_lock: bool,
-    pub replicates: bool,
-    /// Without it, rules with `keepNewestObjects` expire no current version.
-    pub newest: Option<&'a Newest>,
-}
 
 /// Holds for the history as it is: once an action is done, more can be due.
 /// Entries are named by their index in `History::entries`, and each is in exactly one action or stay.

@@ -12,6 +12,7 @@ use super::Options;
 use super::census::Count;
 use super::key_error::losses;
 use super::sender::Sent;
+use crate::api::policy_status::Clearance;
 use crate::api::blocker::{LifecycleBlocker, Phase, Resolution, SubjectRef};
 use crate::api::policy::PolicySpec;
 use crate::api::policy_status::PolicyStatus;
@@ -129,7 +130,13 @@ impl SourcePolicies {
             blockers.iter().filter(|it| it.guards(source.generation) && it.resolution() == Resolution::Resume);
         for blocker in answered.filter(|blocker| !held && resumed.insert(blocker.name_any())) {
             let named = permits.terms.iter().filter(|(_, terms)| terms.blocker == blocker.name_any());
-            let first = blocker.spec.rule_hash.as_ref().and_then(|hash| hash.parse().ok());
+            // An old Resume is no answer to a later wave, whose own blocker may not be stored yet.
+            let is_held_anew = |hash: &String| {
+                let by_another = |it: &Clearance| it.rule_hash == *hash && it.blocker != blocker.name_any();
+                !source.status.cleared_rules.contains(hash) && source.status.clearances.iter().any(by_another)
+            };
+            let first = blocker.spec.rule_hash.as_ref().filter(|hash| !is_held_anew(hash));
+            let first = first.and_then(|hash| hash.parse().ok());
             for rule in named.map(|(rule, _)| *rule).chain(first) {
                 permits.cleared.insert(rule);
                 spent.remove(&rule);

@@ -22,6 +22,8 @@ use crate::store::memory::{Effect, Mutation, Stored};
 /// How old the listing may be that ranks the newest objects, stalls and pauses included.
 const RANKING_AGE: Duration = Duration::from_secs(120);
 const UNGUARDED: &str = "window: a write races a copy that takes no condition";
+const BACKDATED: &str = "window: a backdated write lands under an entry that is being written or removed";
+const NO_TRACE: &str = "window: a client's removal by id has left no trace on either pool";
 const HIDDEN: &str = "window: a copy to a key that MinIO does not list";
 
 pub fn on_mutation(world: &World, side: Side, mutation: &Mutation) {
@@ -53,6 +55,9 @@ fn by_a_client(checker: &mut Checker, side: Side, mutation: &Mutation, cut_over:
     let Mutation { key, effect, stored, .. } = mutation;
     let version = number(stored).map(|written| (key.clone(), written));
     reads::on_clients_change(checker, side, mutation);
+    if *effect == Effect::Added && checker.backdating {
+        checker.backdated.push(stored.clone());
+    }
     match (side, effect) {
         // A mirror tool's object is one more copy of the source's.
         (Side::Target, Effect::Added) if !cut_over && !checker.has(key, Cause::Intruder) => {
@@ -142,6 +147,10 @@ fn judge(world: &World, checker: &mut Checker, side: Side, mutation: &Mutation, 
         Warrant::Rule(together) => {
             world.count(if removed { "entries expired" } else { "markers added by a rule" });
             checker.condemned.extend(together);
+            // With no version left under it, a rule's marker looks like a straggler's.
+            if cut && side == Side::Source && checker.entries(side, key).iter().all(|it| it.entry.is_marker()) {
+                checker.bared.insert(key.clone());
+            }
             checker.discarded.extend(version.clone().filter(|_| side == Side::Target));
             checker.deleted.extend(version);
         }
@@ -221,14 +230,23 @@ impl Change<'_> {
         }
     }
 
-    /// The first rule and state in which the deed that `deed_in` gives was due.
+    /// A rule and state in which the deed that `deed_in` gives was due. Rules that take a whole history come first.
     fn find_rule(&self, deed_in: impl Fn(&Policy, &Moment) -> Option<Deed>) -> Option<(&Rule, &Moment)> {
+        let whole = |rule: &Rule| matches!(rule.kind, Kind::AllVersions | Kind::UnderMarker);
+        self.find_among(whole, &deed_in).or_else(|| self.find_among(|rule| !whole(rule), &deed_in))
+    }
+
+    fn find_among(
+        &self,
+        counts: impl Fn(&Rule) -> bool,
+        deed_in: impl Fn(&Policy, &Moment) -> Option<Deed>,
+    ) -> Option<(&Rule, &Moment)> {
         let order = &self.checker.actors[&*self.mutation.actor].order;
         let ours = |uid: &String| order.role == Role::Move || order.subject.uid == *uid;
         let mut policies = self.request.policies.iter().filter(|(uid, policy)| policy.side == self.side && ours(uid));
         policies.find_map(|(uid, policy)| {
             let rules =
-                policy.acting().filter(|rule| !is_held_by_guard(self.world, self.checker, self.side, uid, rule));
+                policy.acting().filter(|rule| counts(rule) && !is_held_by_guard(self.world, self.checker, self.side, uid, rule));
             rules.flat_map(|rule| self.before.iter().map(move |moment| (rule, moment))).find(|(rule, moment)| {
                 let newer = |time| self.rivals(policy, rule, time);
                 let key = self.key(&self.mutation.key, moment);
@@ -272,7 +290,12 @@ impl Change<'_> {
                     below.iter().all(|it| it.entry.is_marker() || position(&moment.entries, it).is_some())
                 };
                 let found = self.find_rule(|_, moment| covers_nothing_new(moment).then_some(Deed::Hide));
-                (found, self.careless(|_| Some(Deed::Hide)))
+                let is_backdated = |it: &Stored| position(&self.checker.backdated, it).is_some();
+                let covers_backdated = |moment: &Moment| {
+                    below.iter().all(|it| it.entry.is_marker() || is_backdated(it) || position(&moment.entries, it).is_some())
+                };
+                let undercut = self.find_rule(|_, moment| covers_backdated(moment).then_some(Deed::Hide));
+                (found, undercut.map(|_| Warrant::Window(BACKDATED)).or_else(|| self.careless(|_| Some(Deed::Hide))))
             }
             _ => (None, None),
         };
@@ -286,6 +309,7 @@ impl Change<'_> {
         }
         match (self.was_raced(), self.mutation.effect) {
             (true, Effect::Removed) if self.lay_deep() => Ok(Warrant::Window("window: a rollback of two versions")),
+            (true, Effect::Removed) if self.shows_no_undelete() => Ok(Warrant::Window("window: an undelete leaves no trace")),
             (true, Effect::Removed) => Ok(Warrant::Overtook),
             (true, _) if !self.honours_conditions() => Ok(Warrant::Window("window: a marker hides a restored version")),
             _ => Err(self.broken(Promise::ReadsDoNotChange, "no rule expires what clients read")),
@@ -298,6 +322,14 @@ impl Change<'_> {
             return false;
         };
         position(noncurrent, self.entry()).is_some_and(|at| noncurrent[at + 1..].iter().any(|it| !it.entry.is_marker()))
+    }
+
+    /// Whether the key has just the entries that the last look showed, but for this one. SeaweedFS brings a version back
+    /// when any current entry is removed, be it one that was written a moment before.
+    fn shows_no_undelete(&self) -> bool {
+        let seen = self.before.first().map_or(&[][..], |moment| &moment.entries);
+        self.world.flavor(self.side) == Flavor::SeaweedFS
+            && seen.last().is_some_and(|top| self.after.last().is_some_and(|now| same(top, now)))
     }
 
     /// Whether the key no longer reads as clients were told, although that version was never due as the current one.
@@ -337,9 +369,7 @@ impl Change<'_> {
         let unseen = |top: &Stored| self.before.first().is_some_and(|moment| position(&moment.entries, top).is_none());
         match uncovered {
             false => Ok(warrant),
-            true if self.after.last().is_some_and(unseen) => {
-                Ok(Warrant::Window("window: a backdated write lands under an entry that is being removed"))
-            }
+            true if self.after.last().is_some_and(unseen) => Ok(Warrant::Window(BACKDATED)),
             true => Err(self.broken(Promise::ReadsDoNotChange, "an old version resurfaces")),
         }
     }
@@ -416,6 +446,7 @@ impl Change<'_> {
                 || entry.is_marker()
                 || theirs.entry.is_marker()
                 || on_marker
+                || (effect == Effect::Edited && entry.is_null())
                 || (flavor == Flavor::MinIO && (!entry.is_null() || effect == Effect::Removed));
             if unguarded && effect == Effect::Added && is_hidden(self.world, Side::Target, key) {
                 return Ok(Warrant::Window(HIDDEN));
@@ -434,7 +465,12 @@ impl Change<'_> {
                 && self.before.last().is_some_and(|moment| moment.versioning == Versioning::Enabled)
                 && !self.checker.entries(Side::Source, key).iter().any(is_discarded)
             {
-                return Ok(Warrant::Window("window: a client's removal by id has left no trace on either pool"));
+                return Ok(Warrant::Window(NO_TRACE));
+            }
+            // A copy that was carried late, or was found damaged, looks the same whether it is yet to be made or was removed.
+            let is_stray = self.checker.strays.iter().any(|it| number(it) == written);
+            if !undoes && read(self.was()) == read(self.after) && (is_stray || self.checker.has(key, Cause::Rot)) {
+                return Ok(Warrant::Window(NO_TRACE));
             }
             return match self.was_raced() && (!self.honours_conditions() || read(self.was()).is_none()) {
                 true => Ok(Warrant::Window(UNGUARDED)),

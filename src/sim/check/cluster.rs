@@ -172,6 +172,7 @@ pub fn on_blocker(world: &World, old: Option<&LifecycleBlocker>, new: &Lifecycle
                     checker.has(NESTED_KEY, Cause::OddKey) || checker.has(RESERVED_KEY, Cause::OddKey)
                 }
                 BlockerReason::TargetConflict if key == HIDING_KEY && checker.has(NESTED_KEY, Cause::OddKey) => true,
+                BlockerReason::TargetConflict if checker.bared.contains(key) => true,
                 BlockerReason::UndeleteOvertaken => checker.uncovered.contains(key),
                 // Copies are missing, and Drain cannot tell that clients removed them: they are many, or it lost its place.
                 BlockerReason::TargetConflict if spec.key.is_none() => {

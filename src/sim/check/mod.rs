@@ -178,6 +178,11 @@ pub struct Checker {
     pub answers: BTreeMap<String, u64>,
     /// The change under way is a person's, on a blocker's advice.
     pub person_acts: bool,
+    /// The write under way gives an earlier time as its own.
+    pub backdating: bool,
+    backdated: Vec<Stored>,
+    /// The keys of which a rule has left only markers on the source, after cutover.
+    bared: BTreeSet<String>,
     past: BTreeMap<(Side, String), Vec<Moment>>,
     actors: BTreeMap<String, Actor>,
     told: BTreeMap<String, reads::Told>,

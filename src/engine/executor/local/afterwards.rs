@@ -44,12 +44,14 @@ impl Exposed {
         self.shield.as_ref().is_some_and(|(id, _)| !self.may_be_gone() || live.entry(id).is_some())
     }
 
-    fn is_overtaken(&self, live: &History) -> bool {
+    fn is_overtaken(&self, live: &History, store: &dyn Store) -> bool {
         // While versioning is off, an ordinary delete takes the null version's place.
         let replaced = self.history.versioning != Versioning::Enabled
             && self.above().iter().any(Entry::is_null)
             && self.newer_in(live).is_some();
-        live.entry(&self.step.entry.id).is_none() && self.covers_in(live) == 0 && !replaced
+        let lost_top = self.history.current().is_some_and(|top| live.entry(&top.id).is_none());
+        let uncovered = self.covers_in(live) == 0 || (lost_top && store.capabilities().revives_versions);
+        live.entry(&self.step.entry.id).is_none() && uncovered && !replaced
     }
 
     /// The current entry, if it was written since the key was judged.
@@ -129,7 +131,7 @@ impl Run<'_> {
     /// Returns false if it is worth another try.
     async fn repair(&mut self, store: &dyn Store, it: &Exposed, live: &History, last: bool) -> bool {
         let principal = &self.local.mandate.principal;
-        if !it.is_overtaken(live) {
+        if !it.is_overtaken(live, store) {
             return true;
         }
         let act = self.deleter().act(&it.step.due);
@@ -151,7 +153,7 @@ impl Run<'_> {
         let refusal = |detail| Err(StoreError::new(ErrorKind::Rejected, detail));
         // One listing that left an entry out must not bring deleted data back.
         let live = store.history(bucket, &it.history.key).await?;
-        if !it.is_overtaken(&live) {
+        if !it.is_overtaken(&live, store) {
             return Ok(());
         }
         if let Some(doubt) = &live.doubt {

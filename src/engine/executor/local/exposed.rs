@@ -117,9 +117,9 @@ impl Run<'_> {
         let changed = version.etag != it.step.entry.etag
             || it.history.entries.iter().any(differs)
             || it.shield.as_ref().is_some_and(|(id, _)| live.entry(id).is_none());
-        // A whole history is due only until it is written to.
+        // A new entry can end what made it due: the age of a whole history, or a key that no tag spares.
         let is_new = |entry: &Entry| it.history.entry(&entry.id).is_none() && !is_shield(entry);
-        let outgrown = !it.step.last && live.entries.iter().any(is_new);
+        let outgrown = live.entries.iter().any(is_new);
         (uncovered || changed || outgrown).then_some(Noop::Changed)
     }
 

@@ -157,3 +157,22 @@ async fn a_marker_just_below_the_current_entry_stays_while_it_covers_a_version()
     pass("1m").await;
     assert_eq!(rig.store.shape(B, "a"), "v1,M,v2");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_version_that_seaweedfs_revives_from_under_a_second_marker_is_put_back() {
+    let mut rig = Rig::with_covered(Flavor::SeaweedFS, "a", 1, "M,M").await;
+    rig.before(Op::Remove, |store| assert!(undelete(store, "a")));
+    rig.apply(&rule("deleteMarkerExpiration: {days: 1}")).await;
+    pass("1m").await;
+    assert_eq!(rig.store.get(B, "a").map(|kept| kept.body.len()), Some(1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_before_the_last_look_can_spare_the_version_under_it() {
+    let mut rig = Rig::with_covered(Flavor::SeaweedFS, "a", 1, "v2").await;
+    rig.before(Op::Read, |store| store.write_shape(B, "a", "v3"));
+    rig.before(Op::Remove, |store| assert_eq!(store.entries(B, "a").len(), 3));
+    rig.apply(&rule("expiration: {days: 1, allVersions: true}")).await;
+    pass("1m").await;
+    assert_eq!(rig.store.shape(B, "a"), "x,v2,v3");
+}
