@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::bytes::{VersionBytes, same_bytes};
 use super::moves::report::Report;
-use super::moves::{Trouble, concurrently, read_attributes};
+use super::moves::{KeyError, concurrently, read_attributes};
 use crate::api::decommission::Verify;
 use crate::core::history::{Entry, History, Retention};
 use crate::core::migration::drain::find_copies;
@@ -58,10 +58,10 @@ pub enum Extent {
 }
 
 /// What is wrong with a key, if anything.
-type Verdict = Result<Option<String>, Trouble>;
+type Verdict = Result<Option<String>, KeyError>;
 
 impl Findings {
-    fn add(&mut self, key: &str, entries: usize, verdict: Verdict) -> Result<(), Trouble> {
+    fn add(&mut self, key: &str, entries: usize, verdict: Verdict) -> Result<(), KeyError> {
         self.entries += entries as u64;
         if let Some(problem) = verdict? {
             self.different_keys += 1;
@@ -73,7 +73,7 @@ impl Findings {
 }
 
 impl Comparison<'_> {
-    pub async fn with_source(&self, extent: Extent, findings: &mut Findings) -> Result<(), Trouble> {
+    pub async fn with_source(&self, extent: Extent, findings: &mut Findings) -> Result<(), KeyError> {
         let sides =
             [(self.from, &self.source, self.to, &self.target), (self.to, &self.target, self.from, &self.source)];
         for (side, (store, bucket, other_store, other_bucket)) in
@@ -89,7 +89,7 @@ impl Comparison<'_> {
                 }
                 let hiding = if side == 0 { store.hiding_keys(bucket, &keys).await? } else { None };
                 let (listed, others, hiding) = (&page.histories, &others, &hiding.unwrap_or_default());
-                let verdicts = concurrently(keys.len(), self.to.concurrency(), |at| async move {
+                let verdicts = concurrently(0..keys.len(), self.to.concurrency(), |at| async move {
                     match side {
                         0 if hiding.contains(&listed[at].key) => {
                             Ok(Some("it hides the keys under it from the source's listings".into()))
@@ -164,7 +164,7 @@ impl Comparison<'_> {
     }
 
     /// A target without object lock is a finding that a person has accepted.
-    async fn lacks_lock(&self, entry: &Entry, copy: &Entry) -> Result<bool, Trouble> {
+    async fn lacks_lock(&self, entry: &Entry, copy: &Entry) -> Result<bool, KeyError> {
         let (Some(own), Some(copied), true) = (&entry.attributes, &copy.attributes, self.target.object_lock) else {
             return Ok(false);
         };
@@ -185,7 +185,7 @@ impl Comparison<'_> {
 
     /// Every copy that the report records must be on the target as recorded, unless Drain accepted its loss.
     /// Returns how many objects of Cutover's records there were.
-    pub async fn with_report(&self, report: &Report, findings: &mut Findings) -> Result<u64, Trouble> {
+    pub async fn with_report(&self, report: &Report, findings: &mut Findings) -> Result<u64, KeyError> {
         let amendments = report.amendments().await?;
         let accepted = amendments.iter().filter(|record| record.outcome == Outcome::Accepted && !record.marker);
         findings.accepted_versions =
@@ -195,7 +195,7 @@ impl Comparison<'_> {
         let mut records: Vec<_> = amendments.into_iter().filter(|record| record.outcome == Outcome::Copied).collect();
         let mut number = 0;
         loop {
-            let verdicts = concurrently(records.len(), self.to.concurrency(), |at| self.check(&records[at])).await;
+            let verdicts = concurrently(0..records.len(), self.to.concurrency(), |at| self.check(&records[at])).await;
             let mut last_different = None;
             for (record, verdict) in records.iter().zip(verdicts) {
                 let verdict = verdict?.filter(|_| last_different.replace(&record.key) != Some(&record.key));

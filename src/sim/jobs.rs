@@ -140,7 +140,7 @@ async fn start(order: &Order, shift: &Shift, cancel: &Cancellation) -> Result<()
             source,
             target: store(world.store(Side::Target)),
             tiers: Vec::new(),
-            moved_buckets: vec![BUCKET.into()],
+            moved_buckets: [BUCKET.into()].into(),
             target_has_policy: world.scenario.target_policy,
             buffers: crate::engine::bytes::Buffers::default(),
         };

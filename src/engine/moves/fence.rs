@@ -1,64 +1,73 @@
-//! A walk's fence: recorded when it begins, read again before each batch, and approved by a person when it changes.
+//! A move's fence: recorded when work begins, read again before each batch, and approved by a person when it changes.
+//! It is also the only way to the deleter of either bucket.
 
 use async_trait::async_trait;
 use jiff::SignedDuration;
 use sha2::{Digest, Sha256};
 
-use super::claiming::Tag;
-use super::{Move, Stop, Task};
-use crate::api::blocker::{BlockerReason, BlockerSpec, Phase, Resolution, Stream};
+use super::Job;
+use super::claim::Tag;
+use super::route::Route;
+use super::step::{Stop, bucket_failure};
+use super::task::Task;
+use crate::api::blocker::{BlockerReason, LifecycleBlocker, Phase, Resolution};
 use crate::api::decommission::{OnPolicyChange, Walk};
 use crate::api::reason::Reason;
-use crate::core::migration::claim::{Side, State};
-use crate::engine::FenceError;
-use crate::engine::TaskError;
-use crate::engine::blockers::{Blockers, Failure};
-use crate::engine::deleter::FenceCheck;
+use crate::core::migration::claim::Side;
+use crate::engine::blockers::Blockers;
+use crate::engine::control::Fence;
+use crate::engine::deleter::{Deleter, FenceCheck, Fenced};
+use crate::engine::{FenceError, TaskError};
 use crate::store::{self, Bucket, BucketConfig};
 
 /// Policies that appear this soon after the move came with it, in one apply, and are no change of mind.
 const APPLIED_TOGETHER: SignedDuration = SignedDuration::from_secs(3);
 
-impl Task {
-    pub(super) async fn native_rules(
-        &self,
-        source: &Bucket,
-        target: Option<&Bucket>,
-    ) -> store::Result<[Option<String>; 2]> {
-        let from = self.job.source.bucket_config(&source.name, BucketConfig::Lifecycle);
-        let to = async {
-            let Some(target) = target else { return Ok(None) };
-            self.job.target.bucket_config(&target.name, BucketConfig::Lifecycle).await
-        };
-        Ok(tokio::try_join!(biased; from, to)?.into())
-    }
-
-    pub(super) fn fence_hash(&self, native_rules: &[Option<String>; 2]) -> String {
-        let fence = &self.context.fence;
-        hex::encode(&Sha256::digest(serde_json::json!([fence.policies, fence.pools, native_rules]).to_string())[..8])
-    }
-
-    /// Whether a policy change has stopped the walk. Only `enter_walk` may end that, whatever the stage has become.
-    pub(super) fn is_stopped(&self) -> bool {
-        self.tracker.read(|status| status.walk.as_ref().is_some_and(|walk| walk.stopped))
-    }
-
-    pub(super) fn end_walk(&self) {
-        self.tracker.update(|status| (status.walk, status.pass) = (None, None));
-    }
+pub async fn native_rules(job: &Job, source: &Bucket, target: Option<&Bucket>) -> store::Result<[Option<String>; 2]> {
+    let from = job.source.bucket_config(&source.name, BucketConfig::Lifecycle);
+    let to = async {
+        let Some(target) = target else { return Ok(None) };
+        job.target.bucket_config(&target.name, BucketConfig::Lifecycle).await
+    };
+    Ok(tokio::try_join!(biased; from, to)?.into())
 }
 
-impl Move<'_> {
-    /// Begins a walk, or goes on with the one in progress if it still stands on the same fence.
-    pub(super) async fn enter_walk(&self, blockers: &mut Blockers) -> Result<(), Stop> {
+pub fn fence_hash(fence: &Fence, native_rules: &[Option<String>; 2]) -> String {
+    hex::encode(&Sha256::digest(serde_json::json!([fence.policies, fence.pools, native_rules]).to_string())[..8])
+}
+
+#[derive(Clone, Copy)]
+pub struct MoveFence<'a> {
+    task: &'a Task,
+    route: &'a Route<'a>,
+}
+
+impl<'a> MoveFence<'a> {
+    pub fn new(task: &'a Task, route: &'a Route<'a>) -> Self {
+        Self { task, route }
+    }
+
+    /// Checks the fence for one batch of deletes on the source.
+    pub async fn source(&self) -> Result<Fenced<'a>, TaskError> {
+        let Task { job, principal, .. } = self.task;
+        Deleter { pool: &job.source, bucket: &self.route.source, principal }.fenced(self).await
+    }
+
+    pub async fn target(&self) -> Result<Fenced<'a>, TaskError> {
+        let Task { job, principal, .. } = self.task;
+        Deleter { pool: &job.target, bucket: &self.route.target, principal }.fenced(self).await
+    }
+
+    /// Records the fence in `status.walk`, or goes on with the work in progress if it stands on the same one.
+    pub async fn enter(&self, blockers: &mut Blockers) -> Result<(), Stop> {
         let Task { context, tracker, job, .. } = self.task;
-        let hash = self.task.fence_hash(&self.native_rules);
+        let hash = fence_hash(&context.fence, &self.route.native_rules);
         let live = &context.fence.policies;
         let (walk, recorded) = tracker.read(|status| (status.walk.clone(), status.policies.clone()));
         if walk.as_ref().is_some_and(|walk| walk.fence == hash && !walk.stopped) {
             return Ok(blockers.supersede(BlockerReason::PolicyChanged, None).await?);
         }
-        let arrived_together = self.state == State::Copying
+        let arrived_together = self.route.is_before_cutover()
             && context.control.now().duration_since(job.created) < APPLIED_TOGETHER
             && live.len() > recorded.len()
             && recorded.iter().all(|policy| live.contains(policy));
@@ -68,22 +77,14 @@ impl Move<'_> {
             } else {
                 "A LifecyclePolicy"
             };
-            let failure = Failure {
-                spec: BlockerSpec {
-                    stream: Stream::Migration,
-                    reason: BlockerReason::PolicyChanged,
-                    policies: live.clone(),
-                    ..BlockerSpec::default()
-                },
-                salt: format!("{}>{hash}", walk.fence),
-                message: format!(
-                    "{what} changed while bucket {} was being moved, so the move has stopped and the source is kept. \
-                     Check the change, then set resolution to Resume to walk the bucket again under it.",
-                    self.source.name
-                ),
-                last_error: String::new(),
-            };
-            let approved = |blocker: &crate::api::blocker::LifecycleBlocker| {
+            let message = format!(
+                "{what} changed while bucket {} was being moved, so the move has stopped and the source is kept. \
+                     Check the change, then set resolution to Resume to go through the bucket again under it.",
+                self.route.source.name
+            );
+            let mut failure = bucket_failure(BlockerReason::PolicyChanged, &format!("{}>{hash}", walk.fence), message);
+            failure.spec.policies.clone_from(live);
+            let approved = |blocker: &LifecycleBlocker| {
                 blocker.phase() == Phase::Open && blocker.resolution() == Resolution::Resume
             };
             if !blockers.find(&failure).is_some_and(approved) {
@@ -110,25 +111,36 @@ impl Move<'_> {
         tracker.save().await?;
         Ok(blockers.supersede(BlockerReason::PolicyChanged, None).await?)
     }
+
+    /// Whether a policy change has stopped the work. Only `enter` may end that, whatever the stage has become.
+    pub fn is_stopped(&self) -> bool {
+        self.task.tracker.read(|status| status.walk.as_ref().is_some_and(|walk| walk.stopped))
+    }
+
+    /// The work is at rest, so a change of policy stops nothing.
+    pub fn leave(&self) {
+        self.task.tracker.update(|status| (status.walk, status.pass) = (None, None));
+    }
 }
 
 #[async_trait]
-impl FenceCheck for Move<'_> {
+impl FenceCheck for MoveFence<'_> {
     /// Whether all that the step began with still holds. The cluster is asked last, nearest to the deletes.
     async fn check_fence(&self) -> Result<(), TaskError> {
-        let (native_rules, source_tag, target_tag, source, target) = tokio::try_join!(
+        let (Task { context, job, .. }, route) = (self.task, self.route);
+        let (rules, source_tag, target_tag, source, target) = tokio::try_join!(
             biased;
-            self.task.native_rules(&self.source, Some(&self.target)),
-            Tag::read(self.from(), &self.source.name),
-            Tag::read(self.to(), &self.target.name),
-            self.from().bucket(&self.source.name),
-            self.to().bucket(&self.target.name),
+            native_rules(job, &route.source, Some(&route.target)),
+            Tag::read(route.from, &route.source.name),
+            Tag::read(route.to, &route.target.name),
+            route.from.bucket(&route.source.name),
+            route.to.bucket(&route.target.name),
         )?;
-        let ours = |tag: &Tag, side| *tag == Tag::Unsupported || tag.state_in(&self.id, side) == Some(self.state);
-        let context = &self.task.context;
+        let ours =
+            |tag: &Tag, side| *tag == Tag::Unsupported || tag.state_in(&route.terms.move_id, side) == Some(route.state);
         let unchanged = ours(&source_tag, Side::Source)
             && ours(&target_tag, Side::Target)
-            && (&native_rules, &source, &target) == (&self.native_rules, &self.source, &self.target)
+            && (&rules, &source, &target) == (&route.native_rules, &route.source, &route.target)
             && context.cancel.race(context.control.fence()).await?? == context.fence;
         if unchanged { Ok(()) } else { Err(FenceError::Changed.into()) }
     }

@@ -6,12 +6,13 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use md5::{Digest, Md5};
 
+use super::copier::describe::blank_write;
 use crate::api::decommission::ReportLocation;
 use crate::core::history::{Attributes, Entry};
 use crate::core::migration::record::{FORMAT, Record};
 use crate::engine::deleter::Pool;
 use crate::engine::in_doubt::InDoubtWrites;
-use crate::store::{Body, Bucket, Content, ErrorKind, Expect, KeyRange, Result, Store, StoreError, Write};
+use crate::store::{Body, Bucket, Content, ErrorKind, KeyRange, Result, Store, StoreError, Write};
 
 /// Lists the entries that are about to be expired. It is not part of the report, and is empty at rest.
 const INTENT: &str = "expiring.tmp";
@@ -140,13 +141,8 @@ impl Report {
     async fn write(&self, name: &str, records: &[Record]) -> Result<()> {
         let bytes = encode(records);
         let headers = [("content-type".to_owned(), "application/jsonl".to_owned())].into();
-        let write = Write {
-            key: format!("{}{name}", self.folder),
-            attributes: Attributes { headers, ..Attributes::default() },
-            storage_class: None,
-            identity: None,
-            expect: Expect::Anything,
-        };
+        let attributes = Attributes { headers, ..Attributes::default() };
+        let write = Write { attributes, ..blank_write(&format!("{}{name}", self.folder)) };
         let body = Body { md5: Some(Md5::digest(&bytes).into()), content: Content::Whole(bytes) };
         let written = self.store.put(&self.bucket, &write, body).await;
         self.in_doubt.heed(&written);

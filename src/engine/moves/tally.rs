@@ -32,6 +32,12 @@ impl Tally {
         self.deferred_because = other.deferred_because.or(self.deferred_because.take());
     }
 
+    pub(super) fn log(&self, event: &str) {
+        let Self { versions, copied_versions: copied, copied_bytes, changed_keys, deferred_keys, .. } = *self;
+        let kept_keys = self.skipped_keys + self.locked_keys + self.missing_keys;
+        tracing::info!(versions, copied, copied_bytes, changed_keys, deferred_keys, kept_keys, "{event}");
+    }
+
     pub(super) fn of(history: &History) -> Self {
         let versions = || history.entries.iter().filter(|entry| !entry.is_marker());
         Self {

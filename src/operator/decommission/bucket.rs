@@ -147,7 +147,7 @@ impl Order {
             target: store(&work.target),
             report: work.report.as_ref().map(store),
             tiers: work.tiers.iter().map(tier).collect(),
-            moved_buckets,
+            moved_buckets: moved_buckets.into(),
             expiry: Arc::new(SourcePolicies::new(&context, store(&work.source), policies, &options)),
             target_has_policy: work.target_has_policy,
             buffers: shift.operator.buffers.clone(),

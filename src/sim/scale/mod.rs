@@ -99,7 +99,7 @@ async fn drain(keys: usize, depth: usize) {
         target: Pool::new(Arc::new(target.clone())),
         report: None,
         tiers: Vec::new(),
-        moved_buckets: vec![BUCKET.into()],
+        moved_buckets: [BUCKET.into()].into(),
         expiry: Arc::new(SourcePolicies::new(&context, Pool::new(source.clone()), Vec::new(), &Default::default())),
         target_has_policy: false,
         buffers: crate::engine::bytes::Buffers::default(),

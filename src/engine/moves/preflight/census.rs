@@ -5,18 +5,19 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Survey;
-use super::findings::is_terse;
 use crate::api::Flavor;
 use crate::api::decommission::{FindingName, PlanCounts, Stage};
 use crate::core::history::{Attributes, Doubt, Encryption, Entry, History, Versioning};
 use crate::core::migration::loss;
+use crate::engine::moves::copier::describe::blank_write;
 use crate::engine::moves::{Job, concurrently};
-use crate::store::{self, Bucket, Expect, Write, in_reserved_folder};
+use crate::store::{self, Bucket, in_reserved_folder};
 
 /// How many versions are asked for what no listing shows: at stage Plan, and on the way to a later stage
-/// or where hundreds of buckets may each hold a sample.
+/// or where many buckets may each hold a sample.
 const THOROUGH_SAMPLE: usize = 1000;
 const QUICK_SAMPLE: usize = 64;
+const MANY_BUCKETS: usize = 50;
 /// After this many failed requests, the rest of a sample is left unread. Copy reports what is wrong.
 const MAX_FAILURES: usize = 16;
 const MAX_EXAMPLES: usize = 3;
@@ -53,7 +54,7 @@ impl Sample {
         let mut versions: Vec<_> = self.versions.values().collect();
         versions.sort_by_key(|(key, _)| key);
         let (versions, failures, request) = (&versions, &AtomicUsize::new(0), &request);
-        let answers = concurrently(versions.len(), limit, |index| async move {
+        let answers = concurrently(0..versions.len(), limit, |index| async move {
             let (key, version) = versions[index];
             if failures.load(Ordering::Relaxed) >= MAX_FAILURES {
                 return None;
@@ -90,7 +91,7 @@ impl<'a> Census<'a> {
             target.versioning = Versioning::Enabled;
         }
         // Copy reads every version's attributes anyway.
-        let any = if thorough && !is_terse(job) { THOROUGH_SAMPLE } else { QUICK_SAMPLE };
+        let any = if thorough && job.moved_buckets.len() <= MANY_BUCKETS { THOROUGH_SAMPLE } else { QUICK_SAMPLE };
         let unread = if thorough { any } else { 0 };
         let mut census = Self {
             job,
@@ -141,13 +142,7 @@ impl<'a> Census<'a> {
     pub fn add(&mut self, history: &History, copied: impl Fn(&Entry) -> bool, counts: &mut PlanCounts) {
         let (key, (from, to)) = (history.key.as_str(), self.flavors);
         let hidden = !history.entries.is_empty() && self.target_hides(key);
-        let blank = Write {
-            key: key.to_owned(),
-            attributes: Attributes::default(),
-            storage_class: None,
-            identity: None,
-            expect: Expect::Anything,
-        };
+        let blank = blank_write(key);
         for version in history.entries.iter().filter(|entry| !entry.is_marker() && copied(entry)) {
             let refused = self.job.target.objection(&self.target, &blank, version.size).is_some();
             let class = version.storage_class.as_deref();
@@ -161,10 +156,10 @@ impl<'a> Census<'a> {
                     FindingName::ArchivedVersions,
                 ),
             ];
-            self.tally(kinds.into_iter().filter_map(|(applies, kind)| applies.then_some(kind)), key, version, counts);
+            tally(kinds.into_iter().filter_map(|(applies, kind)| applies.then_some(kind)), key, version, counts);
             self.any.offer(key, version);
             match &version.attributes {
-                Some(attributes) => self.tally(self.losses(key, attributes), key, version, counts),
+                Some(attributes) => tally(self.losses(key, attributes), key, version, counts),
                 None => {
                     counts.unread_versions += 1;
                     let sample = if key.ends_with('/') { &mut self.unread_folders } else { &mut self.unread };
@@ -183,7 +178,7 @@ impl<'a> Census<'a> {
         let hiding = self.job.source.hiding_keys(self.source, &keys).await?.unwrap_or_default();
         for history in histories.iter().filter(|history| hiding.contains(&history.key)) {
             if let Some(current) = history.current() {
-                self.tally([FindingName::UnlistableKeys], &history.key, current, counts);
+                tally([FindingName::UnlistableKeys], &history.key, current, counts);
             }
         }
         Ok(())
@@ -197,7 +192,7 @@ impl<'a> Census<'a> {
             for (key, version, live) in read.await {
                 if let Some(attributes) = live.and_then(|live| live.attributes) {
                     counts.unread_versions -= 1;
-                    self.tally(self.losses(key, &attributes), key, version, counts);
+                    tally(self.losses(key, &attributes), key, version, counts);
                 }
             }
         }
@@ -206,7 +201,7 @@ impl<'a> Census<'a> {
             counts.sampled_versions += 1;
             let checksum = extras.checksum.then_some(FindingName::ChecksumsNotCopied);
             let acl = extras.acl.then_some(FindingName::ObjectAclsNotCopied);
-            self.tally(checksum.into_iter().chain(acl), key, version, counts);
+            tally(checksum.into_iter().chain(acl), key, version, counts);
         }
     }
 
@@ -220,17 +215,17 @@ impl<'a> Census<'a> {
         });
         kinds
     }
+}
 
-    fn tally(&self, kinds: impl IntoIterator<Item = FindingName>, key: &str, version: &Entry, counts: &mut PlanCounts) {
-        for kind in kinds {
-            let affected = counts.affected_by(kind);
-            affected.versions += 1;
-            affected.bytes += version.size.cast_signed();
-            if affected.examples.len() < MAX_EXAMPLES && !is_terse(self.job) {
-                let example = key.chars().take(MAX_EXAMPLE_CHARS).collect();
-                if !affected.examples.contains(&example) {
-                    affected.examples.push(example);
-                }
+fn tally(kinds: impl IntoIterator<Item = FindingName>, key: &str, version: &Entry, counts: &mut PlanCounts) {
+    for kind in kinds {
+        let affected = counts.affected_by(kind);
+        affected.versions += 1;
+        affected.bytes += version.size.cast_signed();
+        if affected.examples.len() < MAX_EXAMPLES {
+            let example = key.chars().take(MAX_EXAMPLE_CHARS).collect();
+            if !affected.examples.contains(&example) {
+                affected.examples.push(example);
             }
         }
     }

@@ -2,108 +2,110 @@
 
 use std::collections::BTreeSet;
 
+use tracing::info;
+
 use super::census::Census;
 use super::{Survey, is_folder_marker};
 use crate::api::decommission::{KeySpan, MovePhase, Pass, Progress};
 use crate::core::history::{History, Versioning};
 use crate::core::migration::ranges::Sampler;
 use crate::engine::TaskError;
-use crate::engine::moves::{Task, Trouble, concurrently, read_attributes};
-use crate::store::{Bucket, KeyRange};
+use crate::engine::moves::concurrently;
+use crate::engine::moves::key_error::KeyError;
+use crate::engine::moves::pair::read_attributes;
+use crate::engine::moves::task::Task;
+use crate::store::{Bucket, KeyRange, Store};
 
 /// Uploads are only counted for a finding, so the count may stop short.
 const MAX_UPLOAD_PAGES: usize = 100;
 
-impl Task {
-    /// Goes on from its checkpoint, if status has one.
-    pub(super) async fn count(&self, survey: &Survey<'_>) -> Result<(), TaskError> {
-        let (source, with_expiry) = (survey.source, survey.before_cutover);
-        self.tracker.working(MovePhase::Planning, "Counting what the source holds.");
-        let store = self.job.source.as_ref();
-        if with_expiry {
-            self.job.expiry.prepare(source).await?;
-        }
-        let once_versioned = Bucket { versioning: Versioning::Enabled, ..source.clone() };
-        let (mut counts, pass) = self
-            .tracker
-            .read(|status| (status.plan.clone().unwrap_or_default(), status.pass.clone().unwrap_or_default()));
-        let after = pass.left.first().and_then(|left| left.after.clone());
-        let (mut range, mut sampler) = (KeyRange { after, ..KeyRange::default() }, Sampler::default());
-        let mut census = Census::begin(&self.job, survey, range.after.as_deref()).await?;
-        let has_policies = with_expiry && !self.context.fence.policies.is_empty();
-        let lister = store.bare_if(!(source.object_lock || has_policies || census.is_thorough()));
-        loop {
-            let _turn = self.context.cancel.race(self.context.control.admit()).await?;
-            let page = lister.list(source, &range).await?;
-            let due = if with_expiry { self.job.expiry.due(source, &page.histories).await? } else { Vec::new() };
-            let expiring: BTreeSet<_> =
-                due.iter().filter(|due| !due.hidden).map(|due| (&due.key, &due.entry.id)).collect();
-            for history in &page.histories {
-                for version in history.entries.iter().filter(|entry| !entry.is_marker()) {
-                    let (versions, bytes) = match expiring.contains(&(&history.key, &version.id)) {
-                        true => (&mut counts.expire_versions, &mut counts.expire_bytes),
-                        false => (&mut counts.copy_versions, &mut counts.copy_bytes),
-                    };
-                    *versions += 1;
-                    *bytes += version.size.cast_signed();
-                }
-                census.add(history, |version| !expiring.contains(&(&history.key, &version.id)), &mut counts);
-                let stays_unversioned = store.versioning(&once_versioned, &history.key) != Versioning::Enabled;
-                counts.unversioned_keys += i64::from(stays_unversioned && !is_folder_marker(history));
-            }
-            census.add_hiding(&page.histories, &mut counts).await?;
-            if source.object_lock {
-                counts.retain_versions += self.count_retained(source, &page.histories).await?;
-            }
-            range.after = page.next;
-            let Some(page_end) = &range.after else { break };
-            sampler.add(page_end);
-            self.tracker.update(|status| {
-                status.plan = Some(counts.clone());
-                status.pass =
-                    Some(Pass { left: vec![KeySpan { after: range.after.clone(), through: None }], ..pass.clone() });
-            });
-        }
-        let _turn = self.context.cancel.race(self.context.control.admit()).await?;
-        census.finish(&mut counts).await;
-        self.context.cancel.check()?;
-        let mut next = None;
-        for _ in 0..MAX_UPLOAD_PAGES {
-            let page = store.uploads(source, None, next.as_deref()).await?;
-            counts.uploads += page.uploads.len() as i64;
-            next = page.next;
-            if next.is_none() {
-                break;
-            }
-        }
-        self.tracker.update(|status| {
-            if status.claim.is_none() || status.progress.is_none() {
-                let (total_versions, total_bytes) =
-                    (counts.copy_versions + counts.expire_versions, counts.copy_bytes + counts.expire_bytes);
-                status.progress = Some(Progress { total_versions, total_bytes, ..Progress::default() });
-            }
-            (status.plan, status.cuts, status.pass) = (Some(counts), sampler.cuts(), None);
-        });
-        Ok(())
+/// Goes on from its checkpoint, if status has one.
+pub async fn count(task: &Task, survey: &Survey<'_>) -> Result<(), TaskError> {
+    let Task { context, job, tracker, .. } = task;
+    let (source, with_expiry) = (survey.source, survey.before_cutover);
+    tracker.working(MovePhase::Planning, "Counting what the source holds.");
+    let store = job.source.as_ref();
+    if with_expiry {
+        job.expiry.prepare(source).await?;
     }
+    let once_versioned = Bucket { versioning: Versioning::Enabled, ..source.clone() };
+    let (mut counts, pass) =
+        tracker.read(|status| (status.plan.clone().unwrap_or_default(), status.pass.clone().unwrap_or_default()));
+    let after = pass.left.first().and_then(|left| left.after.clone());
+    let (mut range, mut sampler) = (KeyRange { after, ..KeyRange::default() }, Sampler::default());
+    let mut census = Census::begin(job, survey, range.after.as_deref()).await?;
+    let has_policies = with_expiry && !context.fence.policies.is_empty();
+    let lister = store.bare_if(!(source.object_lock || has_policies || census.is_thorough()));
+    loop {
+        let _turn = context.cancel.race(context.control.admit()).await?;
+        let page = lister.list(source, &range).await?;
+        let due = if with_expiry { job.expiry.due(source, &page.histories).await? } else { Vec::new() };
+        let expiring: BTreeSet<_> = due.iter().filter(|due| !due.hidden).map(|due| (&due.key, &due.entry.id)).collect();
+        for history in &page.histories {
+            for version in history.entries.iter().filter(|entry| !entry.is_marker()) {
+                let (versions, bytes) = match expiring.contains(&(&history.key, &version.id)) {
+                    true => (&mut counts.expire_versions, &mut counts.expire_bytes),
+                    false => (&mut counts.copy_versions, &mut counts.copy_bytes),
+                };
+                *versions += 1;
+                *bytes += version.size.cast_signed();
+            }
+            census.add(history, |version| !expiring.contains(&(&history.key, &version.id)), &mut counts);
+            let stays_unversioned = store.versioning(&once_versioned, &history.key) != Versioning::Enabled;
+            counts.unversioned_keys += i64::from(stays_unversioned && !is_folder_marker(history));
+        }
+        census.add_hiding(&page.histories, &mut counts).await?;
+        if source.object_lock {
+            counts.retain_versions += count_retained(store, source, &page.histories).await?;
+        }
+        range.after = page.next;
+        let Some(page_end) = &range.after else { break };
+        sampler.add(page_end);
+        tracker.update(|status| {
+            status.plan = Some(counts.clone());
+            status.pass =
+                Some(Pass { left: vec![KeySpan { after: range.after.clone(), through: None }], ..pass.clone() });
+        });
+    }
+    let _turn = context.cancel.race(context.control.admit()).await?;
+    census.finish(&mut counts).await;
+    context.cancel.check()?;
+    let mut next = None;
+    for _ in 0..MAX_UPLOAD_PAGES {
+        let page = store.uploads(source, None, next.as_deref()).await?;
+        counts.uploads += page.uploads.len() as i64;
+        next = page.next;
+        if next.is_none() {
+            break;
+        }
+    }
+    info!(copy = counts.copy_versions, expire = counts.expire_versions, bytes = counts.copy_bytes, "counted");
+    tracker.update(|status| {
+        if status.claim.is_none() || status.progress.is_none() {
+            let (total_versions, total_bytes) =
+                (counts.copy_versions + counts.expire_versions, counts.copy_bytes + counts.expire_bytes);
+            status.progress = Some(Progress { total_versions, total_bytes, ..Progress::default() });
+        }
+        (status.plan, status.cuts, status.pass) = (Some(counts), sampler.cuts(), None);
+    });
+    Ok(())
+}
 
-    async fn count_retained(&self, source: &Bucket, histories: &[History]) -> Result<i64, TaskError> {
-        let store = self.job.source.as_ref();
-        let now = store.now(&source.name).await?;
-        let counted = concurrently(histories.len(), store.concurrency(), |index| async move {
-            let mut history = histories[index].clone();
-            match read_attributes(store, source, &mut history, 0).await {
-                Err(Trouble::Abort(error)) => return Err(error),
-                // What is wrong with one key is for Copy to report.
-                Err(_) => return Ok(0),
-                Ok(()) => {}
-            }
-            let kept = history
-                .entries
-                .iter()
-                .skip_while(|entry| !entry.attributes.as_ref().is_some_and(|found| found.locked_at(now)));
-            Ok(kept.filter(|entry| !entry.is_marker()).count() as i64)
-        });
-        counted.await.into_iter().sum()
-    }
+async fn count_retained(store: &dyn Store, source: &Bucket, histories: &[History]) -> Result<i64, TaskError> {
+    let now = store.now(&source.name).await?;
+    let counted = concurrently(0..histories.len(), store.concurrency(), |index| async move {
+        let mut history = histories[index].clone();
+        match read_attributes(store, source, &mut history, 0).await {
+            Err(KeyError::Abort(error)) => return Err(error),
+            // What is wrong with one key is for Copy to report.
+            Err(_) => return Ok(0),
+            Ok(()) => {}
+        }
+        let kept = history
+            .entries
+            .iter()
+            .skip_while(|entry| !entry.attributes.as_ref().is_some_and(|found| found.locked_at(now)));
+        Ok(kept.filter(|entry| !entry.is_marker()).count() as i64)
+    });
+    counted.await.into_iter().sum()
 }

@@ -6,189 +6,161 @@ use crate::api::decommission::FindingName::{self, *};
 use crate::api::decommission::{Affected, BucketStatus, PlanCounts, Stage};
 use crate::core::history::Versioning;
 use crate::core::migration::loss;
-use crate::engine::moves::hidden::cannot_look;
-use crate::engine::moves::{Job, Task};
-
-/// Above this many buckets, which all share one resource, findings name no keys and leave out their explanations.
-const MAX_BUCKETS_IN_FULL: usize = 50;
+use crate::engine::moves::Job;
+use crate::engine::moves::cutover::hidden::cannot_look;
+use crate::engine::moves::task::Task;
 
 /// A finding's name, the stage that it stops, and its message.
 type Found = (FindingName, Option<Stage>, String);
 
-pub fn is_terse(job: &Job) -> bool {
-    job.moved_buckets.len() > MAX_BUCKETS_IN_FULL
+pub fn findings(task: &Task, survey: &Survey<'_>, status: &BucketStatus) -> Vec<Found> {
+    let counts = status.plan.clone().unwrap_or_default();
+    let mut found = risks(&task.job, survey, &counts, status.found_late);
+    let remarks = remarks(task, survey, &counts).into_iter().filter(|(_, message)| !message.is_empty());
+    found.extend(remarks.map(|(name, message)| (name, None, message)));
+    found.extend(unlistable_keys(&task.job, survey, &counts));
+    let others = counts.affected.iter().filter(|affected| affected.name != UnlistableKeys);
+    found.extend(others.map(|affected| counted(&task.job, affected, &counts)));
+    found
 }
 
-impl Task {
-    pub(super) fn findings(&self, survey: &Survey<'_>, status: &BucketStatus) -> Vec<Found> {
-        let counts = status.plan.clone().unwrap_or_default();
-        let mut found = self.risks(survey, &counts, status.found_late);
-        let remarks = self.remarks(survey, &counts).into_iter().filter(|(_, message)| !message.is_empty());
-        found.extend(remarks.map(|(name, message)| (name, None, message)));
-        found.extend(self.unlistable_keys(survey, &counts));
-        let counted = counts.affected.iter().filter(|affected| affected.name != UnlistableKeys);
-        found.extend(counted.map(|affected| self.counted(affected, &counts)));
-        found
-    }
+/// What risks data or protection in the whole bucket.
+fn risks(job: &Job, survey: &Survey<'_>, counts: &PlanCounts, found_late: bool) -> Vec<Found> {
+    let Survey { source, target, native_rules, has_tags, before_cutover, .. } = *survey;
+    let from = job.source.capabilities();
+    let mut found = Vec::new();
+    let mut find = |applies: bool, name: FindingName, stage: Stage, message: &str| {
+        found.extend(applies.then(|| (name, Some(stage), message.to_owned())));
+    };
+    find(
+        source.object_lock && target.is_some_and(|target| !target.object_lock),
+        ObjectLockNotSupported,
+        Stage::Copy,
+        "The source has object lock and the target bucket has not. Copies would have no retention or legal hold.",
+    );
+    let whose = match native_rules {
+        [Some(_), Some(_)] => "Both buckets have",
+        [Some(_), None] => "The source has",
+        [None, _] => "The target has",
+    };
+    find(
+        native_rules.iter().any(Option::is_some),
+        NativeLifecycle,
+        Stage::Copy,
+        &format!("{whose} a lifecycle configuration in the store, which can delete during the move. It is not copied."),
+    );
+    find(
+        source.replicates,
+        SourceReplicates,
+        Stage::Copy,
+        match from.spares_replica {
+            true => "The source replicates. Its replica keeps what is moved, and gets nothing from the target.",
+            false => "The source replicates. Its replica gets nothing from the target.",
+        },
+    );
+    find(
+        source.replicates && !from.spares_replica,
+        ReplicaNotSpared,
+        Stage::Drain,
+        "Sluice cannot keep its deletes from this store's replica, so Drain could empty that too. Turn the replication rule off first.",
+    );
+    find(
+        !from.conditional_delete && counts.unversioned_keys > 0,
+        UnconditionalDelete,
+        Stage::Copy,
+        &format!(
+            "{} keys stay unversioned on a store that ignores delete conditions. A write in the instant that one is removed would be lost.",
+            counts.unversioned_keys
+        ),
+    );
+    find(
+        !has_tags,
+        NoBucketTags,
+        Stage::Copy,
+        "A store has no bucket tags. Only this resource's status would know that cutover has happened.",
+    );
+    find(
+        found_late && before_cutover,
+        LateBucket,
+        Stage::Cutover,
+        "This bucket was found after spec.stage was set, so its writers may not have stopped. It is copied, and not cut over.",
+    );
+    found
+}
 
-    /// What risks data or protection in the whole bucket.
-    fn risks(&self, survey: &Survey<'_>, counts: &PlanCounts, found_late: bool) -> Vec<Found> {
-        let Survey { source, target, native_rules, has_tags, before_cutover, .. } = *survey;
-        let from = self.job.source.capabilities();
-        let mut found = Vec::new();
-        let mut find = |applies: bool, name: FindingName, stage: Stage, message: &str| {
-            found.extend(applies.then(|| (name, Some(stage), message.to_owned())));
+/// What only informs. The message is empty where it does not apply.
+fn remarks(Task { context, job, .. }: &Task, survey: &Survey<'_>, counts: &PlanCounts) -> [(FindingName, String); 5] {
+    let Survey { source, target, before_cutover, .. } = *survey;
+    let (from, to) = (job.source.capabilities(), job.target.capabilities());
+    let versioned = source.versioning != Versioning::Unversioned;
+    let new_ids = versioned && !(to.keeps_identity && from.flavor == Flavor::MinIO);
+    let no_policy = !context.fence.policies.is_empty() && !job.target_has_policy;
+    let on_source = source.versioning != Versioning::Enabled && from.can_expose(source.versioning);
+    let on_target = before_cutover
+        && match target {
+            Some(target) => versioned && target.versioning != Versioning::Enabled,
+            None => source.versioning == Versioning::Suspended || !source.excluded_prefixes.is_empty(),
         };
-        find(
-            source.object_lock && target.is_some_and(|target| !target.object_lock),
-            ObjectLockNotSupported,
-            Stage::Copy,
-            "The source has object lock and the target bucket has not. Copies would have no retention or legal hold.",
-        );
-        let whose = match native_rules {
-            [Some(_), Some(_)] => "Both buckets have",
-            [Some(_), None] => "The source has",
-            [None, _] => "The target has",
-        };
-        find(
-            native_rules.iter().any(Option::is_some),
-            NativeLifecycle,
-            Stage::Copy,
-            &format!(
-                "{whose} a lifecycle configuration in the store, which can delete during the move. It is not copied."
-            ),
-        );
-        find(
-            source.replicates,
-            SourceReplicates,
-            Stage::Copy,
-            match from.spares_replica {
-                true => "The source replicates. Its replica keeps what is moved, and gets nothing from the target.",
-                false => "The source replicates. Its replica gets nothing from the target.",
-            },
-        );
-        find(
-            source.replicates && !from.spares_replica,
-            ReplicaNotSpared,
-            Stage::Drain,
-            "Sluice cannot keep its deletes from this store's replica, so Drain could empty that too. Turn the replication rule off first.",
-        );
-        find(
-            !from.conditional_delete && counts.unversioned_keys > 0,
-            UnconditionalDelete,
-            Stage::Copy,
-            &format!(
-                "{} keys stay unversioned on a store that ignores delete conditions. A write in the instant that one is removed would be lost.",
-                counts.unversioned_keys
-            ),
-        );
-        find(
-            !has_tags,
-            NoBucketTags,
-            Stage::Copy,
-            "A store has no bucket tags. Only this resource's status would know that cutover has happened.",
-        );
-        find(
-            found_late && before_cutover,
-            LateBucket,
-            Stage::Cutover,
-            "This bucket was found after spec.stage was set, so its writers may not have stopped. It is copied, and not cut over.",
-        );
-        found
-    }
+    let rewrites = from.flavor == Flavor::SeaweedFS && to.flavor != Flavor::SeaweedFS;
+    let uploads =
+        format!("{} unfinished uploads are not moved. Drain aborts those begun before cutover.", counts.uploads);
+    let versioning = [
+        (
+            on_source,
+            "Versioning is switched on for the source before Drain, so that a late write is never removed. It ends Suspended.",
+        ),
+        (on_target, "Versioning is switched on for the whole target bucket, so that it can hold histories."),
+    ];
+    let rewriting = "SeaweedFS rewrites keys: back\\slash is listed and moved as back/slash, and the target answers 404 for back\\slash. \
+         The same goes for //, a leading / and the segments . and .., which the target may refuse with 400. \
+                 No listing shows whether clients use such names.";
+    let ids = "Copies get new version ids. The report maps old ids to new ones.";
+    let unruled = "The source has a LifecyclePolicy and the target has none, so nothing would expire there.";
+    [
+        (VersionIdsChange, sentences(&[(new_ids, ids)])),
+        (NoTargetPolicy, sentences(&[(no_policy, unruled)])),
+        (EnablesVersioning, sentences(&versioning)),
+        (KeysRewritten, sentences(&[(rewrites, rewriting)])),
+        (UnfinishedUploads, sentences(&[(counts.uploads > 0, &uploads)])),
+    ]
+}
 
-    /// What only informs. The message is empty where it does not apply.
-    fn remarks(&self, survey: &Survey<'_>, counts: &PlanCounts) -> [(FindingName, String); 5] {
-        let Survey { source, target, before_cutover, .. } = *survey;
-        let (from, to) = (self.job.source.capabilities(), self.job.target.capabilities());
-        let versioned = source.versioning != Versioning::Unversioned;
-        let new_ids = versioned && !(to.keeps_identity && from.flavor == Flavor::MinIO);
-        let no_policy = !self.context.fence.policies.is_empty() && !self.job.target_has_policy;
-        let on_source = source.versioning != Versioning::Enabled && from.can_expose(source.versioning);
-        let on_target = before_cutover
-            && match target {
-                Some(target) => versioned && target.versioning != Versioning::Enabled,
-                None => source.versioning == Versioning::Suspended || !source.excluded_prefixes.is_empty(),
-            };
-        let rewrites = from.flavor == Flavor::SeaweedFS && to.flavor != Flavor::SeaweedFS;
-        let uploads =
-            format!("{} unfinished uploads are not moved. Drain aborts those begun before cutover.", counts.uploads);
-        let versioning = [
-            (
-                on_source,
-                "Versioning is switched on for the source before Drain, so that a late write is never removed. It ends Suspended.",
-            ),
-            (on_target, "Versioning is switched on for the whole target bucket, so that it can hold histories."),
-        ];
-        let rewriting = [
-            (
-                rewrites,
-                "SeaweedFS rewrites keys: back\\slash is listed and moved as back/slash, and the target answers 404 for back\\slash.",
-            ),
-            (
-                rewrites && !is_terse(&self.job),
-                "The same goes for //, a leading / and the segments . and .., which the target may refuse with 400. \
-                 No listing shows whether clients use such names.",
-            ),
-        ];
-        [
-            (
-                VersionIdsChange,
-                sentences(&[(new_ids, "Copies get new version ids. The report maps old ids to new ones.")]),
-            ),
-            (
-                NoTargetPolicy,
-                sentences(&[(
-                    no_policy,
-                    "The source has a LifecyclePolicy and the target has none, so nothing would expire there.",
-                )]),
-            ),
-            (EnablesVersioning, sentences(&versioning)),
-            (KeysRewritten, sentences(&rewriting)),
-            (UnfinishedUploads, sentences(&[(counts.uploads > 0, &uploads)])),
-        ]
-    }
-
-    fn unlistable_keys(&self, survey: &Survey<'_>, counts: &PlanCounts) -> Option<Found> {
-        let unlisted = (!self.job.source.capabilities().lists_every_key).then(|| {
-            "The SeaweedFS gateway never lists keys under .uploads*/ or *.versions/, nor what it fails to read, \
+fn unlistable_keys(job: &Job, survey: &Survey<'_>, counts: &PlanCounts) -> Option<Found> {
+    let unlisted = (!job.source.capabilities().lists_every_key).then(|| {
+        "The SeaweedFS gateway never lists keys under .uploads*/ or *.versions/, nor what it fails to read, \
              so any such key would stay behind. Name the filer in the source pool's spec.changeLog to move them."
-                .to_owned()
-        });
-        let blind: Vec<_> = unlisted.into_iter().chain(survey.blind_pool.map(cannot_look)).collect();
-        if !blind.is_empty() {
-            return Some((UnlistableKeys, Some(Stage::Cutover), blind.join(" ")));
-        }
-        let hiding = counts.affected.iter().find(|affected| affected.name == UnlistableKeys)?;
-        let message = format!(
-            "Keys that hide those under them from MinIO's listings: {}{}. Delete all their entries by id, or accept that \
+            .to_owned()
+    });
+    let blind: Vec<_> = unlisted.into_iter().chain(survey.blind_pool.map(cannot_look)).collect();
+    if !blind.is_empty() {
+        return Some((UnlistableKeys, Some(Stage::Cutover), blind.join(" ")));
+    }
+    let hiding = counts.affected.iter().find(|affected| affected.name == UnlistableKeys)?;
+    let message = format!(
+        "Keys that hide those under them from MinIO's listings: {}{}. Delete all their entries by id, or accept that \
              hidden keys reach the target only in Drain.",
-            hiding.versions,
-            such_as(&hiding.examples)
-        );
-        // The count may be old by the time of Cutover, which looks again and stops by itself.
-        Some((UnlistableKeys, (self.job.spec.stage == Stage::Plan).then_some(Stage::Cutover), message))
-    }
+        hiding.versions,
+        such_as(&hiding.examples)
+    );
+    // The count may be old by the time of Cutover, which looks again and stops by it
+    Some((UnlistableKeys, (job.spec.stage == Stage::Plan).then_some(Stage::Cutover), message))
+}
 
-    fn counted(&self, affected: &Affected, counts: &PlanCounts) -> Found {
-        let Affected { name, versions, bytes, examples } = affected;
-        let (stops, explanation) = meaning(*name, self.job.target.capabilities().flavor);
-        let unseen = match name {
-            ChecksumsNotCopied | ObjectAclsNotCopied => counts.copy_versions - counts.sampled_versions,
-            KeysNotSupported | UnlistableOnTarget | DoubtfulKeys | StorageClassNotCopied | ArchivedVersions => 0,
-            _ => counts.unread_versions,
-        };
-        let plural = if *versions == 1 { "" } else { "s" };
-        let mut message = format!("{versions} version{plural} ({})", bytesize::ByteSize(bytes.unsigned_abs()));
-        if unseen > 0 {
-            message += &format!(" in a sample of {} out of {}", counts.copy_versions - unseen, counts.copy_versions);
-        }
-        message += &format!("{}.", such_as(examples));
-        if !is_terse(&self.job) {
-            message += &format!(" {explanation}");
-        }
-        (*name, stops, message)
+fn counted(job: &Job, affected: &Affected, counts: &PlanCounts) -> Found {
+    let Affected { name, versions, bytes, examples } = affected;
+    let (stops, explanation) = meaning(*name, job.target.capabilities().flavor);
+    let unseen = match name {
+        ChecksumsNotCopied | ObjectAclsNotCopied => counts.copy_versions - counts.sampled_versions,
+        KeysNotSupported | UnlistableOnTarget | DoubtfulKeys | StorageClassNotCopied | ArchivedVersions => 0,
+        _ => counts.unread_versions,
+    };
+    let plural = if *versions == 1 { "" } else { "s" };
+    let mut message = format!("{versions} version{plural} ({})", bytesize::ByteSize(bytes.unsigned_abs()));
+    if unseen > 0 {
+        message += &format!(" in a sample of {} out of {}", counts.copy_versions - unseen, counts.copy_versions);
     }
+    message += &format!("{}. {explanation}", such_as(examples));
+    (*name, stops, message)
 }
 
 /// The stage that a counted finding stops, and what it means.

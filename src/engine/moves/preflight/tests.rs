@@ -7,7 +7,9 @@ use bytes::Bytes;
 use super::*;
 use crate::api::Flavor::{self, Aws, Generic, MinIO, SeaweedFS};
 use crate::api::decommission::FindingName::*;
-use crate::api::decommission::{AcceptedFinding, BucketState, DecommissionSpec, DecommissionStatus, KeySpan};
+use crate::api::decommission::{
+    AcceptedFinding, BucketState, BucketStatus, DecommissionSpec, DecommissionStatus, KeySpan,
+};
 use crate::cancel::Cancellation;
 use crate::core::history::{Attributes, Encryption, Versioning};
 use crate::engine::control::State;
@@ -50,7 +52,7 @@ impl Pair {
         let job = Job {
             status: self.status.clone(),
             spec: spec(stage, accepted),
-            moved_buckets: vec![B.into(); self.buckets],
+            moved_buckets: vec![B.to_owned(); self.buckets].into(),
             expiry: std::sync::Arc::new(expiry),
             source: Pool::new(self.source.store()),
             target: Pool::new(self.target.store()),
@@ -213,13 +215,18 @@ async fn a_count_from_a_sample_says_so_and_its_requests_are_bounded() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn in_a_move_of_many_buckets_findings_are_short() {
-    let mut pair = Pair::new(SeaweedFS, MinIO);
-    pair.write("tagged", Attributes { tags: [("list".into(), "a,b".into())].into(), ..Attributes::default() });
-    pair.buckets = 500;
+async fn in_a_move_of_many_buckets_the_sample_is_small_and_findings_are_whole() {
+    let mut pair = Pair::new(Aws, MinIO);
+    for index in 0..99 {
+        let metadata = [("snowball-auto-extract".into(), "true".into())].into();
+        pair.write(&format!("k{index}"), Attributes { metadata, ..Attributes::default() });
+    }
+    pair.buckets = 51;
     pair.go(Stage::Plan, &[]).await;
-    assert_eq!(pair.finding(TagsNotSupported), (Some(Stage::Cutover), "1 version (2 B)."));
-    assert!(serde_json::to_string(&pair.status).unwrap().len() < 1600);
+    let (stops, message) = pair.finding(ReservedMetadata);
+    assert_eq!(stops, Some(Stage::Cutover));
+    assert!(message.contains(r#"in a sample of 64 out of 100, such as "k"#), "{message}");
+    assert!(message.ends_with("Accept this to copy them so."), "{message}");
 }
 
 fn at_rest(phase: MovePhase, message: &str) -> DecommissionStatus {
@@ -236,8 +243,8 @@ fn at_rest(phase: MovePhase, message: &str) -> DecommissionStatus {
 #[test]
 fn the_summary_names_what_stops_any_bucket_until_it_is_accepted() {
     let mut status = at_rest(MovePhase::Planned, "Nothing stops the move.");
-    put(&mut status.buckets[1], NativeLifecycle, Some(Stage::Copy), String::new());
-    put(&mut status.buckets[1], KeysNotSupported, Some(Stage::Cutover), String::new());
+    put_finding(&mut status.buckets[1], NativeLifecycle, Some(Stage::Copy), String::new());
+    put_finding(&mut status.buckets[1], KeysNotSupported, Some(Stage::Cutover), String::new());
     let mut message = |accepted| summarize(&spec(Stage::Plan, accepted), 0, &mut status).health.message;
     let both = message(&[]);
     assert!(both.starts_with("Copy is stopped by NativeLifecycle (b). Cutover is stopped by KeysNotSupported (b)."));
@@ -245,7 +252,7 @@ fn the_summary_names_what_stops_any_bucket_until_it_is_accepted() {
     assert!(message(&[NativeLifecycle, KeysNotSupported]).starts_with("Cutover is stopped by KeysNotSupported (b)."));
 
     let mut status = at_rest(MovePhase::InSync, "Stop the writers.");
-    put(&mut status.buckets[1], UnlistableKeys, Some(Stage::Cutover), String::new());
+    put_finding(&mut status.buckets[1], UnlistableKeys, Some(Stage::Cutover), String::new());
     let message = summarize(&spec(Stage::Copy, &[]), 0, &mut status).health.message;
     assert!(message.starts_with("Cutover is stopped by UnlistableKeys (b)."), "{message}");
 }

@@ -7,7 +7,9 @@ use serde::de::DeserializeOwned;
 use super::policy::{self, Translation};
 use crate::api::Flavor;
 use crate::api::decommission::{BucketSetting, FindingName, Stage};
-use crate::engine::moves::Task;
+use crate::engine::moves::Job;
+use crate::engine::moves::task::Task;
+use crate::engine::moves::tracker::Tracker;
 use crate::store::{self, Bucket, BucketConfig, ErrorKind, StoreError};
 
 const STORE_KEY: &str = "AES256";
@@ -89,41 +91,36 @@ async fn rule<R: DeserializeOwned>(
     Ok(quick_xml::de::from_str::<Configuration<R>>(&document).map_err(unreadable)?.rule)
 }
 
-impl Task {
-    /// Notes what will not be carried, and writes nothing. `target` is `None` if it is yet to be created.
-    pub(in crate::engine::moves) async fn foresee_protections(
-        &self,
-        source: &Bucket,
-        target: Option<&Bucket>,
-    ) -> store::Result<()> {
-        let standings = self.standings(source, target, false).await;
-        self.settle_protections(standings, None).await.map(drop)
+pub struct Protections<'a> {
+    job: &'a Job,
+    tracker: &'a Tracker,
+    source: &'a Bucket,
+    /// `None` if it is yet to be created.
+    target: Option<&'a Bucket>,
+}
+
+impl<'a> Protections<'a> {
+    pub fn new(task: &'a Task, source: &'a Bucket, target: Option<&'a Bucket>) -> Self {
+        Self { job: &task.job, tracker: &task.tracker, source, target }
+    }
+
+    /// Notes what will not be carried, and writes nothing.
+    pub async fn foresee(&self) -> store::Result<()> {
+        self.settle(false, None).await.map(drop)
     }
 
     /// The same once the policy has had its turn to be copied. If `due`, it writes the defaults, and says whether it did.
-    pub(super) async fn carry_protections(&self, source: &Bucket, target: &Bucket, due: bool) -> store::Result<bool> {
-        let standings = self.standings(source, Some(target), true).await;
-        self.settle_protections(standings, due.then_some(target)).await
+    pub async fn carry(&self, due: bool) -> store::Result<bool> {
+        self.settle(true, self.target.filter(|_| due)).await
     }
 
-    async fn standings(
-        &self,
-        source: &Bucket,
-        target: Option<&Bucket>,
-        policy_tried: bool,
-    ) -> [(&'static str, BucketConfig, store::Result<Standing>); 3] {
-        [
+    async fn settle(&self, policy_tried: bool, write_to: Option<&Bucket>) -> store::Result<bool> {
+        let Self { source, target, .. } = *self;
+        let standings = [
             ("Default retention", BucketConfig::ObjectLock, self.default_retention(source, target).await),
             ("Default encryption", BucketConfig::Encryption, self.default_encryption(source, target).await),
             ("Bucket policy", BucketConfig::Policy, self.bucket_policy(source, target, policy_tried).await),
-        ]
-    }
-
-    async fn settle_protections(
-        &self,
-        standings: [(&'static str, BucketConfig, store::Result<Standing>); 3],
-        write_to: Option<&Bucket>,
-    ) -> store::Result<bool> {
+        ];
         let (mut lost, mut wrote) = (Vec::new(), false);
         for (name, which, standing) in standings {
             let standing = match (standing, write_to) {
@@ -141,8 +138,8 @@ impl Task {
             }
         }
         match lost.is_empty() {
-            true => self.forget(FindingName::BucketProtectionNotCopied),
-            false => self.note_stopping(FindingName::BucketProtectionNotCopied, Stage::Cutover, lost.join(" ")),
+            true => self.tracker.forget(FindingName::BucketProtectionNotCopied),
+            false => self.tracker.note_stopping(FindingName::BucketProtectionNotCopied, Stage::Cutover, lost.join(" ")),
         }
         Ok(wrote)
     }
@@ -192,16 +189,16 @@ impl Task {
 
     async fn bucket_policy(&self, source: &Bucket, target: Option<&Bucket>, tried: bool) -> store::Result<Standing> {
         let Some(policy) = self.job.source.bucket_config(&source.name, BucketConfig::Policy).await? else {
-            self.forget(FindingName::AnonymousWrites);
+            self.tracker.forget(FindingName::AnonymousWrites);
             return Ok(Standing::Settled);
         };
-        let Translation { document, caveat } = self.policy_for_target(&policy);
+        let Translation { document, caveat } = policy_for_target(self.job, &policy);
         let flavors = [&self.job.source, &self.job.target].map(|store| store.capabilities().flavor);
         if flavors[1] == Flavor::SeaweedFS && flavors[0] != flavors[1] && policy::lets_anyone_write(&document) {
             let message = "The bucket policy lets anyone write. SeaweedFS grants that only if its gateway has an identity named anonymous.";
-            self.note(FindingName::AnonymousWrites, message.into());
+            self.tracker.note(FindingName::AnonymousWrites, message.into());
         } else {
-            self.forget(FindingName::AnonymousWrites);
+            self.tracker.forget(FindingName::AnonymousWrites);
         }
         let present = match target {
             Some(target) => self.job.target.bucket_config(&target.name, BucketConfig::Policy).await?,
@@ -221,10 +218,10 @@ impl Task {
         };
         Ok(Standing::Lost(why.into()))
     }
+}
 
-    pub(super) fn policy_for_target(&self, document: &str) -> Translation {
-        let (job, names) = (&self.job, &self.job.status);
-        let from = (job.source.capabilities().flavor, names.name.as_str());
-        policy::translate(document, from, (job.target.capabilities().flavor, &names.target_name))
-    }
+pub fn policy_for_target(job: &Job, document: &str) -> Translation {
+    let names = &job.status;
+    let from = (job.source.capabilities().flavor, names.name.as_str());
+    policy::translate(document, from, (job.target.capabilities().flavor, &names.target_name))
 }

@@ -1,0 +1,50 @@
+//! Aborts the multipart uploads that a move has left open on its target.
+
+use super::MAX_PUT;
+use crate::core::history::{Entry, Upload};
+use crate::core::migration::etag::{self, Proof};
+use crate::engine::TaskError;
+use crate::engine::deleter::OwnCopy;
+use crate::engine::moves::fence::MoveFence;
+use crate::engine::moves::route::Route;
+use crate::engine::moves::task::Task;
+
+/// Aborts the uploads that a failure or a crash left open. No transfer may be running.
+pub async fn abort_own(task: &Task, route: &Route<'_>) -> Result<(), TaskError> {
+    let tracker = &task.tracker;
+    for own in tracker.read(|status| status.uploading.clone()) {
+        let key = &own.key;
+        // One whose request got no answer can still come into being, so it is looked for again later.
+        let is_certain = own.id.is_some() || tracker.is_quiet();
+        // Without its id, an upload is known to be ours only while the target is not the clients'.
+        let is_ours = |upload: &Upload| own.id.as_ref().map_or(route.is_before_cutover(), |id| *id == upload.id);
+        for upload in route.to.uploads(&route.target, Some(key), None).await?.uploads.into_iter().filter(is_ours) {
+            MoveFence::new(task, route).target().await?.delete_one(&OwnCopy::upload(&upload)).await?;
+        }
+        if is_certain {
+            tracker.update(|status| status.uploading.retain(|other| *other != own));
+        }
+    }
+    Ok(())
+}
+
+/// Before cutover: aborts the uploads that the move may have lost track of with its status. They are those
+/// of keys that the source holds in parts, and one that is left open could still be completed by a late request.
+pub async fn abort_lost(task: &Task, route: &Route<'_>) -> Result<(), TaskError> {
+    let mut next = None;
+    loop {
+        let page = route.to.uploads(&route.target, None, next.as_deref()).await?;
+        for upload in &page.uploads {
+            let history = route.from.history(&route.source, &upload.key).await?;
+            let goes_in_parts =
+                |entry: &Entry| entry.size > MAX_PUT || matches!(etag::shape(&entry.etag), Proof::Parts(_));
+            if history.entries.iter().any(goes_in_parts) {
+                MoveFence::new(task, route).target().await?.delete_one(&OwnCopy::upload(upload)).await?;
+            }
+        }
+        next = page.next;
+        if next.is_none() {
+            return Ok(());
+        }
+    }
+}

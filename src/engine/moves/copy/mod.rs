@@ -1,0 +1,94 @@
+//! The Copy stage: a pass, and another every `catchUpInterval`.
+
+mod handler;
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use self::handler::CopyHandler;
+use super::adoption;
+use super::fence::MoveFence;
+use super::pass::PassRunner;
+use super::pass::answers::review_conflicts;
+use super::route::Route;
+use super::step::{MIN_PAUSE, RECHECK, REST_FACTOR, Step, Stop, blocked_health, may_close_itself};
+use super::task::Task;
+use crate::api::decommission::{LastPass, MovePhase, Pass, Stage};
+use crate::api::reason::Reason;
+use crate::engine::blockers::Blockers;
+
+pub async fn run(task: &Task, route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Stop> {
+    let Task { context, job, tracker, .. } = task;
+    let fence = MoveFence::new(task, route);
+    let interval = job.spec.catch_up_interval.duration().max(MIN_PAUSE);
+    let (last, under_way) = tracker.read(|status| (status.last_pass.clone(), status.pass.is_some()));
+    let since = last.as_ref().map_or(Duration::MAX, |last| {
+        Duration::try_from(context.control.now().duration_since(last.completion_time)).unwrap_or_default()
+    });
+    // What a finding stops Cutover for may have been put right, and only a pass shows that.
+    let is_held = |blockers: &Blockers| job.spec.stage > Stage::Copy || may_close_itself(blockers);
+    let mut wait = if is_held(blockers) { interval.min(RECHECK) } else { interval }.saturating_sub(since);
+    if under_way || wait.is_zero() || blockers.unresolved().any(|blocker| blocker.is_answered()) || fence.is_stopped() {
+        fence.enter(blockers).await?;
+        if last.is_none() {
+            tracker.working(MovePhase::Copying, "Copying; clients still use the source.");
+        }
+        let handler = CopyHandler::new(task, route);
+        let runner = PassRunner::new(task, route, &handler);
+        review_conflicts(&runner.retrier, blockers).await?;
+        let began = Instant::now();
+        catch_up(task, &runner, blockers).await?;
+        if job.spec.stage > Stage::Copy && task.may_begin(Stage::Cutover).is_ok() {
+            return Ok(Step::Next);
+        }
+        wait = if is_held(blockers) { interval.min(RECHECK.max(began.elapsed() * REST_FACTOR)) } else { interval };
+    }
+    fence.leave();
+    if let Some(health) = blocked_health(blockers) {
+        return Err(Stop::Blocked(health, wait));
+    }
+    if let Err(Stop::Blocked(health, _)) = task.may_begin(Stage::Cutover)
+        && job.spec.stage > Stage::Copy
+    {
+        return Err(Stop::Blocked(health, wait));
+    }
+    let (last, waiting) = tracker.read(|status| (status.last_pass.clone(), status.waiting_because.clone()));
+    if let Some(why) = waiting {
+        return Ok(Step::waiting(MovePhase::Copying, Reason::WaitingForSource, why, wait));
+    }
+    let LastPass { behind_versions, deferred_keys, .. } = last.unwrap_or_default();
+    let mut message = format!("The last pass copied {behind_versions} versions");
+    if deferred_keys > 0 {
+        message += &format!(", and left {deferred_keys} keys that are in use or must be put in order to Cutover");
+    }
+    Ok(Step::reached(MovePhase::InSync, message + ". Stop the writers, then set spec.stage to Cutover.", wait))
+}
+
+/// Does a pass, or two if the first leaves copies to adopt, and sets `status.lastPass`.
+async fn catch_up(task: &Task, runner: &PassRunner<'_>, blockers: &mut Blockers) -> Result<(), Stop> {
+    let Task { context, tracker, .. } = task;
+    let mut pass = runner.run(blockers).await?;
+    if adoption::adopt(tracker, &pass) {
+        context.cancel.sleep(2 * MIN_PAUSE).await?;
+        let first = std::mem::replace(&mut pass, runner.run(blockers).await?).tally;
+        pass.tally.copied_versions += first.copied_versions;
+        pass.tally.copied_bytes += first.copied_bytes;
+        pass.tally.newest_adopted_time = pass.tally.newest_adopted_time.max(first.newest_adopted_time);
+        adoption::adopt(tracker, &pass);
+    }
+    let Pass { start_time, tally, .. } = pass;
+    tracker.recount(&tally);
+    tracker.update(|status| {
+        status.copied = tally.deferred_keys + tally.skipped_keys == 0;
+        status.last_pass = Some(LastPass {
+            start_time,
+            completion_time: context.control.now(),
+            behind_versions: tally.copied_versions,
+            behind_bytes: tally.copied_bytes,
+            deferred_keys: tally.deferred_keys,
+        });
+        status.waiting_because = tally.deferred_because.filter(|_| tally.waiting_keys > 0);
+    });
+    Ok(())
+}

@@ -1,0 +1,317 @@
+//! The Cutover stage for a batch of keys: makes the target equal to the source, tags, locks and deletions included.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use async_trait::async_trait;
+use jiff::{SignedDuration, Timestamp};
+use parking_lot::Mutex;
+
+use super::hidden::hiding_keys;
+use crate::api::blocker::BlockerReason;
+use crate::api::decommission::{Pass, Stage, Tally};
+use crate::core::history::{Doubt, Entry, History};
+use crate::core::migration::editable::Edit;
+use crate::core::migration::record::{self, Record};
+use crate::core::migration::sync::SyncPlan;
+use crate::core::migration::verified::CutoverRecord;
+use crate::engine::TaskError;
+use crate::engine::deleter::Fenced;
+use crate::engine::moves::adoption;
+use crate::engine::moves::copier::edits::{self, MAX_CARRIED_EDITS};
+use crate::engine::moves::copier::{CLOCK_SLACK, Copier, Transport};
+use crate::engine::moves::expirer::Expirer;
+use crate::engine::moves::fence::MoveFence;
+use crate::engine::moves::key_error::{During, KeyError};
+use crate::engine::moves::pair::{KeyPair, read_attributes, target_history};
+use crate::engine::moves::pass::{Handler, Outcome};
+use crate::engine::moves::reader::PairReader;
+use crate::engine::moves::route::Route;
+use crate::engine::moves::task::Task;
+
+/// A copy's retention can outlast its source's by a rounding, and by what the two clocks differ.
+const SOON: SignedDuration = SignedDuration::from_mins(5);
+
+/// What a pass that changes nothing has seen of the keys that are equal on both sides.
+#[derive(Debug, Default)]
+pub struct Evidence {
+    pub verified: CutoverRecord,
+    /// By the target's clock.
+    pub newest_copy: Option<Timestamp>,
+    pub carried_edits: Vec<String>,
+    /// For the report, of the page in hand.
+    records: Vec<Record>,
+}
+
+impl Evidence {
+    fn add(&mut self, other: Self) {
+        self.records.extend(other.records);
+        self.verified.join(&other.verified);
+        self.newest_copy = self.newest_copy.max(other.newest_copy);
+        self.carried_edits.extend(other.carried_edits);
+        self.carried_edits.truncate(MAX_CARRIED_EDITS);
+    }
+}
+
+/// What a key needs, by an exact read.
+struct Work {
+    pair: KeyPair,
+    plan: SyncPlan,
+    /// The tag and lock edits that copies lack, each with the position of its version.
+    edits: Vec<(usize, Edit)>,
+}
+
+enum Need {
+    Nothing(Box<(Tally, Evidence)>),
+    Work(Box<Work>),
+}
+
+pub struct CutoverHandler<'a> {
+    task: &'a Task,
+    route: &'a Route<'a>,
+    reader: PairReader<'a>,
+    expirer: Expirer<'a>,
+    copier: Copier<'a>,
+    evidence: Mutex<Evidence>,
+    /// How many of the report's objects this pass has written.
+    parts: AtomicU64,
+}
+
+#[async_trait]
+impl Handler for CutoverHandler<'_> {
+    fn stage(&self) -> Stage {
+        Stage::Cutover
+    }
+
+    /// The report's records are numbered in key order.
+    fn needs_key_order(&self) -> bool {
+        self.route.report.is_some()
+    }
+
+    async fn begin(&self, _: &Pass) -> Result<(), TaskError> {
+        // The pass meets again the keys that were tried for their blockers, and none may count twice.
+        self.take_evidence();
+        self.expirer.finish_records().await
+    }
+
+    async fn handle(&self, pairs: Vec<KeyPair>) -> Result<Vec<Outcome>, TaskError> {
+        let (route, fence) = (self.route, MoveFence::new(self.task, self.route));
+        let (now, here) = (route.target_now().await?, route.source_now().await?);
+        let assessing = route.each(0..pairs.len(), |index| self.assess(pairs[index].clone(), here, now));
+        let (mut needs, hiding) = tokio::join!(biased; assessing, hiding_keys(self.task, route, &pairs));
+        for (index, error) in hiding? {
+            needs[index] = Err(error);
+        }
+        let works: Vec<&Work> = needs
+            .iter()
+            .filter_map(|need| if let Ok(Need::Work(work)) = need { Some(&**work) } else { None })
+            .collect();
+        let mut results = Vec::new();
+        if !works.is_empty() {
+            self.expirer.prepare().await?;
+            let mut target = fence.target().await?;
+            let added = route.each(0..works.len(), |index| self.add(works[index])).await;
+            if works.iter().any(|work| !work.plan.extras.is_empty()) {
+                target = fence.target().await?;
+            }
+            let (works, added) = (&works, &added);
+            let trim = |index: usize| async move { self.trim(target, works[index], added[index].clone()?, now).await };
+            results = route.each(0..works.len(), trim).await;
+        }
+        let mut results = results.into_iter();
+        let outcome = |need| match need? {
+            Need::Nothing(seen) => {
+                let (tally, evidence) = *seen;
+                self.evidence.lock().add(evidence);
+                Ok(tally)
+            }
+            Need::Work(_) => results.next().unwrap_or_else(|| Err(KeyError::Stale("the key was passed over".into()))),
+        };
+        Ok(needs.into_iter().map(outcome).collect())
+    }
+
+    /// Adds the page's copies to the report, as long as this pass may be the last.
+    async fn end_page(&self, tally: &Tally, is_last: bool) -> Result<(), TaskError> {
+        let mut records = std::mem::take(&mut self.evidence.lock().records);
+        let Some(report) = self.route.report.as_ref().filter(|_| tally.changed_keys == 0) else { return Ok(()) };
+        if !records.is_empty() {
+            records.sort_by(|a, b| a.key.cmp(&b.key));
+            let part = self.parts.fetch_add(1, Ordering::Relaxed);
+            self.task.with_retries(|| report.record_copies(part, &records)).await?;
+        }
+        if is_last {
+            let parts = self.parts.load(Ordering::Relaxed);
+            self.task.with_retries(|| report.end_copies(parts)).await?;
+            self.task.tracker.update(|status| status.report_parts = parts.cast_signed());
+        }
+        Ok(())
+    }
+}
+
+impl<'a> CutoverHandler<'a> {
+    /// It is for one pass.
+    pub fn new(task: &'a Task, route: &'a Route<'a>) -> Self {
+        let (reader, expirer) = (PairReader::new(&task.job, route), Expirer::new(task, route));
+        let (evidence, parts) = Default::default();
+        Self { task, route, reader, expirer, copier: Copier::new(task, route), evidence, parts }
+    }
+
+    pub fn take_evidence(&self) -> Evidence {
+        std::mem::take(&mut self.evidence.lock())
+    }
+
+    /// `here` is the source's time, and `now` the target's.
+    async fn assess(&self, mut pair: KeyPair, here: Timestamp, now: Timestamp) -> Result<Need, KeyError> {
+        if pair.source.doubt == Some(Doubt::Unlisted) && pair.certain().is_err() {
+            // Its copies date from when it was listed. Drain takes it up once it shows again.
+            read_attributes(self.route.to, &self.route.target, &mut pair.target, 0).await?;
+            let top = pair.target.entries.len().checked_sub(1);
+            let reads_alike = match (pair.source.current(), pair.target.current()) {
+                (Some(ours), Some(theirs)) if ours.is_marker() => theirs.is_marker(),
+                (Some(ours), _) => top.is_some() && self.route.pairing(&pair).copy_of(ours) == top,
+                (None, _) => false,
+            };
+            if reads_alike {
+                return Ok(Need::Nothing(Box::new((Tally::of(&pair.source), Evidence::default()))));
+            }
+        }
+        let is_torn = self.reader.is_torn(&mut pair).await?;
+        if !is_torn {
+            pair.certain()?;
+        }
+        self.reader.read_all_attributes(&mut pair).await?;
+        let pairing = self.route.pairing(&pair);
+        let mut plan =
+            if is_torn { SyncPlan::rebuild(&pair.source, &pair.target) } else { self.route.plan(&pairing, now)? };
+        let edits = self.pending_edits(&pair, &plan, now);
+        if plan.is_settled() && edits.is_empty() {
+            return Ok(Need::Nothing(Box::new((adoption::tally(&pairing), self.witness(&pair, &plan, here)))));
+        }
+        if !pair.exact {
+            return Err(KeyError::Stale("the key differs between the pools".into()));
+        }
+        if edits.iter().any(|(index, edit)| edits::resets_type(self.route, &pair.source.entries[*index], edit)) {
+            let is_retained =
+                |held: &Entry| held.attributes.as_ref().is_some_and(|own| own.retention_at(now).is_some());
+            match pair.target.entries.iter().any(is_retained) {
+                true => edits::note_type_reset(self.route, &self.task.tracker, pair.key()),
+                false => plan = SyncPlan::rebuild(&pair.source, &pair.target),
+            }
+        }
+        if plan.rebuild {
+            // Nothing is removed that could not be written again.
+            for entry in &pair.source.entries {
+                self.copier.describer.describe(pair.key(), entry, now)?;
+            }
+        }
+        for extra in plan.extras.iter().map(|&position| &pair.target.entries[position]) {
+            self.check_spare(&pair, extra, now).await?;
+        }
+        Ok(Need::Work(Box::new(Work { pair, plan, edits })))
+    }
+
+    /// For a key that is equal on both sides.
+    fn witness(&self, pair: &KeyPair, plan: &SyncPlan, here: Timestamp) -> Evidence {
+        let (key, source, mut evidence) = (pair.key(), self.task.context.source, Evidence::default());
+        for (entry, copy) in pair.source.entries.iter().zip(plan.copies.iter().map(|&at| &pair.target.entries[at])) {
+            // An entry that is dated in the future would make later writes look old.
+            if entry.time.duration_since(here) <= CLOCK_SLACK {
+                evidence.verified.add(key, entry);
+            }
+            evidence.newest_copy = evidence.newest_copy.max(Some(copy.written_by()));
+            evidence.carried_edits.extend(edits::carried(self.route, key, entry, copy));
+            if self.route.report.is_some() {
+                evidence.records.push(Record::new(record::Outcome::Copied, source, key, entry, Some(copy)));
+            }
+        }
+        evidence
+    }
+
+    /// A copy may go if its source version is still there to be copied again, or answers 404. A listing that lacks it is not enough.
+    async fn check_spare(&self, pair: &KeyPair, copy: &Entry, now: Timestamp) -> Result<(), KeyError> {
+        let stamp = self.route.terms.stamp(pair.key(), copy);
+        if stamp.is_none() && copy.attributes.as_ref().is_some_and(|attributes| attributes.legal_hold) {
+            let message = format!(
+                "The target must lose its version {:?} to equal the source, and someone has put a legal hold on it. \
+                 Release the hold, then set resolution to Retry.",
+                copy.id
+            );
+            return Err(KeyError::blocked(BlockerReason::Rejected, &copy.id, message));
+        }
+        if let Some(retention) = copy.attributes.as_ref().and_then(|attributes| attributes.retention_at(now)) {
+            if retention.until.duration_since(now) < SOON {
+                let why = format!("a copy that must go is under retention until {}.", retention.until);
+                return Err(KeyError::Deferred(why));
+            }
+            let message = format!(
+                "The target must lose its copy {:?} to equal the source, and that copy is under retention until {}. \
+                 Remove it, or wait until then, and set resolution to Retry.",
+                copy.id, retention.until
+            );
+            let id = stamp.as_ref().map_or(&copy.id, |stamp| &stamp.source_id);
+            return Err(KeyError::blocked(BlockerReason::Rejected, id, message));
+        }
+        let Some(stamp) = stamp.filter(|stamp| pair.source.entry(&stamp.source_id).is_none()) else { return Ok(()) };
+        let asked = self.route.from.entry(&self.route.source, pair.key(), &stamp.source_id).await;
+        match asked.during(self.route.from, "say whether this version is gone", &stamp.source_id)? {
+            None => Ok(()),
+            Some(_) => {
+                Err(KeyError::Stale(format!("the source serves version {:?} and does not list it", stamp.source_id)))
+            }
+        }
+    }
+
+    fn pending_edits(&self, pair: &KeyPair, plan: &SyncPlan, now: Timestamp) -> Vec<(usize, Edit)> {
+        let of_copy = |(index, &position): (usize, &usize)| {
+            let (version, copy) = (&pair.source.entries[index], &pair.target.entries[position]);
+            edits::lacking(self.route, pair.key(), version, copy, now).into_iter().map(move |edit| (index, edit))
+        };
+        plan.copies.iter().enumerate().flat_map(of_copy).collect()
+    }
+
+    /// A key that is copied anew gets nothing until its extras are gone.
+    async fn add(&self, Work { pair, plan, edits }: &Work) -> Outcome {
+        if plan.rebuild {
+            return Ok(Tally::default());
+        }
+        for (index, edit) in edits {
+            let (version, copy) = (&pair.source.entries[*index], &pair.target.entries[plan.copies[*index]]);
+            self.copier.edit(pair, version, copy, edit).await?;
+        }
+        self.copier.transfer(&pair.source, &plan.writes, &pair.target, Transport::Single).await
+    }
+
+    /// Removes the extras, oldest first and one at a time, and reads the key back.
+    async fn trim(
+        &self,
+        target: Fenced<'_>,
+        Work { pair, plan, .. }: &Work,
+        mut tally: Tally,
+        now: Timestamp,
+    ) -> Outcome {
+        let (to, key) = (self.route.to, pair.key());
+        for &position in &plan.extras {
+            self.copier.remove_spare(target, pair, position).await?;
+        }
+        if plan.rebuild {
+            let emptied = History::empty(key, pair.target.versioning);
+            tally.add(self.copier.transfer(&pair.source, &plan.writes, &emptied, Transport::Single).await?);
+        }
+        let mut after = KeyPair { target: target_history(to, &self.route.target, &pair.source).await?, ..pair.clone() };
+        after.certain()?;
+        self.reader.read_all_attributes(&mut after).await?;
+        let pairing = self.route.pairing(&after);
+        let plan = self.route.plan(&pairing, now)?;
+        // Putting a history under versions that the target had can leave their tags and locks for the next pass.
+        let is_edited = !pairing.mirrored.is_empty() || self.pending_edits(&after, &plan, now).is_empty();
+        if !plan.is_settled() || !is_edited {
+            let terms = pairing.terms;
+            let differs =
+                |version: &Entry| terms.difference(key, version, &after.target.entries[pairing.copy_of(version)?]);
+            let what = after.source.entries.iter().find_map(differs).unwrap_or_else(|| "order, tags or lock".into());
+            let id = after.source.current().map_or("", |entry| &entry.id);
+            return Err(KeyError::corrupt(id, format!("read back from pool {}, it differs in its {what}", to.name())));
+        }
+        tally.add(Tally { changed_keys: 1, ..Tally::of(&pair.source) });
+        Ok(tally)
+    }
+}

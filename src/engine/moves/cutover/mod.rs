@@ -1,0 +1,88 @@
+//! The Cutover stage: passes, until one changes nothing. The claim then gives the target to the clients.
+
+mod handler;
+pub mod hidden;
+
+use jiff::{SignedDuration, Timestamp};
+
+use self::handler::CutoverHandler;
+use super::adoption;
+use super::claim::Claimant;
+use super::copier::{CLOCK_SLACK, uploads};
+use super::fence::MoveFence;
+use super::pass::PassRunner;
+use super::pass::answers::{apply_answers, review_conflicts};
+use super::route::Route;
+use super::step::{MIN_PAUSE, RECHECK, Step, Stop, stop_if_blocked};
+use super::task::Task;
+use crate::api::decommission::{MovePhase, Stage};
+use crate::api::reason::Reason;
+use crate::cancel::Cancellation;
+use crate::core::migration::claim::State;
+use crate::core::migration::drain::TICK;
+use crate::engine::blockers::Blockers;
+use crate::engine::deleter::FenceCheck;
+
+pub async fn run(task: &Task, route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Stop> {
+    let Task { context, tracker, .. } = task;
+    let (fence, handler) = (MoveFence::new(task, route), CutoverHandler::new(task, route));
+    let runner = PassRunner::new(task, route, &handler);
+    fence.enter(blockers).await?;
+    let _turn = context.cancel.race(context.control.admit()).await?;
+    apply_answers(&runner.retrier, blockers).await?;
+    review_conflicts(&runner.retrier, blockers).await?;
+    // Clients must not be sent to a target that lacks a key, unless a person has set that key aside.
+    if blockers.open().any(|blocker| blocker.spec.key.is_some()) {
+        stop_if_blocked(blockers)?;
+    }
+    if blockers.open().next().is_none() {
+        tracker.working(MovePhase::CuttingOver, "Making the target equal to the source; writers must have stopped.");
+    }
+    // Held to the end, so that no policy changes the source between the last read and the tag.
+    let _bucket_lock = context.cancel.race(context.bucket_lock.lock()).await?;
+    let tally = runner.run(blockers).await?.tally;
+    stop_if_blocked(blockers)?;
+    adoption::note_target_only_keys(tracker, &tally);
+    task.may_begin(Stage::Cutover)?;
+    if let Some(why) = tally.deferred_because {
+        return Ok(Step::waiting(MovePhase::CuttingOver, Reason::WaitingForSource, why, RECHECK));
+    }
+    if tally.changed_keys > 0 {
+        let message =
+            format!("The last pass changed {} keys. Cutover ends when one changes nothing.", tally.changed_keys);
+        return Ok(Step::waiting(MovePhase::CuttingOver, Reason::CuttingOver, message, MIN_PAUSE));
+    }
+    tracker.recount(&tally);
+    uploads::abort_lost(task, route).await?;
+    let evidence = handler.take_evidence();
+    let (at_target, at_source) =
+        (after_every_copy(route, &context.cancel, evidence.newest_copy).await?, route.source_now().await?);
+    tracker.update(|status| {
+        status.copied = tally.skipped_keys == 0;
+        (status.cutover_time, status.source_cutover_time) = (Some(at_target), Some(at_source));
+        (status.verified, status.carried_edits) = (Some(evidence.verified.to_string()), evidence.carried_edits);
+    });
+    tracker.save().await?;
+    fence.check_fence().await?;
+    let advanced = Claimant::new(task).advance(&route.terms.move_id, State::CutOver).await;
+    if advanced.is_err() {
+        // The tag may still land, so the policies must still wait at the bucket lock.
+        tracker.quiet().await?;
+    }
+    advanced?;
+    tally.log("cut over");
+    Ok(Step::Next)
+}
+
+/// A time on the target's clock by which every copy was written, and which has passed when this returns.
+async fn after_every_copy(
+    route: &Route<'_>,
+    cancel: &Cancellation,
+    newest: Option<Timestamp>,
+) -> Result<Timestamp, Stop> {
+    let now = route.target_now().await?;
+    let ahead = newest.map(|time| time.duration_since(now)).unwrap_or_default();
+    let ahead = ahead.clamp(SignedDuration::ZERO, CLOCK_SLACK + CLOCK_SLACK);
+    cancel.sleep((ahead + TICK + TICK).unsigned_abs()).await?;
+    Ok(now.checked_add(ahead).unwrap_or(now))
+}

@@ -1,0 +1,144 @@
+//! The start of every step: reads both buckets and their claim tags, runs preflight, and claims the buckets.
+
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use super::claim::{Claimant, Standing, Tag, recorded_state};
+use super::cutover::hidden::blind_pool;
+use super::fence::native_rules;
+use super::preflight::{Survey, preflight};
+use super::report::Report;
+use super::route::{Route, terms};
+use super::settings::create_target;
+use super::step::{IDLE, Step, Stop, bucket_failure};
+use super::task::Task;
+use crate::api::blocker::{BlockerReason, Resolution};
+use crate::api::decommission::MovePhase;
+use crate::api::reason::Reason;
+use crate::core::migration::claim::State;
+use crate::engine::blockers::{Blockers, Failure};
+use crate::store::{ErrorKind, StoreError};
+
+fn about(role: &str, pool: &str, bucket: &str) -> impl Fn(StoreError) -> StoreError {
+    let place = format!("{role} bucket {bucket} on pool {pool}");
+    move |error| StoreError { detail: format!("{place}: {}", error.detail), ..error }
+}
+
+/// Runs preflight and, if the spec goes beyond Plan and nothing stops it, claims both buckets.
+/// It breaks with the step's result if there is no pass to do.
+pub async fn open<'a>(task: &'a Task, blockers: &mut Blockers) -> Result<ControlFlow<Step, Route<'a>>, Stop> {
+    let Task { job, tracker, .. } = task;
+    let (names, claimant) = (&job.status, Claimant::new(task));
+    let source = async {
+        let source = job.source.bucket(&names.name).await.map_err(about("Source", job.source.name(), &names.name))?;
+        Ok::<_, StoreError>((source, Tag::read(job.source.as_ref(), &names.name).await?))
+    };
+    let target = async {
+        match job.target.bucket(&names.target_name).await {
+            Ok(target) => Ok((Some(target), Tag::read(job.target.as_ref(), &names.target_name).await?)),
+            Err(error) if error.kind == ErrorKind::NoSuchBucket && tracker.read(|status| status.claim.is_none()) => {
+                Ok((None, Tag::Absent))
+            }
+            Err(error) => Err(about("Target", job.target.name(), &names.target_name)(error)),
+        }
+    };
+    // If both fail, the message is always the source's.
+    let (source, target) = tokio::join!(biased; source, target);
+    let ((source, source_tag), (target, target_tag)) = (source?, target?);
+    let tags = [source_tag, target_tag];
+    let (id, state) = match claimant.standing(&tags) {
+        Standing::Unclaimed(id) => (id, None),
+        Standing::Claimed(id, state) => (id, Some(state)),
+        Standing::Taken if tracker.read(|status| status.claim.is_none()) => return Err(claimant.taken(&tags)),
+        Standing::Taken => return claim_lost(&claimant, blockers, &tags, None).await.map(ControlFlow::Break),
+        Standing::Lost(id, state) => {
+            return claim_lost(&claimant, blockers, &tags, Some((&id, state))).await.map(ControlFlow::Break);
+        }
+        Standing::Succeeded => {
+            blockers.resolve(&blockers.name(&claim_failure(String::new()))).await?;
+            let message = "Another move has had these buckets since, so this one does nothing more. It can be deleted.";
+            return Ok(ControlFlow::Break(Step::reached(MovePhase::Retained, message, IDLE)));
+        }
+    };
+    blockers.resolve(&blockers.name(&claim_failure(String::new()))).await?;
+    let is_cut_over = state > Some(State::Copying);
+    if is_cut_over && tracker.read(recorded_state) <= Some(State::Copying) {
+        claimant.adopt_cutover_record().await?;
+    } else if !is_cut_over && tracker.read(|status| status.cutover_time.is_some()) {
+        tracker
+            .update(|status| (status.cutover_time, status.source_cutover_time, status.verified) = (None, None, None));
+    }
+
+    let native_rules = native_rules(job, &source, target.as_ref()).await?;
+    let survey = Survey {
+        source: &source,
+        target: target.as_ref(),
+        native_rules: &native_rules,
+        has_tags: !tags.contains(&Tag::Unsupported),
+        before_cutover: !is_cut_over,
+        blind_pool: if is_cut_over { None } else { blind_pool(task).await? },
+    };
+    if let Some(planned) = preflight(task, &survey).await? {
+        return Ok(ControlFlow::Break(planned));
+    }
+    let report = match (&job.spec.report, &job.report) {
+        (Some(location), Some(store)) => {
+            let opened = Report::open(store.clone(), location, &source.name, &id).await;
+            Some(opened.map_err(about("Report", store.name(), &location.bucket))?.marking(&task.context.in_doubt))
+        }
+        _ => None,
+    };
+    let Some(target) = target else {
+        create_target(job, &source).await?;
+        let message = "The target bucket is created.";
+        return Ok(ControlFlow::Break(Step::waiting(MovePhase::Copying, Reason::Copying, message, Duration::ZERO)));
+    };
+    match state {
+        None => claimant.claim(&id).await?,
+        Some(state) => {
+            if tracker.read(|status| status.claim.is_none()) {
+                // Whoever ran the move before may have a write on the way.
+                tracker.mark_in_doubt();
+            }
+            claimant.advance(&id, state).await?;
+        }
+    }
+    let state = state.unwrap_or(State::Copying);
+    let (from, to) = (job.source.as_ref(), job.target.as_ref());
+    let terms = tracker.read(|status| terms(&id, (from, &source), (to, &target), &job.spec, status));
+    Ok(ControlFlow::Continue(Route { from, to, source, target, report, state, terms, native_rules }))
+}
+
+fn claim_failure(message: String) -> Failure {
+    bucket_failure(BlockerReason::TargetConflict, "", message)
+}
+
+/// Blocks the move. Resume writes the tags again, if no other move has them.
+async fn claim_lost(
+    claimant: &Claimant<'_>,
+    blockers: &mut Blockers,
+    tags: &[Tag; 2],
+    ours: Option<(&str, State)>,
+) -> Result<Step, Stop> {
+    let found = claimant.describe_tags(tags);
+    let advice = match ours {
+        Some(_) => {
+            "If the tag was dropped by mistake, set resolution to Resume to write it again. If the move was given up, delete the PoolDecommission."
+        }
+        None => {
+            "Another move has taken a bucket. Delete this PoolDecommission, or clear the other's tags with `sluice release` and then Resume."
+        }
+    };
+    let failure = claim_failure(format!("{found} That is not what this move wrote, so it has stopped. {advice}"));
+    if let Some((id, state)) = ours
+        && blockers
+            .find(&failure)
+            .is_some_and(|blocker| blocker.is_answered() && blocker.resolution() == Resolution::Resume)
+    {
+        claimant.advance(id, state).await?;
+        let message = "The claim tags are written again.";
+        return Ok(Step::waiting(MovePhase::Pending, Reason::Resuming, message, Duration::ZERO));
+    }
+    let name = blockers.raise(failure).await?;
+    Err(Stop::stalled(Reason::ClaimLost, format!("{found} See `kubectl edit lifecycleblocker {name}`.")))
+}

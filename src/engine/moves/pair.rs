@@ -1,0 +1,158 @@
+//! Both sides of one key, and the reads that complete a history.
+
+use super::concurrently;
+use super::key_error::{During, KeyError};
+use crate::api::blocker::BlockerReason;
+use crate::api::decommission::KeySpan;
+use crate::core::history::{Doubt, Entry, History, NULL_ID, Versioning};
+use crate::core::migration::pairing::{Equal, copy_id};
+use crate::store::{Bucket, KeyRange, Store};
+
+/// Requests at once for the versions of one key.
+const READS_PER_KEY: usize = 8;
+
+#[derive(Clone, Debug)]
+pub struct KeyPair {
+    pub source: History,
+    pub target: History,
+    /// It comes from asking for this one key, just now.
+    pub exact: bool,
+    /// The target serves the key and leaves it out of listings.
+    pub is_unlisted: bool,
+    /// The versions that only a reading showed to be the same.
+    pub equal: Vec<Equal>,
+    pub consent: Consent,
+}
+
+/// A conflict's message has these words if Resume gives `Consent::Overrule`.
+pub const MAY_UNDO: &str = "Resume may undo what a client did on the target";
+
+/// What a person has agreed to by answering a key's conflict.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Consent {
+    #[default]
+    None,
+    /// To carry the source's change, if that undoes nothing.
+    Carry,
+    /// To carry it, having been told that it may undo a client's change.
+    Overrule,
+}
+
+impl KeyPair {
+    pub fn listed(source: History, target: History) -> Self {
+        Self { source, target, exact: false, is_unlisted: false, equal: Vec::new(), consent: Consent::None }
+    }
+
+    pub fn key(&self) -> &str {
+        &self.source.key
+    }
+
+    /// Whether the source has the key, and the target has nothing of it.
+    pub fn is_new(&self) -> bool {
+        self.target.entries.is_empty() && !self.source.entries.is_empty()
+    }
+
+    /// Fails unless both histories are the whole truth.
+    pub fn certain(&self) -> Result<(), KeyError> {
+        certain(&self.source, "source").and_then(|()| certain(&self.target, "target"))
+    }
+
+    /// SeaweedFS can contradict itself on a key after a client has deleted a version of it by id.
+    pub fn has_muddled_target(&self) -> bool {
+        matches!(self.target.doubt, Some(Doubt::Inconsistent(_)))
+    }
+
+    /// What clients do to the target is their business. The copies that it lists can still be verified.
+    pub fn certain_after_cutover(&self) -> Result<(), KeyError> {
+        if self.has_muddled_target() { certain(&self.source, "source") } else { self.certain() }
+    }
+}
+
+fn certain(history: &History, side: &str) -> Result<(), KeyError> {
+    match &history.doubt {
+        None => Ok(()),
+        // An unversioned key has no entry but its current one.
+        Some(Doubt::Unlisted) if history.versioning == Versioning::Unversioned => Ok(()),
+        Some(doubt @ Doubt::PurgePending) => Err(KeyError::Deferred(format!("On the {side}, {doubt}."))),
+        Some(doubt) => {
+            let id = history.current().map_or("", |entry| &entry.id);
+            let message = format!(
+                "The history of this key on the {side} is not certain: {doubt}. Fix that, then set resolution to Retry."
+            );
+            Err(KeyError::blocked(BlockerReason::Rejected, id, message))
+        }
+    }
+}
+
+/// Reads the attributes that the listing did not give, for the versions from position `first` up.
+pub async fn read_attributes(
+    store: &dyn Store,
+    bucket: &Bucket,
+    history: &mut History,
+    first: usize,
+) -> Result<(), KeyError> {
+    let (key, entries) = (&history.key, &mut history.entries);
+    let unread: Vec<usize> =
+        (first..entries.len()).filter(|&at| !entries[at].is_marker() && entries[at].attributes.is_none()).collect();
+    let found =
+        concurrently(0..unread.len(), READS_PER_KEY, |index| store.entry(bucket, key, &entries[unread[index]].id))
+            .await;
+    for (at, found) in unread.into_iter().zip(found) {
+        let entry = &mut entries[at];
+        // A store may not give the ETag of a version that it cannot decrypt.
+        let same =
+            |live: &Entry| !live.is_marker() && (live.etag == entry.etag || live.etag.is_empty() || !entry.is_null());
+        entry.attributes = found
+            .during(store, "read this version's attributes", &entry.id)?
+            .filter(same)
+            .and_then(|live| live.attributes);
+        if entry.attributes.is_none() {
+            return Err(KeyError::Stale(format!(
+                "pool {} lists version {:?} and does not serve it",
+                store.name(),
+                entry.id
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// MinIO does not list `a/b` while `a` exists. There we chose the copies' ids, so we can ask for each.
+pub async fn target_history(to: &dyn Store, bucket: &Bucket, source: &History) -> Result<History, KeyError> {
+    let listed = to.history(bucket, &source.key).await.during(to, "list this key", "")?;
+    with_unlisted_copies(to, bucket, source, listed).await
+}
+
+pub async fn with_unlisted_copies(
+    to: &dyn Store,
+    bucket: &Bucket,
+    source: &History,
+    mut target: History,
+) -> Result<History, KeyError> {
+    let key = &source.key;
+    if target.doubt != Some(Doubt::Unlisted)
+        || !to.capabilities().keeps_identity
+        || target.versioning != Versioning::Enabled
+    {
+        return Ok(target);
+    }
+    let current = target.entries.pop();
+    for entry in &source.entries {
+        for id in [copy_id(key, entry)].into_iter().chain(entry.is_null().then(|| NULL_ID.to_owned())) {
+            if current.as_ref().is_none_or(|current| current.id != id) {
+                target.entries.extend(to.entry(bucket, key, &id).await.during(
+                    to,
+                    "read a copy's attributes",
+                    &entry.id,
+                )?);
+            }
+        }
+    }
+    target.entries.extend(current);
+    target.doubt = None;
+    Ok(target)
+}
+
+pub fn range_of(span: &KeySpan) -> KeyRange {
+    KeyRange { prefix: String::new(), after: span.after.clone(), through: span.through.clone() }
+}

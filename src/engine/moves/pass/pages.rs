@@ -1,0 +1,78 @@
+//! The pages of a pass: one of each range at a time, with both sides of each key.
+
+use std::collections::BTreeMap;
+
+use futures::FutureExt;
+use futures::future::try_join_all;
+use tokio::time::Instant;
+
+use crate::api::decommission::{KeySpan, Stage};
+use crate::core::history::History;
+use crate::engine::SHELF_LIFE;
+use crate::engine::moves::pair::{KeyPair, range_of};
+use crate::engine::moves::route::Route;
+use crate::engine::moves::task::Task;
+use crate::store::{self, MAX_BATCH};
+
+pub struct Pages {
+    /// The keys of them all.
+    pub pairs: Vec<KeyPair>,
+    /// Each range, and the key at which its page ends unless it covers the range.
+    pub listed: Vec<(KeySpan, Option<String>)>,
+    asked: Instant,
+}
+
+impl Pages {
+    pub async fn list(task: &Task, route: &Route<'_>, stage: Stage, spans: &[KeySpan]) -> store::Result<Self> {
+        let asked = Instant::now();
+        let page = async |span| match stage {
+            Stage::Drain => source_page(route, span).await,
+            Stage::Cutover => task.with_retries(|| joint_page(route, span)).await,
+            _ => joint_page(route, span).await,
+        };
+        let pages: Vec<_> = spans.iter().map(|span| page(span).boxed()).collect();
+        let (pairs, ends): (Vec<_>, Vec<_>) = try_join_all(pages).await?.into_iter().unzip();
+        let listed = spans.iter().cloned().zip(ends).collect();
+        Ok(Self { pairs: pairs.into_iter().flatten().collect(), listed, asked })
+    }
+
+    pub fn is_fresh(&self) -> bool {
+        self.asked.elapsed() < SHELF_LIFE
+    }
+}
+
+/// The first page of the source's keys in a range, and the key that it ends at unless it covers the range.
+async fn source_page(route: &Route<'_>, span: &KeySpan) -> store::Result<(Vec<KeyPair>, Option<String>)> {
+    let page = route.from.list(&route.source, &range_of(span)).await?;
+    let mut sources = page.histories;
+    sources.retain(|history| !history.entries.is_empty() || history.doubt.is_some());
+    let keys: Vec<_> = sources.iter().map(|history| history.key.clone()).collect();
+    let mut targets = Vec::with_capacity(keys.len());
+    for keys in keys.chunks(MAX_BATCH) {
+        targets.extend(route.to.histories(&route.target, keys).await?);
+    }
+    Ok((sources.into_iter().zip(targets).map(|(source, target)| KeyPair::listed(source, target)).collect(), page.next))
+}
+
+/// The same for the keys that either side has.
+async fn joint_page(route: &Route<'_>, span: &KeySpan) -> store::Result<(Vec<KeyPair>, Option<String>)> {
+    let mut range = range_of(span);
+    let sources = route.from.list(&route.source, &range).await?;
+    range.through = sources.next.clone().or(range.through);
+    let targets = route.to.list(&route.target, &range).await?;
+    let end = targets.next.or(sources.next);
+    let mut targets: BTreeMap<_, _> =
+        targets.histories.into_iter().map(|history| (history.key.clone(), history)).collect();
+    let mut pairs = Vec::new();
+    for source in sources.histories.into_iter().filter(|history| end.as_ref().is_none_or(|end| history.key <= *end)) {
+        let absent = || History::empty(&source.key, route.to.versioning(&route.target, &source.key));
+        let target = targets.remove(&source.key).unwrap_or_else(absent);
+        pairs.push(KeyPair::listed(source, target));
+    }
+    let target_only = targets.into_iter();
+    pairs.extend(target_only.map(|(key, target)| {
+        KeyPair::listed(History::empty(&key, route.from.versioning(&route.source, &key)), target)
+    }));
+    pairs.sort_by(|a, b| a.key().cmp(b.key()));
+    Ok((pairs, end))
+}

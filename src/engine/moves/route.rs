@@ -1,0 +1,128 @@
+//! The two buckets as a step found and claimed them, and where their report goes. Every part reads it.
+
+use jiff::Timestamp;
+
+use super::concurrently;
+use super::key_error::{During, KeyError};
+use super::pair::{KeyPair, with_unlisted_copies};
+use super::report::Report;
+use crate::api::blocker::BlockerReason;
+use crate::api::decommission::{BucketStatus, DecommissionSpec, FindingName};
+use crate::core::history::{Doubt, Entry};
+use crate::core::migration::claim::State;
+use crate::core::migration::pairing::{Pairing, Terms};
+use crate::core::migration::sync::{self, Conflict, SyncPlan};
+use crate::engine::bytes::VersionBytes;
+use crate::store::{self, Bucket, Store};
+
+pub struct Route<'a> {
+    pub from: &'a dyn Store,
+    pub to: &'a dyn Store,
+    pub source: Bucket,
+    pub target: Bucket,
+    pub report: Option<Report>,
+    pub state: State,
+    pub terms: Terms,
+    /// The buckets' own lifecycle configurations.
+    pub native_rules: [Option<String>; 2],
+}
+
+/// What is fixed for every key of the move `id` from one bucket to another.
+pub fn terms(
+    id: &str,
+    (from, source): (&dyn Store, &Bucket),
+    (to, target): (&dyn Store, &Bucket),
+    spec: &DecommissionSpec,
+    status: &BucketStatus,
+) -> Terms {
+    let (from, to) = (from.capabilities(), to.capabilities());
+    let listed = spec.accept_findings.iter().map(|accepted| accepted.name);
+    let listed = listed.filter(|name| spec.accepts(*name, &status.name));
+    Terms {
+        move_id: id.to_owned(),
+        source: from.flavor,
+        target: to.flavor,
+        keeps_identity: to.keeps_identity,
+        types_drift: from.types_drift_in(source) || to.types_drift_in(target),
+        accepted: listed.chain(status.accepted_findings.iter().copied()).collect(),
+        adopted_time: status.adopted_time,
+        cutover_time: status.cutover_time,
+    }
+}
+
+impl Route<'_> {
+    pub fn is_before_cutover(&self) -> bool {
+        self.state == State::Copying
+    }
+
+    pub fn accepts(&self, finding: FindingName) -> bool {
+        self.terms.accepted.contains(&finding)
+    }
+
+    pub async fn source_now(&self) -> store::Result<Timestamp> {
+        self.from.now(&self.source.name).await
+    }
+
+    pub async fn target_now(&self) -> store::Result<Timestamp> {
+        self.to.now(&self.target.name).await
+    }
+
+    pub fn source_bytes<'v>(&'v self, key: &'v str, version: &'v Entry) -> VersionBytes<'v> {
+        VersionBytes { store: self.from, bucket: &self.source, key, version }
+    }
+
+    pub fn target_bytes<'v>(&'v self, key: &'v str, version: &'v Entry) -> VersionBytes<'v> {
+        VersionBytes { store: self.to, bucket: &self.target, key, version }
+    }
+
+    pub fn concurrency(&self) -> usize {
+        self.from.concurrency().max(self.to.concurrency())
+    }
+
+    /// Runs `work` on as many items at once as the pools allow, and gives the results in order.
+    pub async fn each<I, T, F: Future<Output = T>>(
+        &self,
+        items: impl IntoIterator<Item = I>,
+        work: impl Fn(I) -> F,
+    ) -> Vec<T> {
+        concurrently(items, self.concurrency(), work).await
+    }
+
+    /// Asks both pools for this one key.
+    pub async fn read_pair(&self, key: &str) -> Result<KeyPair, KeyError> {
+        let source = self.from.history(&self.source, key).await.during(self.from, "list this key", "")?;
+        let listed = self.to.history(&self.target, key).await.during(self.to, "list this key", "")?;
+        let is_unlisted = listed.doubt == Some(Doubt::Unlisted);
+        let target = with_unlisted_copies(self.to, &self.target, &source, listed).await?;
+        Ok(KeyPair { exact: true, is_unlisted, ..KeyPair::listed(source, target) })
+    }
+
+    pub fn pairing<'p>(&'p self, pair: &'p KeyPair) -> Pairing<'p> {
+        Pairing::new(&pair.source, &pair.target, &pair.equal, &self.terms)
+    }
+
+    /// Before cutover: what the target needs, to equal the source. `now` is the target's time.
+    pub fn plan(&self, pairing: &Pairing<'_>, now: Timestamp) -> Result<SyncPlan, KeyError> {
+        let pool = self.to.name();
+        sync::plan(pairing, now).map_err(|conflict| match conflict {
+            Conflict::ForeignWrite(id) => KeyError::blocked(
+                BlockerReason::TargetConflict,
+                &id,
+                format!(
+                    "Pool {pool} holds version {id:?} of this key, which this move did not write and whose bytes the source \
+                     does not have. Neither side is touched. Save that version if you need it and delete it from the target; \
+                     the blocker then closes by itself. To have the source replace all such versions for good, list \
+                     TargetDiffers in spec.acceptFindings. Resume and Retry only look again."
+                ),
+            ),
+            Conflict::CannotHold => KeyError::blocked(
+                BlockerReason::Rejected,
+                "",
+                format!(
+                    "Pool {pool} keeps only one version of this key, and the source has a history. \
+                     Let the target version the key, or trim the history to one version, then set resolution to Retry."
+                ),
+            ),
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! What stays the same for the life of a bucket's task.
+
+use std::sync::Arc;
+
+use super::Job;
+use super::step::Stop;
+use super::summary::{advice, outstanding};
+use super::tracker::Tracker;
+use crate::api::decommission::{BucketStatus, FindingName, Stage};
+use crate::api::reason::Reason;
+use crate::engine::control::{Context, StatusSink};
+use crate::engine::deleter::Principal;
+use crate::engine::retry::backoff;
+use crate::store;
+
+const ATTEMPTS_IN_PLACE: i32 = 5;
+
+pub struct Task {
+    pub context: Context,
+    pub principal: Principal,
+    pub job: Job,
+    pub tracker: Tracker,
+}
+
+impl Task {
+    pub fn new(context: Context, job: Job, sink: Arc<dyn StatusSink<BucketStatus>>) -> Self {
+        let job = Job { source: job.source.strict(), target: job.target.strict(), ..job };
+        Self { principal: context.principal(), tracker: Tracker::new(&context, &job, sink), context, job }
+    }
+
+    pub fn accepts(&self, finding: FindingName) -> bool {
+        self.job.spec.accepts(finding, &self.job.status.name)
+            || self.tracker.read(|status| status.accepted_findings.contains(&finding))
+    }
+
+    /// Ends the step if a finding about the whole bucket, which nobody has accepted, stops this stage.
+    pub fn may_begin(&self, stage: Stage) -> Result<(), Stop> {
+        let advice = self
+            .tracker
+            .read(|status| advice(outstanding(&self.job.spec, status).filter(|finding| finding.bars(stage)), false));
+        advice.map_or(Ok(()), |advice| Err(Stop::stalled(Reason::FindingsNotAccepted, advice)))
+    }
+
+    /// Rides out a transient error in place. Ending the step would void a Cutover pass, while clients wait for it.
+    pub async fn with_retries<T, F: Future<Output = store::Result<T>>>(
+        &self,
+        call: impl Fn() -> F,
+    ) -> store::Result<T> {
+        for failures in 1..ATTEMPTS_IN_PLACE {
+            match call().await {
+                Err(error) if error.is_transient() => self.context.cancel.sleep(backoff(failures)).await?,
+                result => return result,
+            }
+        }
+        call().await
+    }
+}
