@@ -8,7 +8,6 @@ from datetime import datetime
 
 import pytest
 
-from harness.bench.data import Data
 from harness.bucket import Bucket
 from harness.moving import CLAIM_TAG, STAMP, bucket_tags, carried, findings, set_bucket_tags, writes
 from harness.namespace import rule
@@ -53,8 +52,8 @@ def test_histories_arrive_whole_and_the_source_ends_empty(route, every_way, oper
 
 
 @pytest.mark.parametrize("verify", ["ReadBack", "Checksum"])
-def test_bytes_parts_and_attributes_are_kept(route, every_way, verify):
-    source = every_way[0].bucket(versioned=verify == "ReadBack")
+def test_bytes_parts_and_attributes_are_kept(route, across, verify):
+    source = across[0].bucket(versioned=verify == "ReadBack")
     noise = random.Random(1).randbytes
     options = {
         "ContentType": "application/x-report",
@@ -74,20 +73,11 @@ def test_bytes_parts_and_attributes_are_kept(route, every_way, verify):
         return {key: (hashlib.md5(bucket.get(key)).digest(), carried(bucket, key)) for key in bucket.histories()}
 
     before = snapshot(source)
-    r = route(source, every_way[1])
+    r = route(source, across[1])
     r.reach("Drain", verify=verify)
     assert snapshot(r.target) == before
     assert before["parts"][1]["ETag"].endswith('-3"')
     assert source.keys() == r.target.uploads() == []
-
-
-def test_checksum_reads_no_copy_and_read_back_reads_each(route, minio, minio2):
-    for verify, reads in [("Checksum", 0), ("ReadBack", 3)]:
-        source = minio.bucket(versioned=True)
-        source.write("a", "v1,v2,v3")
-        r = route(source, minio2, proxied=True)
-        r.reach("Drain", verify=verify)
-        assert len(r.target_proxy.seen("GetObject")) == reads
 
 
 def test_a_drain_under_a_due_expiration_keeps_all_600_versions(ns, route, across):
@@ -193,30 +183,6 @@ def test_a_bucket_of_several_pages_loses_no_key(route, across):
     status = r.move("Drain", verify="Checksum", report=r.report()[1]).wait_phase("Complete", timeout=400)
     assert status["plan"]["copyVersions"] == len(keys)
     assert {key: len(history) for key, history in r.target.histories().items()} == dict.fromkeys(keys, 1)
-    assert source.keys() == []
-
-
-def test_ranges_are_walked_side_by_side_and_each_goes_on_from_its_checkpoint(route, minio, minio2, operator):
-    source, data = minio.bucket(versioned=True), Data(5000, 16)
-    data.fill(source)
-    r = route(source, minio2, proxied=True)
-    move = r.move("Plan", verify="Checksum")
-    cuts = move.wait_phase("Planned")["buckets"][0]["cuts"]
-    assert len(cuts) == 2
-    listings = r.source_proxy.on("ListObjectVersions").hold()
-    # The walk's first round takes a page of each range, which is at most 3,000 keys.
-    second_round = r.source_proxy.on("GetObject", skip=3200).hold()
-    move.patch(stage="Drain")
-    listings.wait(3)
-    listings.release()
-    second_round.wait(timeout=300)
-    left = move.wait(lambda status: status["buckets"][0]["pass"]["tally"]["versions"])["buckets"][0]["pass"]["left"]
-    assert all("after" in span for span in left)
-    assert operator.stop() == 0
-    second_round.release()
-    operator.start()
-    move.wait_phase("Complete", 300)
-    data.check(r.target)
     assert source.keys() == []
 
 

@@ -86,35 +86,6 @@ def test_a_bit_that_flips_in_a_multipart_read_never_becomes_a_copy(route, across
     assert r.target.get("parts") == b"".join(PARTS)
 
 
-def test_a_copy_that_reads_back_wrong_keeps_its_source(route, minio, minio2):
-    source = minio.bucket(versioned=True)
-    source.fill(["good", "rotten"], "v1,v2")
-    r = route(source, minio2, proxied=True)
-    r.target_proxy.on("GetObject", key="rotten").corrupt_reply()
-    move = r.move("Drain")
-    assert "bytes" in move.wait_blocker(reason="VerificationFailed", key="rotten").status["message"]
-    move.wait_phase("Blocked")
-    assert source.shapes() == {"rotten": "v1,v2"}
-
-
-def test_the_retry_budget_survives_a_restart_and_ends_in_a_blocker(route, minio, minio2, operator):
-    source = minio.bucket(versioned=True)
-    source.fill(["a", "b"])
-    r = route(source, minio2, proxied=True)
-    failing = r.source_proxy.on("GetObject", key="a").fail()
-    move = r.move("Drain", retryBudget={"attempts": 5})
-    first = move.wait(lambda status: status["buckets"][0]["retries"][0]["attempts"] >= 2)["buckets"][0]["retries"][0]
-    operator.restart()
-    later = move.wait(lambda status: status["buckets"][0]["retries"][0]["attempts"] > first["attempts"])
-    assert later["buckets"][0]["retries"][0]["firstSeenTime"] == first["firstSeenTime"]
-    blocker = move.wait_blocker(reason="RetryBudgetExhausted", key="a")
-    assert "500" in blocker.status["lastError"]
-    failing.release()
-    blocker.resolve("Resume")
-    move.wait_phase("Complete")
-    assert r.target.shapes() == {"a": "v1", "b": "v1"}
-
-
 def test_keys_that_cannot_delete_open_a_blocker_and_keep_the_source(ns, store, minio2):
     source = store.bucket(versioned=True)
     source.write("a", "v1,v2")

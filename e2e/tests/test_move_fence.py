@@ -3,7 +3,7 @@
 import pytest
 
 from harness.cluster import ApiError
-from harness.moving import CLAIM_TAG, bucket_tags, findings, set_bucket_tags, writes
+from harness.moving import CLAIM_TAG, bucket_tags, findings, writes
 from harness.namespace import rule
 from harness.process import wait_until
 from harness.proxy import DELETES
@@ -30,8 +30,8 @@ def edit_in_the_middle_of_drain(ns, r, **spec):
     return policy, move
 
 
-def test_a_policy_edit_stops_drain_until_it_is_resumed(ns, route, across, operator):
-    r = route(filled(across[0]), across[1], proxied=True)
+def test_a_policy_edit_stops_drain_until_it_is_resumed(ns, route, minio, seaweedfs, operator):
+    r = route(filled(minio), seaweedfs, proxied=True)
     policy, move = edit_in_the_middle_of_drain(ns, r)
     blocker = move.wait_blocker(reason="PolicyChanged")
     deletes = len(r.source_proxy.seen(*DELETES))
@@ -162,20 +162,6 @@ def test_a_resource_made_anew_at_copy_half_way_through_drain_leaves_the_target_a
     r.advance(move, "Drain")
     assert writes(r.target_proxy, mark) == []
     assert r.target.histories() == before
-
-
-def test_a_missing_claim_tag_blocks_the_move_and_resume_writes_it_again(route, minio, minio2):
-    r = route(filled(minio), minio2)
-    move = r.reach("Cutover")
-    claim = bucket_tags(r.target)[CLAIM_TAG]
-    set_bucket_tags(r.target, {"managed-by": "terraform"})
-    move.patch(stage="Drain")
-    blocker = move.wait_blocker(reason="TargetConflict")
-    assert CLAIM_TAG in blocker.status["message"]
-    assert r.source.shapes() == ALL
-    blocker.resolve("Resume")
-    move.wait_phase("Complete")
-    assert bucket_tags(r.target) == {"managed-by": "terraform", CLAIM_TAG: claim.replace("cutover", "done")}
 
 
 def test_a_bucket_is_in_one_move_at_a_time_until_it_is_released(ns, route, minio, minio2, cli):

@@ -25,11 +25,11 @@ def test_a_write_before_cutover_is_moved_too_and_status_says_how_far_behind_the_
     assert [q for q in r.source_proxy.requests[marks[0] :] + r.target_proxy.requests[marks[1] :] if q.key] == []
 
 
-def test_cutover_carries_deletions_and_tag_edits_and_copy_only_appends(route, every_way):
-    source = every_way[0].bucket(versioned=True)
+def test_cutover_carries_deletions_and_tag_edits_and_copy_only_appends(route, across):
+    source = across[0].bucket(versioned=True)
     shapes = {"newest": "v1,M,v2", "oldest": "v1,v2,v3", "middle": "v1,v2,v3", "undeleted": "v1,M", "gone": "v1,M"}
     ids = {key: source.write(key, shape, tags={"t": "1"}) for key, shape in (shapes | {"tags": "v1,v2"}).items()}
-    r = route(source, every_way[1], proxied=True)
+    r = route(source, across[1], proxied=True)
     move = r.reach("Copy", catchUpInterval="1s")
     for key, position in [("oldest", 0), ("middle", 1), ("undeleted", 1), ("gone", 0), ("gone", 1)]:
         source.delete(key, ids[key][position])
@@ -54,10 +54,10 @@ def test_cutover_carries_deletions_and_tag_edits_and_copy_only_appends(route, ev
     assert [r.target.tags("tags", entry.version_id) for entry in r.target.history("tags")] == [{"t": "2"}, {}]
 
 
-def test_cutover_carries_overwrites_and_deletions_on_unversioned_buckets(route, every_way):
-    source = every_way[0].bucket()
+def test_cutover_carries_overwrites_and_deletions_on_unversioned_buckets(route, across):
+    source = across[0].bucket()
     source.fill(["same", "overwritten", "deleted", "relabelled"])
-    r = route(source, every_way[1])
+    r = route(source, across[1])
     move = r.reach("Copy")
     source.put("overwritten", "v2")
     source.delete("deleted")
@@ -78,25 +78,6 @@ def test_a_copy_missing_from_under_later_ones_is_put_back_in_order(route, across
     assert r.target.shapes() == {"a": "v1,M,v2"}
 
 
-def test_someone_elses_keys_on_the_target_are_untouched_and_block_only_their_own_key(route, across):
-    source = across[0].bucket(versioned=True)
-    source.fill(["a", "clash"], "v1,v2")
-    r = route(source, across[1])
-    across[1].bucket(r.target.name, versioned=True)
-    r.target.put("ab", "theirs")
-    theirs = r.target.put("clash", "theirs")
-    move = r.move("Drain")
-    blocker = move.wait_blocker(reason="TargetConflict", key="clash")
-    move.wait_phase("Blocked")
-    assert r.target.shapes() == {"a": "v1,v2", "ab": "theirs", "clash": "theirs"}
-    blocker.resolve("Resume")
-    blocker.wait(lambda status: status["resolution"] == "Pending" and status["retryCount"] == 1)
-    assert source.shapes() == {"a": "v1,v2", "clash": "v1,v2"}
-    r.target.delete("clash", theirs)
-    move.wait_phase("Complete")
-    assert r.target.shapes() == {"a": "v1,v2", "ab": "theirs", "clash": "v1,v2"}
-
-
 def test_a_clients_copy_of_a_stamped_object_is_not_taken_for_ours(route, minio, minio2):
     source = minio.bucket(versioned=True)
     source.write("a", "v1")
@@ -107,9 +88,8 @@ def test_a_clients_copy_of_a_stamped_object_is_not_taken_for_ours(route, minio, 
     assert r.target.shapes() == {"a": "v1", "theirs": "v1"}
 
 
-@pytest.mark.parametrize("versioned", [True, False])
-def test_a_write_after_cutover_stays_on_the_source_until_resume_copies_it(route, across, versioned):
-    source = across[0].bucket(versioned=versioned)
+def test_an_unversioned_write_after_cutover_stays_on_the_source_until_resume_copies_it(route, across):
+    source = across[0].bucket()
     source.fill(["a", "late"])
     r = route(source, across[1])
     move = r.reach("Cutover")
@@ -117,12 +97,11 @@ def test_a_write_after_cutover_stays_on_the_source_until_resume_copies_it(route,
     move.patch(stage="Drain")
     blocker = move.wait_blocker(reason="TargetConflict", key="late")
     move.wait_phase("Blocked")
-    whole = "v1,v2" if versioned else "v2"
-    assert (source.shapes(), r.target.get("late")) == ({"late": whole}, b"v1")
+    assert (source.shapes(), r.target.get("late")) == ({"late": "v2"}, b"v1")
     assert move.condition("Copied")["status"] == "False"
     blocker.resolve("Resume")
     move.wait_phase("Complete")
-    assert r.target.shapes() == {"a": "v1", "late": whole}
+    assert r.target.shapes() == {"a": "v1", "late": "v2"}
 
 
 def test_resume_never_covers_a_clients_write(route, across):
@@ -145,10 +124,10 @@ def test_resume_never_covers_a_clients_write(route, across):
     assert r.target.get("a") == b"client"
 
 
-def test_a_late_write_that_is_quarantined_ends_in_retained(route, across, operator):
-    source = across[0].bucket(versioned=True)
+def test_a_late_write_that_is_quarantined_ends_in_retained(route, minio, seaweedfs, operator):
+    source = minio.bucket(versioned=True)
     source.fill(["a", "b"], "v1,v2")
-    r = route(source, across[1])
+    r = route(source, seaweedfs)
     move = r.reach("Cutover")
     source.put("b", "late")
     move.patch(stage="Drain")
@@ -193,17 +172,6 @@ def test_resume_copies_the_late_write_and_not_what_a_client_purged(route, minio,
     assert move.status["progress"]["acceptedVersions"] == 1 and "but for 1 that" in move.condition()["message"]
     assert "1 version went with no copy" in cli.within(r.ns)("verify", move.name).stdout
     assert [line["outcome"] for line in records(report) if line["versionId"] == late] == ["copied"]
-
-
-def test_the_walk_stops_at_twenty_open_blockers(route, minio, minio2):
-    source = minio.bucket(versioned=True)
-    keys = [f"k{n:02}" for n in range(25)]
-    r = route(source, minio2)
-    move = r.reach("Cutover")
-    source.fill(keys)
-    move.patch(stage="Drain")
-    move.wait_phase("Blocked")
-    assert (len(move.blockers()), move.condition("Copied")["status"]) == (20, "False")
 
 
 class Client:

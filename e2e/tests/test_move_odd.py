@@ -23,12 +23,12 @@ def test_null_versions_and_suspended_versioning_keep_their_order(route, every_wa
     assert source.keys() == []
 
 
-def test_a_key_deleted_while_versioning_was_suspended_is_drained(route, every_way):
-    source = every_way[0].bucket(versioned=True)
+def test_a_key_deleted_while_versioning_was_suspended_is_drained(route, across):
+    source = across[0].bucket(versioned=True)
     source.put("a", "v1")
     source.set_versioning("Suspended")
     source.write("a", "M")
-    r = route(source, every_way[1])
+    r = route(source, across[1])
     r.reach("Drain")
     assert (r.target.shapes(), source.keys()) == ({"a": "v1,M"}, [])
 

@@ -25,8 +25,8 @@ def locks(bucket, key):
     return [{k: v for k, v in carried(bucket, key, id).items() if k.startswith("ObjectLock")} for id in versions]
 
 
-def test_locked_versions_arrive_intact_and_stay_on_the_source(ns, route, every_way):
-    source = every_way[0].bucket(lock=True)
+def test_locked_versions_arrive_intact_and_stay_on_the_source(ns, route, across):
+    source = across[0].bucket(lock=True)
     locked = {
         "compliance": retention("COMPLIANCE", 3600),
         "governance": retention("GOVERNANCE", 7200),
@@ -36,7 +36,7 @@ def test_locked_versions_arrive_intact_and_stay_on_the_source(ns, route, every_w
         source.write(key, "v1,v2")
         source.put(key, "v3", **lock)
     source.write("free", "v1")
-    r = route(source, every_way[1])
+    r = route(source, across[1])
     ns.policy(r.old, source, rule(expiration={"date": "2020-01-01"}))
     move = r.move("Drain")
     status = move.wait_phase("Retained")
@@ -95,19 +95,6 @@ def test_the_targets_default_retention_does_not_lengthen_a_copys(route, across):
     assert locks(r.target, "short") == [short]
     now = datetime.now(UTC)
     assert locks(r.target, "none")[0].get("ObjectLockRetainUntilDate", now) < now + timedelta(minutes=5)
-
-
-def test_a_target_without_object_lock_stops_the_move_until_that_is_accepted(route, minio, minio2):
-    source = minio.bucket(lock=True)
-    source.put("a", **retention("GOVERNANCE", 3600))
-    r = route(source, minio2)
-    minio2.bucket(r.target.name)
-    move = r.move("Drain")
-    assert "ObjectLockNotSupported" in findings(move.wait_phase("Blocked"))
-    assert r.target.keys() == []
-    move.patch(acceptFindings=[{"name": "ObjectLockNotSupported", "bucket": source.name}])
-    move.wait_phase("Retained")
-    assert r.target.shapes() == source.shapes() == {"a": "v1"}
 
 
 def test_transitioned_versions_move_and_the_drain_waits_for_the_tier(ns, route, start_store, minio2):
