@@ -112,7 +112,7 @@ pub async fn run(world: &Arc<World>, replica: u64, order: &Order, task: &TaskCon
             source,
             target: store(world.store(Side::Target)),
             tiers: Vec::new(),
-            moved_buckets: vec![BUCKET.into()],
+            moved_buckets: [BUCKET.into()].into(),
             target_has_policy: world.scenario.target_policy,
             buffers: crate::engine::bytes::Buffers::default(),
         };

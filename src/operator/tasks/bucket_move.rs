@@ -166,7 +166,7 @@ impl MoveTask {
             target: store(&work.target),
             report: work.report.as_ref().map(store),
             tiers: work.tiers.iter().map(tier).collect(),
-            moved_buckets: moved_buckets.to_vec(),
+            moved_buckets: moved_buckets.clone(),
             expiry: Arc::new(SourcePolicies::new(&context, store(&work.source), policies, &options)),
             target_has_policy: work.target_has_policy,
             buffers: operator.buffers.clone(),
