@@ -5,10 +5,11 @@
 mod changes;
 #[cfg(test)]
 mod conformance;
+mod dialect;
 mod error;
 pub mod filer;
-mod flavor;
 mod latency;
+mod lifetime;
 mod limiter;
 #[cfg(test)]
 pub mod memory;
@@ -26,7 +27,7 @@ use jiff::Timestamp;
 
 pub use self::changes::{Change, ChangeKind, ChangeLog, LogItem};
 pub use self::error::{ErrorKind, StoreError};
-pub use self::flavor::{MAX_BUNDLED_BYTES, in_reserved_folder};
+pub use self::filer::in_reserved_folder;
 pub use self::limiter::{Limiter, Limits};
 pub use self::types::*;
 use crate::cancel::Cancellation;
@@ -36,6 +37,8 @@ pub type Result<T> = std::result::Result<T, StoreError>;
 
 /// The most keys in one call to `histories` or `remove`.
 pub const MAX_BATCH: usize = 1000;
+/// With its headers, such a version fits one checksummed frame of a bundle. Larger ones gain little.
+pub const MAX_BUNDLED_BYTES: u64 = 48 << 10;
 
 /// All that a store does but destroy.
 #[async_trait]

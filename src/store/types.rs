@@ -27,6 +27,10 @@ pub struct Capabilities {
     pub spares_replica: bool,
     /// False for SeaweedFS with no filer named, whose gateway leaves out reserved folders and what it fails to read.
     pub lists_every_key: bool,
+    /// A delete in a suspended bucket makes a marker with the id `null`.
+    pub null_markers: bool,
+    /// Setting a retention or a legal hold replaces a version's content type with a guess.
+    pub lock_edits_retype: bool,
     /// How long after a failed write the store might still apply it.
     pub write_timeout: Duration,
 }
@@ -38,14 +42,14 @@ impl Capabilities {
         entry.is_null() && (entry.is_marker() || !self.conditional_delete)
     }
 
-    /// Whether a bucket in this state can hold such entries. SeaweedFS gives every marker an id of its own.
+    /// Whether a bucket in this state can hold such entries.
     pub fn can_expose(self, versioning: Versioning) -> bool {
-        !self.conditional_delete || (versioning != Versioning::Unversioned && self.flavor != Flavor::SeaweedFS)
+        !self.conditional_delete || (versioning != Versioning::Unversioned && self.null_markers)
     }
 
-    /// Whether setting a retention or a legal hold in this bucket replaces a version's content type with a guess.
+    /// Whether an edit of a lock can have changed a version's content type in this bucket.
     pub fn types_drift_in(self, bucket: &Bucket) -> bool {
-        self.flavor == Flavor::SeaweedFS && bucket.object_lock
+        self.lock_edits_retype && bucket.object_lock
     }
 }
 

@@ -6,9 +6,7 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use jiff::Timestamp;
 
-use super::{Filer, is_upload_id, wire};
-use crate::store::flavor::{UPLOADS_FOLDER, VERSIONS_SUFFIX};
-use crate::store::s3::Filers;
+use super::{Filer, Filers, UPLOADS_FOLDER, VERSIONS_SUFFIX, is_upload_id, wire};
 use crate::store::{Change, ChangeKind, ChangeLog, ErrorKind, LogItem, Result, StoreError};
 
 struct Log {

@@ -6,6 +6,7 @@ pub(super) mod wire {
     tonic::include_proto!("filer_pb");
 }
 
+use std::fmt;
 use std::time::Duration;
 
 use tokio::sync::OnceCell;
@@ -14,10 +15,11 @@ use tonic::{Code, Status};
 
 pub use self::log::change_log;
 use self::wire::seaweed_filer_client::SeaweedFilerClient;
-use super::flavor::VERSIONS_SUFFIX;
-use super::s3::FilerTls;
 use super::{ErrorKind, Result, StoreError};
 
+/// SeaweedFS keeps a key's versions in a directory named after it, with this ending.
+pub(super) const VERSIONS_SUFFIX: &str = ".versions";
+pub(super) const UPLOADS_FOLDER: &str = ".uploads";
 pub(super) const ETAG: &str = "Seaweed-X-Amz-ETag";
 pub(super) const VERSION_ID: &str = "Seaweed-X-Amz-Version-Id";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -27,6 +29,28 @@ const PING_INTERVAL: Duration = Duration::from_secs(30);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
 /// An entry lists its chunks, so that of a huge object is large.
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
+
+/// The SeaweedFS filers behind the endpoint.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Filers {
+    /// Each is `host:port`, with the gRPC port.
+    pub addresses: Vec<String>,
+    pub tls: Option<FilerTls>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct FilerTls {
+    /// PEM certificates, trusted in place of the system's.
+    pub ca: Option<Vec<u8>>,
+    /// Our certificate and key, in PEM.
+    pub identity: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+impl fmt::Debug for FilerTls {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("FilerTls")
+    }
+}
 
 pub(super) struct Filer {
     address: String,
@@ -148,4 +172,9 @@ impl wire::Entry {
 /// Whether this name in a bucket's `.uploads` is an upload's, which starts with a SHA-1 in hex.
 pub(super) fn is_upload_id(name: &str) -> bool {
     name.as_bytes().get(..40).is_some_and(|start| start.iter().all(u8::is_ascii_hexdigit))
+}
+
+/// Whether the key lies under a directory that SeaweedFS takes for one of its own.
+pub fn in_reserved_folder(key: &str) -> bool {
+    key.rsplit('/').skip(1).any(|folder| folder.starts_with(UPLOADS_FOLDER) || folder.ends_with(VERSIONS_SUFFIX))
 }

@@ -10,7 +10,10 @@ use md5::{Digest, Md5};
 use super::refusal;
 use crate::api::Flavor;
 use crate::core::history::*;
-use crate::store::{Bucket, BucketConfig, ErrorKind, Expect, Identity, Removal, Replica, Result, Write, flavor};
+use crate::store::s3::dialect;
+use crate::store::{
+    Bucket, BucketConfig, ErrorKind, Expect, Identity, Removal, Replica, Result, Write, in_reserved_folder,
+};
 
 /// How long a store takes to clean its tier, once the tier is up.
 const TIER_CLEAN_UP: SignedDuration = SignedDuration::from_secs(60);
@@ -124,7 +127,7 @@ impl Shelf {
     }
 
     pub fn versioning(&self, key: &str) -> Versioning {
-        flavor::versioning(self.flavor, &self.settings, key)
+        dialect(self.flavor).versioning(&self.settings, key)
     }
 
     fn round(&self, time: Timestamp, mode: RoundMode) -> Timestamp {
@@ -152,7 +155,7 @@ impl Shelf {
             Flavor::MinIO => {
                 folders.any(|folder| self.objects.get(folder).is_some_and(|object| self.is_listed(object)))
             }
-            Flavor::SeaweedFS => !self.lists_every_key && flavor::in_reserved_folder(key),
+            Flavor::SeaweedFS => !self.lists_every_key && in_reserved_folder(key),
             Flavor::Aws | Flavor::Generic => false,
         }
     }
@@ -245,8 +248,10 @@ impl Shelf {
             && write.identity.as_ref().is_some_and(|identity| !is_minio_id(&identity.id));
         // SeaweedFS takes most of what it cannot keep.
         let refused = self.flavor != Flavor::SeaweedFS
-            && flavor::objection(flavor::capabilities(self.flavor), &self.settings, write, size).is_some();
-        if refused || bad_id || flavor::is_aliased(self.flavor, &write.key) || (locks && !self.settings.object_lock) {
+            && dialect(self.flavor)
+                .objection(dialect(self.flavor).capabilities(), &self.settings, write, size)
+                .is_some();
+        if refused || bad_id || dialect(self.flavor).is_aliased(&write.key) || (locks && !self.settings.object_lock) {
             return Err(refusal(ErrorKind::Rejected));
         }
         Ok(())
@@ -327,8 +332,8 @@ impl Shelf {
     }
 
     pub fn remove(&mut self, removal: &Removal, replica: Replica) -> Result<()> {
-        let (key, can) = (removal.key.as_str(), flavor::capabilities(self.flavor));
-        if removal.id.is_empty() || flavor::is_aliased(self.flavor, key) {
+        let (key, can) = (removal.key.as_str(), dialect(self.flavor).capabilities());
+        if removal.id.is_empty() || dialect(self.flavor).is_aliased(key) {
             return Err(refusal(ErrorKind::Rejected));
         }
         let Some(Stored { entry, .. }) = self.find(key, &removal.id) else { return Ok(()) };

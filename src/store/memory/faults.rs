@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Memory;
 use crate::sim::Sabotage;
-use crate::store::flavor::WRITE_TIMEOUT;
+use crate::store::lifetime::WRITE_TIMEOUT;
 use crate::store::{ErrorKind, KeyRange, Result, StoreError};
 
 /// One for each call of the trait.

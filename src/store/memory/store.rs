@@ -15,6 +15,7 @@ use super::{Memory, Op, Reach, refusal};
 use crate::api::Flavor;
 use crate::cancel::Cancellation;
 use crate::core::history::*;
+use crate::store::s3::dialect;
 use crate::store::*;
 
 fn flipped(body: Bytes, flip: bool) -> Bytes {
@@ -129,7 +130,10 @@ impl Store for Memory {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { lists_every_key: self.shared.state.lock().lists_every_key, ..flavor::capabilities(self.flavor) }
+        Capabilities {
+            lists_every_key: self.shared.state.lock().lists_every_key,
+            ..dialect(self.flavor).capabilities()
+        }
     }
 
     fn concurrency(&self) -> usize {
@@ -148,7 +152,7 @@ impl Store for Memory {
 #[async_trait]
 impl Lister for Memory {
     fn versioning(&self, bucket: &Bucket, key: &str) -> Versioning {
-        flavor::versioning(self.flavor, bucket, key)
+        dialect(self.flavor).versioning(bucket, key)
     }
 
     async fn list(&self, bucket: &Bucket, range: &KeyRange) -> Result<Page> {
@@ -268,7 +272,7 @@ impl Reader for Memory {
 #[async_trait]
 impl Writer for Memory {
     fn write_lifetime(&self, size: u64) -> Duration {
-        flavor::write_lifetime(size, flavor::BODY_RATE)
+        lifetime::write_lifetime(size, lifetime::BODY_RATE)
     }
 
     async fn can_encrypt(&self) -> Result<Option<bool>> {
@@ -276,7 +280,7 @@ impl Writer for Memory {
     }
 
     fn objection(&self, bucket: &Bucket, write: &Write, size: u64) -> Option<String> {
-        flavor::objection(self.capabilities(), bucket, write, size)
+        dialect(self.flavor).objection(self.capabilities(), bucket, write, size)
     }
 
     async fn put(&self, bucket: &Bucket, write: &Write, body: Body) -> Result<Written> {
@@ -308,7 +312,7 @@ impl Writer for Memory {
         let identity = identity.filter(|_| self.flavor == Flavor::MinIO).cloned();
         self.ask((Op::PutMarker, &bucket.name, key), move |shelf, key, _| {
             let bad_id = identity.as_ref().is_some_and(|identity| !is_minio_id(&identity.id));
-            if bad_id || shelf.versioning(key) != Versioning::Enabled || flavor::is_aliased(shelf.flavor, key) {
+            if bad_id || shelf.versioning(key) != Versioning::Enabled || dialect(shelf.flavor).is_aliased(key) {
                 return Err(refusal(ErrorKind::Rejected));
             }
             match identity.as_ref().and_then(|identity| shelf.find(key, &identity.id)) {
@@ -379,7 +383,7 @@ impl Writer for Memory {
     }
 
     fn fits_bundle(&self, bucket: &Bucket, write: &Write, size: u64) -> bool {
-        flavor::fits_bundle(self.flavor, bucket, write, size)
+        (dialect(self.flavor).fits_bundle)(bucket, write, size)
     }
 }
 

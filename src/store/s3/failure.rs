@@ -5,6 +5,7 @@ use crate::store::{ErrorKind, StoreError};
 
 const MAX_CODE_LENGTH: usize = 64;
 pub const TIME_SKEWED: &str = "RequestTimeTooSkewed";
+pub const NO_BUNDLE: &str = "these versions cannot be sent in a bundle";
 pub const CUSTOMER_KEY: &str = "the version is encrypted with a key that only the client has (SSE-C)";
 
 /// The codes with which stores say that a setting is not set.
@@ -28,6 +29,14 @@ pub fn bad_response(detail: impl Into<String>) -> StoreError {
 
 pub fn rejected(detail: impl Into<String>) -> StoreError {
     StoreError::new(ErrorKind::Rejected, detail)
+}
+
+pub fn unreachable(operation: &str, why: &str) -> StoreError {
+    StoreError::new(ErrorKind::Unreachable, format!("{operation} failed: {why}"))
+}
+
+pub fn stuck() -> StoreError {
+    bad_response("the store's listing does not move past its cursor")
 }
 
 /// `None` in place of "there is none" and "this store has no such thing".

@@ -1,4 +1,4 @@
-//! Takes the cloud identity that the pod's environment names, and gives temporary keys that are renewed ahead of time.
+//! Whose keys sign a request: a pool's own, or temporary ones for the pod's cloud identity, renewed ahead of time.
 //!
 //! Only web identity and the container endpoint are asked. The SDK's default chain ends at the instance
 //! metadata service, which would hand out the node's rights.
@@ -12,8 +12,8 @@ use aws_config::ecs::EcsCredentialsProvider;
 use aws_config::provider_config::ProviderConfig;
 use aws_config::web_identity_token::WebIdentityTokenCredentialsProvider;
 use aws_credential_types::Credentials as Keys;
+use aws_credential_types::provider::ProvideCredentials;
 use aws_credential_types::provider::error::CredentialsError;
-use aws_credential_types::provider::{ProvideCredentials, future};
 use aws_sdk_sts::config::Region;
 use aws_sdk_sts::config::retry::RetryConfig;
 use aws_sdk_sts::error::{ProvideErrorMetadata, SdkError};
@@ -33,12 +33,24 @@ const EXPIRY_MARGIN: Duration = Duration::from_secs(60);
 const MAX_CAUSES: usize = 16;
 const MAX_CODE_LENGTH: usize = 64;
 
+#[derive(Clone, PartialEq, Eq)]
+pub enum Credentials {
+    Keys { access_key_id: String, secret_access_key: String, session_token: Option<String> },
+    Pod(PodIdentity),
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("Credentials")
+    }
+}
+
 /// Safe to show: our own words and an error code, never a body or a token.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum IdentityError {
     #[error("neither AWS_WEB_IDENTITY_TOKEN_FILE with AWS_ROLE_ARN nor AWS_CONTAINER_CREDENTIALS_FULL_URI is set")]
     Missing,
-    /// It takes a person to mend.
+    /// It takes a person to fix.
     #[error("{0}")]
     Refused(String),
     #[error("{0}")]
@@ -100,12 +112,12 @@ impl PodIdentity {
     }
 
     /// Renews the keys if that is due. It fails only when those in hand are about to expire, or there are none.
-    pub async fn credentials(&self) -> Result<super::Credentials, IdentityError> {
+    pub async fn credentials(&self) -> Result<Credentials, IdentityError> {
         let renewal = self.renew(&mut *self.0.asked.lock().await).await;
         if !self.is_before(|held| held.good_until) {
             renewal?;
         }
-        Ok(super::Credentials::Pod(self.clone()))
+        Ok(Credentials::Pod(self.clone()))
     }
 
     fn is_before(&self, time: fn(&Held) -> SystemTime) -> bool {
@@ -136,22 +148,16 @@ impl PodIdentity {
         Held::new(answer.map_err(|error| describe(issuer, &error))?, SystemTime::now())
             .ok_or_else(|| IdentityError::Unavailable(format!("{issuer} gave keys that have expired; check the clock")))
     }
-}
 
-/// A request never waits for keys: that would widen the gap between a delete and the checks made before it.
-impl ProvideCredentials for PodIdentity {
-    fn provide_credentials<'a>(&'a self) -> future::ProvideCredentials<'a>
-    where
-        Self: 'a,
-    {
+    /// A request never waits for keys: that would widen the gap between a delete and the checks made before it.
+    pub(super) fn keys(&self) -> Option<Keys> {
         if !self.is_before(|held| held.renew_at)
             && let Ok(mut asked) = self.0.asked.clone().try_lock_owned()
         {
             let identity = self.clone();
             tokio::spawn(async move { identity.renew(&mut asked).await });
         }
-        let keys = self.0.held.lock().as_ref().map(|held| held.keys.clone());
-        future::ProvideCredentials::ready(keys.ok_or_else(CredentialsError::not_loaded_no_source))
+        self.0.held.lock().as_ref().map(|held| held.keys.clone())
     }
 }
 
@@ -218,23 +224,23 @@ mod tests {
         (identity, count)
     }
 
-    async fn signs_with(identity: &PodIdentity) -> String {
-        identity.provide_credentials().await.unwrap().access_key_id().into()
+    fn signs_with(identity: &PodIdentity) -> String {
+        identity.keys().unwrap().access_key_id().into()
     }
 
     #[tokio::test(start_paused = true)]
     async fn keys_are_kept_for_half_their_life() {
         let (identity, count) = holding(29, true);
         assert!(identity.credentials().await.is_ok());
-        assert_eq!((signs_with(&identity).await.as_str(), count.load(SeqCst)), ("old", 0));
+        assert_eq!((signs_with(&identity).as_str(), count.load(SeqCst)), ("old", 0));
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_request_starts_a_renewal_and_does_not_wait_for_it() {
         let (identity, count) = holding(31, true);
-        assert_eq!([signs_with(&identity).await, signs_with(&identity).await], ["old", "old"]);
+        assert_eq!([signs_with(&identity), signs_with(&identity)], ["old", "old"]);
         tokio::time::sleep(SHORTEST_GAP).await;
-        assert_eq!((signs_with(&identity).await.as_str(), count.load(SeqCst)), ("new", 1));
+        assert_eq!((signs_with(&identity).as_str(), count.load(SeqCst)), ("new", 1));
     }
 
     #[tokio::test(start_paused = true)]

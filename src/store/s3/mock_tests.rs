@@ -15,7 +15,7 @@ use super::real::connection;
 use super::{Connection, S3};
 use crate::api::Flavor;
 use crate::cancel::Cancellation;
-use crate::core::history::{Doubt, Entry, Upload, Versioning};
+use crate::core::history::{Doubt, Entry, Retention, RetentionMode, Tags, Upload, Versioning};
 use crate::store::conformance::{kind, plain, whole};
 use crate::store::*;
 
@@ -61,7 +61,7 @@ fn listing(truncated: bool, rows: &[(&str, &str, bool)]) -> Answer {
     reply(200, "", &format!("<ListVersionsResult><IsTruncated>{truncated}</IsTruncated>{rows}</ListVersionsResult>"))
 }
 
-/// Gives its answers in turn, the last one again and again, and keeps the head of each request.
+/// Gives its answers in turn, the last one again and again, and keeps each request, with the start of its body.
 struct Mock {
     endpoint: String,
     heads: Arc<Mutex<Vec<String>>>,
@@ -72,8 +72,9 @@ async fn serve(socket: TcpStream, answers: Arc<[Answer]>, heads: Arc<Mutex<Vec<S
     let (mut socket, mut head) = (BufReader::new(socket), String::new());
     while socket.read_line(&mut head).await? > 2 {}
     let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-    socket.read_exact(&mut vec![0; length.unwrap_or(0)]).await?;
-    heads.lock().push(head.clone());
+    let mut body = vec![0; length.unwrap_or(0)];
+    socket.read_exact(&mut body).await?;
+    heads.lock().push(head.clone() + &String::from_utf8_lossy(&body[..body.len().min(1024)]));
     let turn = heads.lock().len().min(answers.len()) - 1;
     match &answers[turn] {
         Answer::Raw(text) => socket.write_all(text.as_bytes()).await,
@@ -166,7 +167,7 @@ async fn the_server_header_gives_the_flavor() {
         ("nginx", Flavor::Generic),
     ] {
         let mock = Mock::start(vec![reply(200, &format!("server: {server}\r\n"), BUCKETS)]).await;
-        assert_eq!(mock.connect(None).await.unwrap().flavor, flavor);
+        assert_eq!(mock.connect(None).await.unwrap().capabilities().flavor, flavor);
     }
 }
 
@@ -174,7 +175,7 @@ async fn the_server_header_gives_the_flavor() {
 async fn minio_is_known_by_its_errors_when_buckets_cannot_be_listed() {
     let mock =
         Mock::start(vec![error(403, "AccessDenied"), reply(403, "x-minio-error-code: AccessDenied\r\n", "")]).await;
-    assert_eq!(mock.connect(None).await.unwrap().flavor, Flavor::MinIO);
+    assert_eq!(mock.connect(None).await.unwrap().capabilities().flavor, Flavor::MinIO);
     let mock = Mock::start(vec![error(403, "AccessDenied"), reply(502, "", "")]).await;
     assert_eq!(kind(mock.connect(None).await), Some(ErrorKind::Unavailable));
 }
@@ -314,9 +315,9 @@ async fn a_halt_abandons_a_read_but_a_sent_write_is_awaited_until_its_timeout() 
 #[tokio::test]
 async fn a_delete_that_is_halted_while_it_waits_for_the_limiter_is_never_sent() {
     let (mock, store) = Mock::store(Flavor::Aws, &[reply(204, "", "")]).await;
-    store.limiter.set(Limits { concurrency: 1, ..Limits::default() });
+    store.view.client.limiter.set(Limits { concurrency: 1, ..Limits::default() });
     let (slot, cancel, bucket, removals) =
-        (store.limiter.admit().await, Cancellation::default(), bucket(), [removal("k")]);
+        (store.view.client.limiter.admit().await, Cancellation::default(), bucket(), [removal("k")]);
     let store = store.until(cancel.clone());
     let (mut outcomes, ()) = tokio::join!(store.remove(&bucket, &removals, Replica::Follows), async {
         tokio::task::yield_now().await;
@@ -348,9 +349,9 @@ async fn a_put_carries_no_invented_type_or_checksum_and_keeps_its_key() {
 }
 
 #[tokio::test]
-async fn a_blank_key_and_one_that_looks_padded_reach_the_store_as_they_are() {
+async fn keys_of_white_space_reach_the_store_as_they_are() {
     let (mock, store) = Mock::store(Flavor::Aws, &[reply(204, "", "")]).await;
-    for (key, path) in [("\u{3000}", "%E3%80%80"), (" ~sluice.padding~", "%20~sluice.padding~")] {
+    for (key, path) in [("\u{3000}", "%E3%80%80"), (" ", "%20"), (" ~a~", "%20~a~")] {
         assert_eq!(store.remove(&bucket(), &[removal(key)], Replica::Follows).await, [Ok(())]);
         assert!(mock.requests().last().unwrap().starts_with(&format!("DELETE /bucket/{path}?")));
     }
@@ -443,7 +444,7 @@ async fn a_key_of_100_000_versions_is_listed_whole() {
 }
 
 #[tokio::test]
-async fn a_direct_read_asks_for_what_the_sdk_would_ask_for() {
+async fn a_read_names_its_key_and_version_exactly_under_the_endpoints_path() {
     let mock = Mock::start(vec![reply(200, "", BUCKETS)]).await;
     let mut connection = connection(&format!("{}/base/", mock.endpoint), "key", SECRET);
     connection.region = "aws-global".to_owned();
@@ -454,19 +455,82 @@ async fn a_direct_read_asks_for_what_the_sdk_would_ask_for() {
     };
     let store = S3::connect(connection, Limiter::new(Limits::default())).await.unwrap();
     let every_ascii: String = ('\u{1}'..='\u{7f}').collect();
-    for key in ["a", "/a//b/", "../a/./b", "%2F+ é😀", "a?versionId=b#c", &every_ascii] {
-        let id = "an id&x=+/";
-        let request = store.sdk.head_object().bucket("bucket").key(key).version_id(id);
-        store.ask(super::Call::read("HeadObject"), request.send()).await.unwrap();
-        store.ask_head(&bucket(), key, Some(id)).await.unwrap();
-        let [.., sdk, direct] = &mock.requests()[..] else { panic!() };
-        assert!([sdk, direct].iter().all(|head| head.contains("/us-east-1/s3/aws4_request")), "{sdk}{direct}");
-        for start in ["HEAD ", "host: ", "x-amz-content-sha256: ", "x-amz-security-token: "] {
-            let line = |head: &str| head.lines().find(|line| line.starts_with(start)).unwrap().to_owned();
-            assert_eq!(line(direct), line(sdk));
+    let escape = |letter: char| match letter.is_ascii_alphanumeric() || "-_.~/".contains(letter) {
+        true => letter.to_string(),
+        false => format!("%{:02X}", letter as u8),
+    };
+    for (key, path) in [
+        ("a", "a"),
+        ("/a//b/", "/a//b/"),
+        ("../a/./b", "../a/./b"),
+        ("%2F+ é😀", "%252F%2B%20%C3%A9%F0%9F%98%80"),
+        ("a?versionId=b#c", "a%3FversionId%3Db%23c"),
+        (&every_ascii, &every_ascii.chars().map(escape).collect::<String>()),
+    ] {
+        super::objects::head(&store.view, &bucket(), key, Some("an id&x=+/")).await.unwrap();
+        let head = mock.requests().pop().unwrap();
+        for text in [
+            &format!("HEAD /base/bucket/{path}?versionId=an%20id%26x%3D%2B%2F HTTP/1.1\r\n"),
+            &format!("\nhost: {}\r\n", mock.endpoint.trim_start_matches("http://")),
+            "\nx-amz-content-sha256: e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855\r\n",
+            "\nx-amz-security-token: token\r\n",
+            "/us-east-1/s3/aws4_request",
+        ] {
+            assert!(head.contains(text), "{text} in {head}");
         }
     }
     let sent = mock.requests().len();
-    assert_eq!(store.ask_head(&bucket(), "", None).await.err().map(|error| error.kind), Some(ErrorKind::Rejected));
+    assert_eq!(kind(store.head(&bucket(), "", None).await), Some(ErrorKind::Rejected));
     assert_eq!(mock.requests().len(), sent);
+}
+
+#[tokio::test]
+async fn an_upload_with_no_id_is_never_taken_for_its_object() {
+    let (mock, store) = Mock::store(Flavor::Aws, &[reply(200, "etag: e\r\n", "")]).await;
+    let upload = Upload { key: "k".to_owned(), id: String::new(), initiated: None };
+    let kinds = [
+        kind(store.put_part(&bucket(), &upload, 1, whole("body")).await),
+        kind(store.complete_upload(&bucket(), &plain("k"), &upload, &[]).await),
+        kind(store.abort_upload(&bucket(), &upload).await),
+    ];
+    assert_eq!((kinds, mock.requests()), ([Some(ErrorKind::Rejected); 3], vec![]));
+}
+
+#[tokio::test]
+async fn documents_are_sent_as_the_api_reference_gives_them() {
+    let mock = Mock::start(vec![reply(200, "", BUCKETS), reply(200, "", "<DeleteResult/>")]).await;
+    let (flavor, region) = (Some(Flavor::Aws), "eu-west-1".to_owned());
+    let connection = Connection { flavor, region, ..connection(&mock.endpoint, "key", SECRET) };
+    let store = S3::connect(connection, Limiter::new(Limits::default())).await.unwrap();
+    let bucket = Bucket { versioning: Versioning::Suspended, ..bucket() };
+    let null = Removal { key: "b".to_owned(), id: "null".to_owned(), etag: "e".to_owned() };
+    let retention = Retention { mode: RetentionMode::Compliance, until: "2030-01-01T00:00:00.4991Z".parse().unwrap() };
+    let upload = Upload { key: "k".to_owned(), id: "u".to_owned(), initiated: None };
+    assert_eq!(store.remove(&bucket, &[removal("a\r<&"), null], Replica::Follows).await, [Ok(()), Ok(())]);
+    store.create_bucket("bucket", true).await.unwrap();
+    store.put_tags(&bucket, "k", "id", &Tags::from([("a".to_owned(), String::new())])).await.unwrap();
+    store.put_retention(&bucket, "k", "id", retention).await.unwrap();
+    store.put_legal_hold(&bucket, "k", "id", true).await.unwrap();
+    store
+        .complete_upload(&bucket, &plain("k"), &upload, &[Part { number: 1, etag: "e".to_owned() }])
+        .await
+        .unwrap_err();
+    let objects = "<Object><Key>a&#xD;&lt;&amp;</Key><VersionId>id</VersionId></Object>\
+                   <Object><Key>b</Key><VersionId>null</VersionId><ETag>&quot;e&quot;</ETag></Object><Quiet>true</Quiet>";
+    let lock = "<Mode>COMPLIANCE</Mode><RetainUntilDate>2030-01-01T00:00:00.5Z</RetainUntilDate>";
+    let part = "<Part><ETag>&quot;e&quot;</ETag><PartNumber>1</PartNumber></Part>";
+    let expected = [
+        ("POST /bucket/?delete", "Delete", objects),
+        ("PUT /bucket/", "CreateBucketConfiguration", "<LocationConstraint>eu-west-1</LocationConstraint>"),
+        ("PUT /bucket/k?versionId=id&tagging", "Tagging", "<TagSet><Tag><Key>a</Key><Value></Value></Tag></TagSet>"),
+        ("PUT /bucket/k?versionId=id&retention", "Retention", lock),
+        ("PUT /bucket/k?versionId=id&legal-hold", "LegalHold", "<Status>ON</Status>"),
+        ("POST /bucket/k?uploadId=u", "CompleteMultipartUpload", part),
+    ];
+    assert_eq!(mock.requests().len(), expected.len());
+    for (request, (line, root, inner)) in mock.requests().iter().zip(expected) {
+        let document = format!("\r\n\r\n<{root} xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\">{inner}</{root}>");
+        assert!(request.starts_with(&format!("{line} HTTP")) && request.ends_with(&document), "{request}");
+        assert!(request.contains("content-md5: ") && request.contains("content-type: application/xml"), "{request}");
+    }
 }

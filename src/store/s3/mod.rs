@@ -1,48 +1,43 @@
-//! The `Store` trait over S3. `connect` takes an endpoint and keys, and finds out what kind of store is there.
+//! The `Store` traits over S3. `connect` takes an endpoint and keys, and finds out what kind of store is there.
+//!
+//! Imports point down: the traits, one file each; `vendor`, which corrects a store's answers; `protocol`, which is
+//! plain S3; and `client`, which signs and sends one request.
 
-mod account;
-mod attributes;
-mod body;
 mod buckets;
-mod bundle;
 mod client;
-mod clock;
-mod detect;
-mod direct;
-mod exchange;
-mod extras;
 mod failure;
-mod hidden;
-mod hints;
 mod identity;
-mod lifetime;
-mod listing;
-mod locks;
-mod minio;
+mod lister;
 #[cfg(test)]
 mod mock_tests;
 #[cfg(test)]
 mod parser_tests;
-mod reads;
+mod protocol;
+mod reader;
 #[cfg(test)]
 pub(super) mod real;
-mod removal;
-mod rows;
-mod seaweedfs;
-mod store;
-mod uploads;
-mod writes;
+mod remover;
+mod vendor;
+mod writer;
 mod xml;
 
-use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
-use self::exchange::Call;
-pub use self::identity::{IdentityError, PodIdentity};
-use super::{Backend, ErrorKind, Limiter, MAX_BATCH, Result, Store};
+use async_trait::async_trait;
+use jiff::Timestamp;
+
+use self::client::Client;
+pub use self::identity::{Credentials, IdentityError, PodIdentity};
+use self::protocol::uploads::FirstSeen;
+use self::protocol::{View, objects};
+use self::vendor::Vendor;
+pub(super) use self::vendor::dialect;
+use super::filer::Filer;
+pub use super::filer::{FilerTls, Filers};
+use super::{Backend, Bucket, Capabilities, Limiter, MAX_BATCH, Result, Store};
 use crate::api::Flavor;
 use crate::cancel::Cancellation;
+use crate::core::history::Entry;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Connection {
@@ -59,71 +54,12 @@ pub struct Connection {
     pub filers: Option<Filers>,
 }
 
-#[derive(Clone, PartialEq, Eq)]
-pub enum Credentials {
-    Keys { access_key_id: String, secret_access_key: String, session_token: Option<String> },
-    Pod(PodIdentity),
-}
-
-impl fmt::Debug for Credentials {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("Credentials")
-    }
-}
-
-/// The SeaweedFS filers behind the endpoint.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Filers {
-    /// Each is `host:port`, with the gRPC port.
-    pub addresses: Vec<String>,
-    pub tls: Option<FilerTls>,
-}
-
-#[derive(Clone, PartialEq, Eq)]
-pub struct FilerTls {
-    /// PEM certificates, trusted in place of the system's.
-    pub ca: Option<Vec<u8>>,
-    /// Our certificate and key, in PEM.
-    pub identity: Option<(Vec<u8>, Vec<u8>)>,
-}
-
-impl fmt::Debug for FilerTls {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("FilerTls")
-    }
-}
-
 #[derive(Clone)]
 struct S3 {
     name: Arc<str>,
-    flavor: Flavor,
-    region: Arc<str>,
-    sdk: aws_sdk_s3::Client,
-    direct: Arc<direct::Direct>,
-    limiter: Arc<Limiter>,
-    cancel: Cancellation,
-    /// Listings need not carry attributes.
-    bare: bool,
-    /// The gateway never stands in for a named filer.
-    strict: bool,
-    /// The store puts `x-amz-request-id` on its replies.
-    identified: bool,
-    /// The most entries asked for in one listing request.
-    page_size: usize,
-    shortcut: Option<Arc<seaweedfs::Shortcut>>,
-    learnt: Arc<Learnt>,
-}
-
-/// What replies have shown, shared by every task's view of the store.
-#[derive(Default)]
-struct Learnt {
-    account: account::Account,
-    clock: clock::Clock,
-    /// MinIO answered the last inspect call.
-    inspects: AtomicBool,
-    lifetimes: lifetime::Lifetimes,
-    listings: minio::ListingTrust,
-    uploads: uploads::FirstSeen,
+    view: View,
+    vendor: Arc<dyn Vendor>,
+    first_seen: Arc<FirstSeen>,
 }
 
 /// Fails with `InvalidCredentials` for wrong keys, `Unreachable` for an endpoint that is down,
@@ -134,42 +70,64 @@ pub async fn connect(connection: Connection, limiter: Arc<Limiter>) -> Result<Ar
 
 impl S3 {
     async fn connect(connection: Connection, limiter: Arc<Limiter>) -> Result<Self> {
-        let (sdk, direct) = client::build(&connection)?;
-        let mut store = Self {
-            name: connection.name.as_str().into(),
-            flavor: Flavor::Generic,
-            region: connection.region.as_str().into(),
-            sdk,
-            direct: Arc::new(direct),
-            // The probe must not queue behind the pool's running work.
-            limiter: Limiter::new(super::Limits::default()),
-            cancel: Cancellation::default(),
-            bare: false,
-            strict: false,
-            identified: false,
-            page_size: MAX_BATCH,
-            shortcut: connection.filers.as_ref().map(seaweedfs::Shortcut::new).transpose()?.flatten().map(Arc::new),
-            learnt: Arc::new(Learnt { account: account::Account::of(&connection.credentials), ..Learnt::default() }),
-        };
-        let reply = store.ask(Call::read("ListBuckets"), store.sdk.list_buckets().send()).await?;
-        store.identified = reply.header("x-amz-request-id").is_some();
-        let known = connection.flavor.or_else(|| detect::from_bucket_list(&reply));
-        if reply.body.is_empty() && (400..500).contains(&reply.status) {
-            return Err(reply.garbled());
-        }
-        match reply.checked(true).and_then(|reply| reply.xml("ListAllMyBucketsResult")) {
-            Err(error) if error.kind != ErrorKind::AccessDenied => return Err(error),
-            _ => {}
-        }
-        let flavor = match known {
+        let first = |filers: &Filers| Some(Filer::new(filers.addresses.first()?, filers.tls.as_ref()));
+        let filer = connection.filers.as_ref().and_then(first).transpose()?;
+        let (mut client, reply) = Client::connect(&connection).await?;
+        let flavor = match connection.flavor {
             Some(flavor) => flavor,
-            None => store.flavor_from_error().await?,
+            None => vendor::detect(&client, &reply).await?,
         };
-        Ok(Self { flavor, limiter, ..store })
+        client.limiter = limiter;
+        Ok(Self {
+            name: connection.name.as_str().into(),
+            view: View { client, dialect: dialect(flavor), page_size: MAX_BATCH, bare: false, strict: false },
+            vendor: vendor::new(flavor, &connection, filer),
+            first_seen: Arc::default(),
+        })
     }
 
-    /// How many requests one call may have waiting or running.
-    fn fan_out(&self) -> usize {
-        self.limiter.concurrency()
+    fn with(&self, change: impl FnOnce(&mut View)) -> Arc<Self> {
+        let mut store = self.clone();
+        change(&mut store.view);
+        Arc::new(store)
+    }
+
+    /// The entry with this id, or the current one, without attributes.
+    async fn head(&self, bucket: &Bucket, key: &str, id: Option<&str>) -> Result<Option<Entry>> {
+        let reply = objects::head(&self.view, bucket, key, id).await?;
+        self.vendor.described(&self.view, bucket, key, id, &reply).await
+    }
+}
+
+#[async_trait]
+impl Store for S3 {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.vendor.capabilities()
+    }
+
+    fn concurrency(&self) -> usize {
+        self.view.client.fan_out()
+    }
+
+    fn bare_if(&self, bare: bool) -> Arc<dyn Store> {
+        self.with(|view| view.bare = bare)
+    }
+
+    async fn now(&self, bucket: &str) -> Result<Timestamp> {
+        self.view.client.now(bucket).await
+    }
+}
+
+impl Backend for S3 {
+    fn until(&self, cancel: Cancellation) -> Arc<dyn Backend> {
+        self.with(|view| view.client.cancel = cancel)
+    }
+
+    fn strict(&self) -> Arc<dyn Backend> {
+        self.with(|view| view.strict = true)
     }
 }

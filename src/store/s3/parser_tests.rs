@@ -3,16 +3,20 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::attributes::{from_headers, tags_from_query, to_headers};
-use super::exchange::encode;
-use super::rows::{just_before, parse};
-use super::xml::Element;
-use crate::api::Flavor;
+use super::client::encode;
+use super::protocol::attributes::{from_headers, tags_from_query, to_headers};
+use super::protocol::rows::just_before;
+use super::vendor::minio::rows::parse;
+use super::xml::{Element, Leaf};
 use crate::core::history::Attributes;
 
 fn document(keys: &[String], url: bool) -> String {
     let row = |(index, key): (usize, &String)| {
-        let key = if url { encode(key) } else { key.chars().map(|letter| format!("&#{};", letter as u32)).collect() };
+        let key = if url {
+            encode(key).to_string()
+        } else {
+            key.chars().map(|letter| format!("&#{};", letter as u32)).collect()
+        };
         let kind = ["Version", "DeleteMarker"][index % 2];
         format!(
             "<{kind}><Key>{key}</Key><VersionId>{index}</VersionId><LastModified>2026-01-01T00:00:00.001Z</LastModified>\
@@ -34,7 +38,7 @@ proptest! {
 
     #[test]
     fn keys_are_read_exactly_and_in_document_order(keys in any_keys(), url: bool) {
-        let page = parse(Flavor::MinIO, &Element::parse(document(&keys, url).as_bytes()).unwrap()).unwrap();
+        let page = parse(&Element::parse(document(&keys, url).as_bytes()).unwrap()).unwrap();
         prop_assert_eq!(page.rows.into_iter().map(|row| row.key).collect::<Vec<_>>(), keys);
     }
 
@@ -54,8 +58,16 @@ proptest! {
         for (at, byte) in damage {
             *at.get_mut(&mut bytes) = byte;
         }
-        let page = Element::parse(&bytes).and_then(|answer| parse(Flavor::MinIO, &answer).ok());
+        let page = Element::parse(&bytes).and_then(|answer| parse(&answer).ok());
         prop_assert!(page.is_none_or(|page| page.rows.len() <= keys.len()));
+    }
+
+    #[test]
+    fn text_survives_its_element_with_no_line_end_left_to_normalise(text in "[ <>&;#\"'\r\n\ta\u{85}\u{2028}😀]{0,8}") {
+        let element = Leaf("Key", Some(&text)).to_string();
+        let line_ends = ['\r', '\n', '\u{85}', '\u{2028}'];
+        prop_assert!(!element.contains(line_ends));
+        prop_assert_eq!(Element::parse(element.as_bytes()).unwrap().text, text);
     }
 
     #[test]

@@ -1,12 +1,13 @@
-//! Reads a reply into a bounded tree that keeps document order and every space.
+//! Reads a reply into a bounded tree that keeps document order and every space, and writes a request's elements.
+
+use std::fmt::{self, Write};
 
 use jiff::Timestamp;
 use quick_xml::Reader;
 use quick_xml::escape::resolve_xml_entity;
 use quick_xml::events::Event;
 
-use super::failure::bad_response;
-use crate::store::Result;
+use crate::store::{ErrorKind, Result, StoreError};
 
 const MAX_DEPTH: usize = 16;
 const MAX_ELEMENTS: usize = 300_000;
@@ -66,11 +67,11 @@ impl Element {
     }
 
     pub fn need(&self, name: &str) -> Result<&str> {
-        self.get(name).ok_or_else(|| bad_response(format!("the store's answer has no {name}")))
+        self.get(name).ok_or_else(|| flawed("no", name))
     }
 
     pub fn value<T: std::str::FromStr>(&self, name: &str) -> Result<T> {
-        self.need(name)?.parse().map_err(|_| bad_response(format!("the store's answer has an unreadable {name}")))
+        self.need(name)?.parse().map_err(|_| flawed("an unreadable", name))
     }
 
     pub fn time(&self, name: &str) -> Result<Timestamp> {
@@ -79,5 +80,37 @@ impl Element {
 
     pub fn flag(&self, name: &str) -> bool {
         self.get(name) == Some("true")
+    }
+}
+
+fn flawed(how: &str, name: &str) -> StoreError {
+    StoreError::new(ErrorKind::BadResponse, format!("the store's answer has {how} {name}"))
+}
+
+/// Whether XML 1.0 can carry the text.
+pub fn fits_xml(text: &str) -> bool {
+    text.chars().all(|letter| matches!(letter, '\t' | '\n' | '\r' | ' '..='\u{FFFD}' | '\u{10000}'..))
+}
+
+/// Writes an element with this name and text, and nothing if there is no text.
+pub struct Leaf<'a>(pub &'static str, pub Option<&'a str>);
+
+impl fmt::Display for Leaf<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(name, Some(text)) = self else { return Ok(()) };
+        write!(out, "<{name}>")?;
+        for letter in text.chars() {
+            match letter {
+                '<' => out.write_str("&lt;"),
+                '>' => out.write_str("&gt;"),
+                '&' => out.write_str("&amp;"),
+                '"' => out.write_str("&quot;"),
+                '\'' => out.write_str("&apos;"),
+                // A parser turns each kind of line end into `\n`, which would name another key.
+                '\r' | '\n' | '\u{85}' | '\u{2028}' => write!(out, "&#x{:X};", u32::from(letter)),
+                _ => out.write_char(letter),
+            }?;
+        }
+        write!(out, "</{name}>")
     }
 }

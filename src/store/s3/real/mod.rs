@@ -3,11 +3,14 @@
 mod quirks;
 mod two_minios;
 
+use std::any::Any;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use http::Method;
 
-use super::exchange::{Call, Reply};
+use super::client::{Request, Resource};
+use super::vendor::seaweedfs::SeaweedFs;
 use super::{Connection, Credentials, Filers, S3};
 use crate::store::Backend;
 use crate::store::conformance::{Backstage, Subject};
@@ -58,7 +61,8 @@ fn filers() -> Filers {
 /// A test of the filer must not pass by falling back on the gateway.
 impl Drop for Real {
     fn drop(&mut self) {
-        assert!(std::thread::panicking() || !self.0.shortcut.as_ref().is_some_and(|shortcut| shortcut.has_failed()));
+        let vendor: &dyn Any = &*self.0.vendor;
+        assert!(std::thread::panicking() || !vendor.downcast_ref().is_some_and(SeaweedFs::has_fallen_back));
     }
 }
 
@@ -72,33 +76,33 @@ impl Real {
     }
 
     /// Puts a bucket's configuration document, named by its query parameter.
-    async fn configure(&self, bucket: &str, which: &str, document: &str) -> Reply {
-        let mut call = Call::write("PutBucketConfiguration").long().query(which, "");
-        call.extras.document = Some(document.to_owned());
-        self.0.send(call, self.0.sdk.create_bucket().bucket(bucket).send()).await.unwrap()
+    async fn configure(&self, bucket: &str, which: &str, document: &str) {
+        let request = Request::new("PutBucketConfiguration", Method::PUT, Resource::Bucket(bucket)).flag(which);
+        self.send(request.document("application/xml", document.to_owned())).await;
     }
 
-    async fn put_with(&self, call: Call, bucket: &str, key: &str, body: &str) -> Reply {
-        let request = self.0.sdk.put_object().bucket(bucket).key(key).body(body.as_bytes().to_vec().into());
-        self.0.send(call.long(), request.send()).await.unwrap()
+    async fn send(&self, request: Request<'_>) {
+        self.0.view.client.send(request.long()).await.unwrap();
     }
+}
+
+fn put<'a>(bucket: &'a str, key: &'a str, body: &str) -> Request<'a> {
+    let request = Request::new("PutObject", Method::PUT, Resource::Object(bucket, key));
+    request.document("application/octet-stream", body.to_owned())
 }
 
 #[async_trait]
 impl Backstage for Real {
     fn with_page_size(&self, page_size: usize) -> Arc<dyn Backend> {
-        Arc::new(S3 { page_size, ..self.0.clone() })
+        self.0.with(|view| view.page_size = page_size)
     }
 
     async fn client_put(&self, bucket: &str, key: &str, body: &str) {
-        self.put_with(Call::write("PutObject"), bucket, key, body).await;
+        self.send(put(bucket, key, body)).await;
     }
 
     async fn client_delete(&self, bucket: &str, key: &str) {
-        self.0
-            .send(Call::write("DeleteObject"), self.0.sdk.delete_object().bucket(bucket).key(key).send())
-            .await
-            .unwrap();
+        self.send(Request::new("DeleteObject", Method::DELETE, Resource::Object(bucket, key))).await;
     }
 
     async fn suspend_versioning(&self, bucket: &str) {

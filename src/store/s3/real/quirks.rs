@@ -35,7 +35,7 @@ async fn copies_in_both_directions_share_one_slot() {
     let limiter = Limiter::new(Limits { concurrency: 1, ..Limits::default() });
     let mut sides = Vec::new();
     for real in [minio().await, seaweedfs().await] {
-        let subject = Real(S3 { limiter: limiter.clone(), ..real.0.clone() }).subject();
+        let subject = Real(Arc::unwrap_or_clone(real.0.with(|view| view.client.limiter = limiter.clone()))).subject();
         let bucket = subject.bucket(Versioning::Enabled).await;
         subject.store.put(&bucket, &plain("big"), whole(vec![7; 12 << 20])).await.unwrap();
         sides.push((subject.entries(&bucket, "big").await.remove(0), subject, bucket));
@@ -134,10 +134,11 @@ async fn a_version_with_a_customer_key_says_so() {
     for real in [seaweedfs().await, filer().await] {
         let (subject, key) = (real.subject(), [7; 32]);
         let bucket = subject.bucket(Versioning::Enabled).await;
-        let call = (Call::write("PutObject").header("x-amz-server-side-encryption-customer-algorithm", "AES256"))
-            .header("x-amz-server-side-encryption-customer-key", BASE64_STANDARD.encode(key))
-            .header("x-amz-server-side-encryption-customer-key-md5", BASE64_STANDARD.encode(md5::Md5::digest(key)));
-        real.put_with(call, &bucket.name, "k", "body").await;
+        let request = (put(&bucket.name, "k", "body")
+            .header("x-amz-server-side-encryption-customer-algorithm", "AES256"))
+        .header("x-amz-server-side-encryption-customer-key", &*BASE64_STANDARD.encode(key))
+        .header("x-amz-server-side-encryption-customer-key-md5", &*BASE64_STANDARD.encode(md5::Md5::digest(key)));
+        real.send(request).await;
         let listed = subject.entries(&bucket, "k").await.remove(0);
         assert_eq!(listed.attributes, None);
         assert_eq!(subject.attributes(&bucket, "k", &listed.id).await.encryption, Some(Encryption::CustomerKey));
@@ -182,10 +183,9 @@ async fn a_checksum_and_a_grant_are_seen() {
         let subject = real.subject();
         let bucket = subject.bucket(Versioning::Enabled).await;
         subject.write(&bucket, "plain", "body").await;
-        real.put_with(Call::write("PutObject").header(header.0, header.1), &bucket.name, "k", "body").await;
+        real.send(put(&bucket.name, "k", "body").header(header.0, header.1)).await;
         if expected.acl {
-            let request = real.0.sdk.put_object_acl().bucket(&bucket.name).key("k").acl(header.1.into());
-            real.0.send(Call::write("PutObjectAcl"), request.send()).await.unwrap();
+            real.send(put(&bucket.name, "k", "").flag("acl").header(header.0, header.1)).await;
         }
         for (key, expected) in [("plain", Extras::default()), ("k", expected)] {
             let version = subject.entries(&bucket, key).await.remove(0);

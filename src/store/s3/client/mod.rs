@@ -1,0 +1,224 @@
+//! One attempt at one request: the limiter, the cancellation, timeouts, a bounded reply and what a failure means for a write.
+//!
+//! It is the same for every vendor.
+
+mod body;
+mod clock;
+mod connector;
+mod endpoint;
+mod lifetime;
+mod reply;
+mod request;
+mod signer;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use http::Method;
+use hyper::body::Incoming;
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+pub use self::body::MAX_REPLY_BYTES;
+use self::body::{Outgoing, Pacer, Progress};
+use self::clock::Clock;
+use self::connector::{Connector, Payload, Unanswered};
+use self::endpoint::Endpoint;
+pub use self::endpoint::{Resource, encode};
+use self::lifetime::Lifetimes;
+pub use self::reply::Reply;
+pub use self::request::Request;
+pub use self::signer::Folding;
+use self::signer::Signer;
+use super::Connection;
+use super::failure::{Refusal, bad_response, rejected, unreachable};
+use crate::cancel::Cancellation;
+use crate::store::limiter::Slot;
+use crate::store::{ByteStream, Content, ErrorKind, Limiter, Limits, Result, StoreError};
+
+#[derive(Clone)]
+pub struct Client {
+    shared: Arc<Shared>,
+    /// The store puts `x-amz-request-id` on its replies.
+    identified: bool,
+    pub limiter: Arc<Limiter>,
+    pub cancel: Cancellation,
+}
+
+/// What every task's client of one store has in common.
+struct Shared {
+    endpoint: Endpoint,
+    signer: Signer,
+    connector: Connector,
+    clock: Clock,
+    lifetimes: Lifetimes,
+}
+
+impl Client {
+    /// Also gives the answer to ListBuckets, which may be a refusal for want of permission.
+    /// The client has a limiter of its own, so that a probe does not queue behind the pool's running work.
+    pub async fn connect(connection: &Connection) -> Result<(Self, Reply)> {
+        let endpoint = Endpoint::new(&connection.endpoint, connection.virtual_host)?;
+        let connector = Connector::new(endpoint.tls, connection.ca_bundle.as_deref())?;
+        let signer = Signer::new(connection.credentials.clone(), &connection.region);
+        let shared =
+            Arc::new(Shared { endpoint, signer, connector, clock: Clock::default(), lifetimes: Lifetimes::default() });
+        let (limiter, cancel) = (Limiter::new(Limits::default()), Cancellation::default());
+        let client = Self { shared, identified: false, limiter, cancel };
+        let reply = client.ask(Request::get("ListBuckets", Resource::Path("/"))).await?;
+        if reply.body.is_empty() && (400..500).contains(&reply.status) {
+            return Err(reply.garbled());
+        }
+        match reply.check().and_then(|()| reply.xml("ListAllMyBucketsResult")) {
+            Err(error) if error.kind != ErrorKind::AccessDenied => Err(error),
+            _ => Ok((Self { identified: reply.request_id().is_some(), ..client }, reply)),
+        }
+    }
+
+    /// The same client, for requests that must not wait for one of the pool's slots or hold one.
+    pub fn outside_limits(&self) -> Self {
+        Self { limiter: Limiter::new(Limits::default()), ..self.clone() }
+    }
+
+    pub fn region(&self) -> &str {
+        &self.shared.signer.region
+    }
+
+    /// How many requests one call may have waiting or running.
+    pub fn fan_out(&self) -> usize {
+        self.limiter.concurrency()
+    }
+
+    pub fn write_lifetime(&self, size: u64) -> Duration {
+        self.shared.lifetimes.of(size, &self.limiter)
+    }
+
+    /// A time that the store's clock has reached, if a recent reply has shown one.
+    pub fn known_time(&self) -> Option<Timestamp> {
+        self.shared.clock.now()
+    }
+
+    /// The same, with a request if it takes one.
+    pub async fn now(&self, bucket: &str) -> Result<Timestamp> {
+        if let Some(now) = self.known_time() {
+            return Ok(now);
+        }
+        let reply = self.ask(Request::new("HeadBucket", Method::HEAD, Resource::Bucket(bucket))).await?;
+        match self.known_time() {
+            Some(now) => Ok(now),
+            None => reply.check().and(Err(bad_response("the store's answers carry no Date"))),
+        }
+    }
+
+    pub async fn admit(&self) -> Result<Slot> {
+        Ok(self.cancel.race(self.limiter.admit()).await?)
+    }
+
+    /// An object's bytes for a request, under the pool's bandwidth limit.
+    pub async fn outgoing(&self, content: Content) -> Result<Outgoing> {
+        self.pacer().outgoing(content).await
+    }
+
+    /// Exactly `size` bytes of an opened reply, under the pool's bandwidth limit.
+    pub fn incoming(&self, size: u64, body: ByteStream) -> ByteStream {
+        self.pacer().incoming(size, body)
+    }
+
+    fn pacer(&self) -> Pacer {
+        Pacer { limiter: self.limiter.clone(), cancel: self.cancel.clone() }
+    }
+
+    /// A successful reply.
+    pub fn send<'a>(&'a self, request: Request<'a>) -> BoxFuture<'a, Result<Reply>> {
+        self.attempt(request, false).map(|answer| answer.and_then(|(reply, _)| reply.check().map(|()| reply))).boxed()
+    }
+
+    /// A reply of any status.
+    pub fn ask<'a>(&'a self, request: Request<'a>) -> BoxFuture<'a, Result<Reply>> {
+        self.attempt(request, false).map(|answer| Ok(answer?.0)).boxed()
+    }
+
+    /// A successful reply with its body unread. The slot is given up here: a copy's write may need it.
+    pub fn open<'a>(&'a self, request: Request<'a>) -> BoxFuture<'a, Result<(Reply, ByteStream)>> {
+        let opened = |(reply, unread): (Reply, Incoming)| {
+            let chunks = body::arriving(reply.operation, unread);
+            reply.check().map(|()| (reply, chunks))
+        };
+        self.attempt(request, true).map(move |answer| answer.and_then(opened)).boxed()
+    }
+
+    async fn attempt(&self, mut request: Request<'_>, stream: bool) -> Result<(Reply, Incoming)> {
+        let _slot = match request.slot.take() {
+            Some(slot) => slot,
+            None => self.admit().await?,
+        };
+        let (operation, write, patience) = (request.operation, request.is_write(), request.patience);
+        let progress = match &request.payload {
+            Payload::Left(_) => Arc::default(),
+            Payload::Right(body) => body.progress.clone(),
+        };
+        let lifetimes = &self.shared.lifetimes;
+        let lease = if request.expires { lifetimes.lease(self, progress.unsent()).await? } else { None };
+        request.signed_at = lease.as_ref().map(|lease| lease.signed_at).or(request.signed_at);
+        let work = async {
+            let (sent, answer) = (Instant::now(), self.transmit(request, &progress).await);
+            let status = answer.as_ref().ok().map(|(reply, _)| reply.status);
+            self.limiter.latency.observe(operation, status, sent.elapsed());
+            let (mut reply, mut unread) = answer?;
+            if !stream || !reply.is_success() {
+                let open = write && !(300..500).contains(&reply.status);
+                let whole = tokio::time::timeout(patience, body::collect(operation, &mut unread)).await;
+                let whole = whole.unwrap_or_else(|_| Err(unreachable(operation, "the answer did not end in time")));
+                reply.body = whole.map_err(|error| StoreError { outcome_unknown: open, ..error })?;
+            }
+            if let Some(lease) = lease.as_ref().filter(|_| reply.is_skewed()) {
+                Box::pin(lifetimes.outlived(self, lease, progress.took(lease.sent))).await;
+            }
+            Ok((reply, unread))
+        };
+        if write { work.await } else { self.cancel.race(work).await? }
+    }
+
+    async fn transmit(&self, request: Request<'_>, progress: &Progress) -> Result<(Reply, Incoming)> {
+        let (operation, write, patience) = (request.operation, request.is_write(), request.patience);
+        let signed = request.signed(&self.shared.endpoint, &self.shared.signer);
+        // The last moment at which a write can be stopped.
+        self.cancel.check()?;
+        let signed = signed.ok_or_else(|| rejected(format!("{operation} cannot be sent with this name or header")))?;
+        let asked = Instant::now();
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.shared.connector.send(signed) => outcome,
+            () = progress.stalled(asked, patience) => {
+                Err(Unanswered { why: "no answer in time".to_owned(), connected: true })
+            }
+        };
+        // From here the rest of the body is never sent, so a store that lacks some of it cannot apply the write.
+        let (whole, cause) = progress.close();
+        if let Some(cause) = cause {
+            return Err(StoreError { outcome_unknown: false, ..cause });
+        }
+        let (head, unread) = outcome.map(http::Response::into_parts).map_err(|Unanswered { why, connected }| {
+            StoreError { outcome_unknown: write && whole && connected, ..unreachable(operation, &why) }
+        })?;
+        let (status, headers) = (head.status.as_u16(), head.headers);
+        let reply = Reply { operation, write, identified: self.identified, headers, status, body: Bytes::new() };
+        self.learn(&reply, asked);
+        Ok((reply, unread))
+    }
+
+    fn learn(&self, reply: &Reply, asked: Instant) {
+        if (Refusal { status: reply.status, code: None, message: "" }).is_throttling() {
+            self.limiter.back_off();
+        } else if reply.status < 500 {
+            self.limiter.recover();
+            // A proxy's own error page carries the proxy's time.
+            if let Some(date) = reply.date("date").filter(|_| reply.may_be_the_stores()) {
+                self.shared.clock.observe(date, asked);
+            }
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! One request, before it is addressed and signed.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, HOST, USER_AGENT};
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use http_body::Body;
+use http_body_util::Full;
+use jiff::Timestamp;
+use md5::{Digest, Md5};
+use sha2::Sha256;
+
+use super::body::{Outgoing, STALL_TIMEOUT};
+use super::connector::Payload;
+use super::endpoint::{Endpoint, Resource, encode};
+use super::signer::{Folding, PAYLOAD_HASH, Signer};
+use crate::store::lifetime::WRITE_TIMEOUT;
+use crate::store::limiter::Slot;
+
+/// For listings, batches of deletes and the completion of an upload.
+const LONG_TIMEOUT: Duration = Duration::from_secs(120);
+/// Far more than any store takes, and fewer than would overflow a `HeaderMap`.
+const MAX_HEADERS: usize = 10_000;
+const AGENT: &str = concat!("sluice/", env!("CARGO_PKG_VERSION"));
+const HASH_OF_NOTHING: &str = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
+
+pub struct Request<'a> {
+    /// S3's name for it, by which its errors are classed and shown.
+    pub(super) operation: &'static str,
+    method: Method,
+    resource: Resource<'a>,
+    query: String,
+    headers: HeaderMap,
+    pub(super) payload: Payload,
+    /// It was given a value that it cannot carry, and is never sent.
+    malformed: bool,
+    /// The store is to refuse it once its lifetime is over.
+    pub(super) expires: bool,
+    pub(super) patience: Duration,
+    /// The time in the signature, where that is not the present.
+    pub(super) signed_at: Option<Timestamp>,
+    pub folding: Folding,
+    /// A slot taken beforehand, by a request whose headers depend on when it leaves.
+    pub slot: Option<Slot>,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(operation: &'static str, method: Method, resource: Resource<'a>) -> Self {
+        let write = !method.is_safe();
+        Self {
+            operation,
+            method,
+            resource,
+            query: String::new(),
+            headers: HeaderMap::with_capacity(12),
+            payload: Payload::Left(Full::default()),
+            malformed: false,
+            expires: write,
+            patience: if write { WRITE_TIMEOUT } else { STALL_TIMEOUT },
+            signed_at: None,
+            folding: Folding::Ascii,
+            slot: None,
+        }
+    }
+
+    pub fn get(operation: &'static str, resource: Resource<'a>) -> Self {
+        Self::new(operation, Method::GET, resource)
+    }
+
+    pub(super) fn is_write(&self) -> bool {
+        !self.method.is_safe()
+    }
+
+    /// For a write that can change nothing that a client sees, however late it lands.
+    pub fn lasting(self) -> Self {
+        Self { expires: false, ..self }
+    }
+
+    pub fn long(self) -> Self {
+        Self { patience: LONG_TIMEOUT, ..self }
+    }
+
+    /// A parameter with no value, such as `tagging`.
+    pub fn flag(mut self, name: &str) -> Self {
+        self.query.extend([if self.query.is_empty() { "" } else { "&" }, name]);
+        self
+    }
+
+    /// Adds nothing for `None`.
+    pub fn query<'v>(mut self, name: &str, value: impl Into<Option<&'v str>>) -> Self {
+        if let Some(value) = value.into() {
+            self = self.flag(name);
+            self.malformed |= write!(self.query, "={}", encode(value)).is_err();
+        }
+        self
+    }
+
+    /// With an empty id, a request about an upload would be about the object.
+    pub fn upload(mut self, id: &str) -> Self {
+        self.malformed |= id.is_empty();
+        self.query("uploadId", id)
+    }
+
+    /// Sets nothing for `None`. The name is in lower case.
+    pub fn header<'v>(mut self, name: &'static str, value: impl Into<Option<&'v str>>) -> Self {
+        match value.into().map(HeaderValue::from_str) {
+            Some(Ok(value)) => return self.exact_header(HeaderName::from_static(name), value),
+            Some(Err(_)) => self.malformed = true,
+            None => {}
+        }
+        self
+    }
+
+    pub fn exact_header(mut self, name: HeaderName, value: HeaderValue) -> Self {
+        self.malformed |= self.headers.len() >= MAX_HEADERS;
+        if !self.malformed {
+            self.headers.insert(name, value);
+        }
+        self
+    }
+
+    pub fn md5(self, digest: Option<[u8; 16]>) -> Self {
+        self.header("content-md5", digest.map(|digest| BASE64_STANDARD.encode(digest)).as_deref())
+    }
+
+    /// A small body, which is signed. Most stores want its Content-MD5 too.
+    pub fn document(self, content_type: &str, document: impl Into<Bytes>) -> Self {
+        let document: Bytes = document.into();
+        if document.is_empty() {
+            return self;
+        }
+        let request = (self.header("content-type", content_type).md5(Some(Md5::digest(&document).into())))
+            .header(PAYLOAD_HASH, &*hex::encode(Sha256::digest(&document)));
+        Self { payload: Payload::Left(Full::new(document)), ..request }
+    }
+
+    /// `inner` is XML already.
+    pub fn xml(self, root: &str, inner: &str) -> Self {
+        let document = format!("<{root} xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\">{inner}</{root}>");
+        self.document("application/xml", document)
+    }
+
+    /// An object's bytes. They go unsigned, which saves hashing each a second time.
+    pub fn body(self, body: Outgoing) -> Self {
+        Self { payload: Payload::Right(body), ..self.header(PAYLOAD_HASH, "UNSIGNED-PAYLOAD") }
+    }
+
+    /// `None` if it cannot be sent.
+    pub(super) fn signed(self, endpoint: &Endpoint, signer: &Signer) -> Option<http::Request<Payload>> {
+        let Self { method, mut headers, payload, .. } = self;
+        let uri = endpoint.uri(self.resource, &self.query).filter(|_| !self.malformed)?;
+        headers.insert(HOST, HeaderValue::from_str(uri.authority()?.as_str()).ok()?);
+        headers.entry(PAYLOAD_HASH).or_insert(HeaderValue::from_static(HASH_OF_NOTHING));
+        if matches!(method, Method::PUT | Method::POST) {
+            headers.insert(CONTENT_LENGTH, payload.size_hint().exact()?.into());
+        }
+        let mut request = http::Request::new(payload);
+        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (method, uri, headers);
+        signer.sign(&mut request, self.signed_at.unwrap_or_else(Timestamp::now), self.folding)?;
+        // Proxies rewrite this one, so it goes unsigned.
+        request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(AGENT));
+        Some(request)
+    }
+}

@@ -1,0 +1,51 @@
+//! Reads a bucket's settings.
+
+use super::View;
+use crate::core::history::Versioning;
+use crate::store::dialect::Replicas;
+use crate::store::s3::client::{Request, Resource};
+use crate::store::s3::failure::{bad_response, optional};
+use crate::store::s3::xml::Element;
+use crate::store::{Bucket, ErrorKind, Result};
+
+pub fn get<'a>(operation: &'static str, bucket: &'a str, setting: &str) -> Request<'a> {
+    Request::get(operation, Resource::Bucket(bucket)).flag(setting)
+}
+
+/// With no word of object lock or replication.
+pub async fn read_versioning(view: &View, name: &str) -> Result<Bucket> {
+    let answer = match view.client.send(get("GetBucketVersioning", name, "versioning")).await {
+        Err(error) if error.kind == ErrorKind::NotImplemented => Element::default(),
+        reply => reply?.xml("VersioningConfiguration")?,
+    };
+    let versioning = match answer.get("Status") {
+        None => Versioning::Unversioned,
+        Some("Enabled") => Versioning::Enabled,
+        Some("Suspended") => Versioning::Suspended,
+        Some(_) => return Err(bad_response("the bucket's versioning status is not one that S3 has")),
+    };
+    let excluded = answer.all("ExcludedPrefixes").flat_map(|list| list.all("Prefix"));
+    let excluded_prefixes = excluded.map(|prefix| prefix.text.clone()).collect();
+    Ok(Bucket { name: name.to_owned(), versioning, excluded_prefixes, ..Bucket::default() })
+}
+
+pub async fn read(view: &View, name: &str) -> Result<Bucket> {
+    let mut bucket = read_versioning(view, name).await?;
+    // Object lock and replication both need versioning.
+    if bucket.versioning == Versioning::Unversioned {
+        return Ok(bucket);
+    }
+    if let Some(reply) = optional(view.client.send(get("GetObjectLockConfiguration", name, "object-lock")).await)? {
+        let lock = reply.xml("ObjectLockConfiguration")?;
+        bucket.object_lock = lock.get("ObjectLockEnabled") == Some("Enabled");
+        bucket.default_retention =
+            lock.child("Rule").and_then(|rule| rule.child("DefaultRetention")?.get("Mode")).is_some();
+    }
+    if view.dialect.replicas != Replicas::Absent
+        && let Some(reply) = optional(view.client.send(get("GetBucketReplication", name, "replication")).await)?
+    {
+        let rules = reply.xml("ReplicationConfiguration")?;
+        bucket.replicates = rules.all("Rule").any(|rule| rule.get("Status") == Some("Enabled"));
+    }
+    Ok(bucket)
+}

@@ -1,0 +1,84 @@
+//! Plain S3: requests in a store's dialect, and their answers as it gave them. Vendors build their corrections on these.
+
+pub mod attributes;
+pub mod buckets;
+pub mod deletes;
+pub mod objects;
+pub mod ordered;
+pub mod pages;
+pub mod rows;
+pub mod uploads;
+pub mod writes;
+
+use http::Method;
+
+use super::client::{Client, Folding, Request, Resource};
+use super::failure::rejected;
+use crate::core::history::{History, NULL_ID, Versioning};
+use crate::store::dialect::Dialect;
+use crate::store::{Bucket, Result};
+
+/// One task's view of a store.
+#[derive(Clone)]
+pub struct View {
+    pub client: Client,
+    pub dialect: &'static Dialect,
+    /// The most entries asked for in one listing request.
+    pub page_size: usize,
+    /// Listings need not carry attributes.
+    pub bare: bool,
+    /// No listing that may leave keys out stands in for one that has failed.
+    pub strict: bool,
+}
+
+impl View {
+    pub fn empty_history(&self, bucket: &Bucket, key: &str) -> History {
+        History::empty(key, self.dialect.versioning(bucket, key))
+    }
+
+    /// Refuses a key whose request would reach another key.
+    pub fn exact<'a>(&self, key: &'a str) -> Result<&'a str> {
+        if self.dialect.is_aliased(key) {
+            return Err(rejected("the store would refuse this key or take it for another"));
+        }
+        Ok(key)
+    }
+
+    /// The `versionId` that names an entry. An empty one would name the current entry, and turn a removal into a marker.
+    pub fn version_id<'a>(&self, bucket: &Bucket, id: &'a str) -> Result<Option<&'a str>> {
+        if id.is_empty() {
+            return Err(rejected("a version id cannot be empty"));
+        }
+        let plain = !self.dialect.always_takes_null_id && bucket.versioning == Versioning::Unversioned;
+        Ok((!plain || id != NULL_ID).then_some(id))
+    }
+
+    /// A request about the entry with this id, or about the key.
+    pub fn request<'a>(
+        &self,
+        operation: &'static str,
+        method: Method,
+        bucket: &'a Bucket,
+        key: &'a str,
+        id: Option<&str>,
+    ) -> Result<Request<'a>> {
+        let mut request = Request::new(operation, method, Resource::Object(&bucket.name, self.exact(key)?));
+        if self.dialect.folds_unicode_spaces {
+            request.folding = Folding::Unicode;
+        }
+        Ok(request.query("versionId", id.map(|id| self.version_id(bucket, id)).transpose()?.flatten()))
+    }
+
+    /// The same for a read, which the store is to answer from what it holds itself.
+    pub fn local_read<'a>(
+        &self,
+        operation: &'static str,
+        method: Method,
+        bucket: &'a Bucket,
+        key: &'a str,
+        id: Option<&str>,
+    ) -> Result<Request<'a>> {
+        let request = self.request(operation, method, bucket, key, id)?;
+        Ok(self.dialect.local_read.iter().fold(request, |request, (name, value)| request.header(name, *value)))
+    }
+}

@@ -1,0 +1,44 @@
+//! The requests that destroy, and what their refusals mean.
+
+use async_trait::async_trait;
+use futures::{StreamExt, stream};
+use http::Method;
+
+use super::S3;
+use super::failure::rejected;
+use super::protocol::{deletes, objects};
+use crate::core::history::Upload;
+use crate::store::{Bucket, ErrorKind, Hiding, Removal, Remover, Replica, Result};
+
+#[async_trait]
+impl Remover for S3 {
+    async fn abort_upload(&self, bucket: &Bucket, upload: &Upload) -> Result<()> {
+        if upload.id.is_empty() {
+            return Err(rejected("an upload id cannot be empty: the request would delete the object"));
+        }
+        let request = self.view.request("AbortMultipartUpload", Method::DELETE, bucket, &upload.key, None)?;
+        deletes::unless_gone(self.view.client.send(request.upload(&upload.id)).await.map(drop))
+    }
+
+    async fn remove(&self, bucket: &Bucket, removals: &[Removal], replica: Replica) -> Vec<Result<()>> {
+        let outcomes = deletes::remove(&self.view, bucket, removals, replica).await;
+        let reviews: Vec<_> =
+            removals.iter().zip(outcomes).map(|(removal, outcome)| review(self, bucket, removal, outcome)).collect();
+        stream::iter(reviews).buffered(self.view.client.fan_out()).collect().await
+    }
+
+    async fn hide(&self, bucket: &Bucket, hidings: &[Hiding]) -> Vec<Result<()>> {
+        deletes::hide(&self.view, bucket, hidings).await
+    }
+}
+
+async fn review(store: &S3, bucket: &Bucket, Removal { key, id, .. }: &Removal, outcome: Result<()>) -> Result<()> {
+    match outcome {
+        Ok(()) => Ok(()),
+        // A condition also fails on an entry that is gone.
+        Err(error) if error.kind == ErrorKind::PreconditionFailed => {
+            store.head(bucket, key, Some(id)).await?.map_or(Ok(()), |_| Err(error))
+        }
+        Err(error) => Err(objects::blame_lock(&store.view, bucket, key, id, error).await),
+    }
+}

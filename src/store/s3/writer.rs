@@ -1,0 +1,145 @@
+//! Adds versions and markers, and changes a version's tags or lock.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use http::Method;
+use md5::{Digest, Md5};
+
+use super::S3;
+use super::client::{Request, Resource};
+use super::failure::rejected;
+use super::protocol::attributes::{mode_name, tag_set, written};
+use super::protocol::writes::Draft;
+use super::protocol::{View, deletes, objects};
+use super::xml::Leaf;
+use crate::core::history::{Retention, Tags, Upload, Versioning};
+use crate::store::{
+    Body, Bucket, Content, ErrorKind, Expect, Hiding, Identity, Part, Result, StoreError, Write, Writer, Written,
+};
+
+async fn carrying<'a>(view: &View, request: Request<'a>, body: Body) -> Result<Request<'a>> {
+    let digest = body.md5.or_else(|| match &body.content {
+        Content::Whole(whole) => Some(Md5::digest(whole).into()),
+        Content::Streamed { .. } => None,
+    });
+    Ok(request.md5(digest).body(view.client.outgoing(body.content).await?))
+}
+
+#[async_trait]
+impl Writer for S3 {
+    fn write_lifetime(&self, size: u64) -> Duration {
+        self.view.client.write_lifetime(size)
+    }
+
+    async fn can_encrypt(&self) -> Result<Option<bool>> {
+        self.vendor.can_encrypt(&self.view).await
+    }
+
+    fn objection(&self, bucket: &Bucket, write: &Write, size: u64) -> Option<String> {
+        self.view.dialect.objection(self.vendor.capabilities(), bucket, write, size)
+    }
+
+    async fn put(&self, bucket: &Bucket, write: &Write, body: Body) -> Result<Written> {
+        let Self { view, vendor, .. } = self;
+        let request = view.request("PutObject", Method::PUT, bucket, &write.key, None)?;
+        let draft = Draft::new(view, bucket, write)?;
+        let request = carrying(view, draft.guard(draft.date(request)), body).await?;
+        let reply = view.client.ask(draft.describe(request).await?).await?;
+        match vendor.check_put(view, bucket, write.attributes.encryption.as_ref(), &reply).await {
+            // Only a condition on the key's ETag can miss a key.
+            Err(error) if error.kind == ErrorKind::NotFound && !matches!(write.expect, Expect::Etag(_)) => {
+                Err(rejected(error.detail))
+            }
+            Err(error) => Err(error),
+            Ok(()) => written(&reply, reply.header("etag")),
+        }
+    }
+
+    fn fits_bundle(&self, bucket: &Bucket, write: &Write, size: u64) -> bool {
+        (self.view.dialect.fits_bundle)(bucket, write, size)
+    }
+
+    async fn put_bundle(&self, bucket: &Bucket, versions: &[(Write, Bytes)]) -> Result<()> {
+        self.vendor.put_bundle(&self.view, bucket, versions).await
+    }
+
+    async fn put_marker(&self, bucket: &Bucket, key: &str, identity: Option<&Identity>) -> Result<Written> {
+        if self.view.dialect.versioning(bucket, self.view.exact(key)?) != Versioning::Enabled {
+            return Err(rejected("a marker needs versioning on this key; without it, it would delete data"));
+        }
+        self.vendor.put_marker(&self.view, bucket, key, identity).await
+    }
+
+    async fn put_marker_above(&self, bucket: &Bucket, version: Hiding) -> Result<()> {
+        deletes::hide(&self.view, bucket, &[version]).await.into_iter().collect()
+    }
+
+    async fn create_upload(&self, bucket: &Bucket, write: &Write) -> Result<Upload> {
+        let request = self.view.request("CreateMultipartUpload", Method::POST, bucket, &write.key, None)?;
+        let request = Draft::new(&self.view, bucket, write)?.describe(request.flag("uploads")).await?;
+        let reply = self.view.client.send(request).await?;
+        let id = reply.xml("InitiateMultipartUploadResult")?.get("UploadId").ok_or_else(|| reply.garbled())?.to_owned();
+        Ok(Upload { key: write.key.clone(), id, initiated: reply.date("date") })
+    }
+
+    async fn put_part(&self, bucket: &Bucket, upload: &Upload, number: i32, body: Body) -> Result<Written> {
+        let request = Request::new("UploadPart", Method::PUT, Resource::Object(&bucket.name, &upload.key));
+        let request = request.lasting().query("partNumber", &*number.to_string()).upload(&upload.id);
+        let reply = self.view.client.ask(carrying(&self.view, request, body).await?).await?;
+        self.vendor.check_put(&self.view, bucket, None, &reply).await?;
+        written(&reply, reply.header("etag"))
+    }
+
+    async fn complete_upload(
+        &self,
+        bucket: &Bucket,
+        write: &Write,
+        upload: &Upload,
+        parts: &[Part],
+    ) -> Result<Written> {
+        let draft = Draft::new(&self.view, bucket, write)?;
+        let request =
+            Request::new("CompleteMultipartUpload", Method::POST, Resource::Object(&bucket.name, &upload.key));
+        let mut request = draft.date(request.long().upload(&upload.id));
+        // The store reads no id here, so If-None-Match would be about the whole key.
+        if draft.kept_id.is_none() {
+            request = draft.guard(request);
+        } else if self.head(bucket, &upload.key, draft.kept_id).await?.is_some() {
+            return Err(StoreError::new(ErrorKind::PreconditionFailed, "a version with this id exists already"));
+        }
+        let mut listed = String::new();
+        for Part { number, etag } in parts {
+            let etag = format!("\"{etag}\"");
+            listed += &format!("<Part>{}<PartNumber>{number}</PartNumber></Part>", Leaf("ETag", Some(&etag)));
+        }
+        let reply = self.view.client.send(request.xml("CompleteMultipartUpload", &listed)).await?;
+        written(&reply, reply.xml("CompleteMultipartUploadResult")?.get("ETag"))
+    }
+
+    async fn put_tags(&self, bucket: &Bucket, key: &str, id: &str, tags: &Tags) -> Result<()> {
+        let request = |operation, method| self.view.request(operation, method, bucket, key, Some(id));
+        let request = match tags.is_empty() {
+            true => request("DeleteObjectTagging", Method::DELETE)?,
+            false => request("PutObjectTagging", Method::PUT)?.xml("Tagging", &tag_set(tags)),
+        };
+        self.view.client.send(request.flag("tagging")).await.map(drop)
+    }
+
+    async fn put_retention(&self, bucket: &Bucket, key: &str, id: &str, retention: Retention) -> Result<()> {
+        let (mode, until) = (mode_name(retention.mode), self.view.dialect.round_up(retention.until));
+        let request = (self.view.request("PutObjectRetention", Method::PUT, bucket, key, Some(id))?.flag("retention"))
+            .xml("Retention", &format!("<Mode>{mode}</Mode><RetainUntilDate>{until}</RetainUntilDate>"));
+        match self.view.client.send(request).await {
+            Err(error) => Err(objects::blame_lock(&self.view, bucket, key, id, error).await),
+            Ok(_) => Ok(()),
+        }
+    }
+
+    async fn put_legal_hold(&self, bucket: &Bucket, key: &str, id: &str, on: bool) -> Result<()> {
+        let request = (self.view.request("PutObjectLegalHold", Method::PUT, bucket, key, Some(id))?.flag("legal-hold"))
+            .xml("LegalHold", if on { "<Status>ON</Status>" } else { "<Status>OFF</Status>" });
+        self.view.client.send(request).await.map(drop)
+    }
+}
