@@ -106,7 +106,7 @@ impl<'a> Request<'a> {
 
     /// Sets nothing for `None`. The name is in lower case.
     pub fn header<'v>(mut self, name: &'static str, value: impl Into<Option<&'v str>>) -> Self {
-        match value.into().map(HeaderValue::from_str) {
+        match value.into().map(str::as_bytes).map(HeaderValue::from_bytes) {
             Some(Ok(value)) => return self.exact_header(HeaderName::from_static(name), value),
             Some(Err(_)) => self.malformed = true,
             None => {}

@@ -82,7 +82,7 @@ impl Signer {
 }
 
 fn sensitive(text: &str) -> Option<HeaderValue> {
-    let mut value = HeaderValue::from_str(text).ok()?;
+    let mut value = HeaderValue::from_bytes(text.as_bytes()).ok()?;
     value.set_sensitive(true);
     Some(value)
 }
@@ -149,8 +149,9 @@ mod tests {
             ("/b/?events=z&events=a&key-marker=%C3%A9&key=&versions", "2026-01-01T00:00:00Z"),
         ] {
             let (url, time) = (format!("http://store.invalid:9000{path}"), time.parse().unwrap());
-            let request =
-                headers.iter().fold(Request::put(&url), |request, (name, value)| request.header(*name, *value));
+            let request = headers
+                .iter()
+                .fold(Request::put(&url), |request, (name, value)| request.header(*name, value.as_bytes()));
             let mut request = request.header("x-amz-meta-not-text", &b"caf\xe9"[..]).body(()).unwrap();
             signer.sign(&mut request, time, Folding::Ascii).unwrap();
             assert_eq!(request.headers()[AUTHORIZATION].to_str().unwrap(), signed_by_aws(&url, &headers, time));
