@@ -11,6 +11,10 @@ pub const CUTOVER_TAG: &str = "sluice.dev/cutover";
 
 /// On a source that is cut over: what Cutover verified. See `verified`.
 pub const VERIFIED_TAG: &str = "sluice.dev/verified";
+/// On a source: the entries whose copies Drain has found damaged, as `Item`s with a space between, or `ALL_DAMAGED`.
+pub const DAMAGED_TAG: &str = "sluice.dev/damaged";
+/// They are more than a tag can name.
+pub const ALL_DAMAGED: &str = "many";
 
 pub fn cutover_time(tags: &Tags) -> Option<jiff::Timestamp> {
     tags.get(CUTOVER_TAG)?.parse().ok()

@@ -10,7 +10,9 @@ use super::tracker::Tracker;
 use crate::api::decommission::{BucketStatus, FindingName};
 use crate::api::reason::Reason;
 use crate::core::history::Tags;
-use crate::core::migration::claim::{CLAIM_TAG, CUTOVER_TAG, Claim, Side, State, VERIFIED_TAG, cutover_time};
+use crate::core::migration::claim::{
+    CLAIM_TAG, CUTOVER_TAG, Claim, DAMAGED_TAG, Side, State, VERIFIED_TAG, cutover_time,
+};
 use crate::core::migration::verified::CutoverRecord;
 use crate::engine::FenceError;
 use crate::engine::control::Context;
@@ -215,7 +217,7 @@ impl<'a> Claimant<'a> {
         }
         tags.insert(CLAIM_TAG.to_owned(), Claim { id: id.to_owned(), side, state }.to_string());
         if state == State::Copying {
-            tags.remove(VERIFIED_TAG);
+            tags.retain(|name, _| name != VERIFIED_TAG && name != DAMAGED_TAG);
         }
         let mut with_record = tags.clone();
         with_record.extend(self.cutover_record(side).await?.filter(|_| state > State::Copying));
@@ -259,7 +261,7 @@ impl<'a> Claimant<'a> {
     }
 }
 
-async fn tags_or_none(store: &dyn Store, bucket: &str) -> store::Result<Tags> {
+pub async fn tags_or_none(store: &dyn Store, bucket: &str) -> store::Result<Tags> {
     match store.bucket_tags(bucket).await {
         Err(error) if error.kind == ErrorKind::NotImplemented => Ok(Tags::new()),
         tags => tags,
@@ -273,7 +275,7 @@ pub async fn release(store: &dyn Store, bucket: &str, id: Option<&str>) -> store
     let held =
         tags.remove(CLAIM_TAG).filter(|tag| id.is_none_or(|id| Claim::parse(tag).is_some_and(|claim| claim.id == id)));
     if held.is_some() {
-        tags.remove(VERIFIED_TAG);
+        tags.retain(|name, _| name != VERIFIED_TAG && name != DAMAGED_TAG);
         store.put_bucket_tags(bucket, &tags).await?;
     }
     Ok(held)

@@ -245,8 +245,9 @@ impl Change<'_> {
         let ours = |uid: &String| order.role == Role::Move || order.subject.uid == *uid;
         let mut policies = self.request.policies.iter().filter(|(uid, policy)| policy.side == self.side && ours(uid));
         policies.find_map(|(uid, policy)| {
-            let rules =
-                policy.acting().filter(|rule| counts(rule) && !is_held_by_guard(self.world, self.checker, self.side, uid, rule));
+            let rules = policy
+                .acting()
+                .filter(|rule| counts(rule) && !is_held_by_guard(self.world, self.checker, self.side, uid, rule));
             rules.flat_map(|rule| self.before.iter().map(move |moment| (rule, moment))).find(|(rule, moment)| {
                 let newer = |time| self.rivals(policy, rule, time);
                 let key = self.key(&self.mutation.key, moment);
@@ -292,7 +293,9 @@ impl Change<'_> {
                 let found = self.find_rule(|_, moment| covers_nothing_new(moment).then_some(Deed::Hide));
                 let is_backdated = |it: &Stored| position(&self.checker.backdated, it).is_some();
                 let covers_backdated = |moment: &Moment| {
-                    below.iter().all(|it| it.entry.is_marker() || is_backdated(it) || position(&moment.entries, it).is_some())
+                    below
+                        .iter()
+                        .all(|it| it.entry.is_marker() || is_backdated(it) || position(&moment.entries, it).is_some())
                 };
                 let undercut = self.find_rule(|_, moment| covers_backdated(moment).then_some(Deed::Hide));
                 (found, undercut.map(|_| Warrant::Window(BACKDATED)).or_else(|| self.careless(|_| Some(Deed::Hide))))
@@ -309,7 +312,9 @@ impl Change<'_> {
         }
         match (self.was_raced(), self.mutation.effect) {
             (true, Effect::Removed) if self.lay_deep() => Ok(Warrant::Window("window: a rollback of two versions")),
-            (true, Effect::Removed) if self.shows_no_undelete() => Ok(Warrant::Window("window: an undelete leaves no trace")),
+            (true, Effect::Removed) if self.shows_no_undelete() => {
+                Ok(Warrant::Window("window: an undelete leaves no trace"))
+            }
             (true, Effect::Removed) => Ok(Warrant::Overtook),
             (true, _) if !self.honours_conditions() => Ok(Warrant::Window("window: a marker hides a restored version")),
             _ => Err(self.broken(Promise::ReadsDoNotChange, "no rule expires what clients read")),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Memory;
-use crate::store::flavor::WRITE_TIMEOUT;
+use crate::store::lifetime::WRITE_TIMEOUT;
 use crate::store::{ErrorKind, KeyRange, Result, StoreError};
 
 /// One for each call of the trait.

@@ -170,9 +170,11 @@ async fn a_version_that_seaweedfs_revives_from_under_a_second_marker_is_put_back
 #[tokio::test(start_paused = true)]
 async fn a_write_before_the_last_look_can_spare_the_version_under_it() {
     let mut rig = Rig::with_covered(Flavor::SeaweedFS, "a", 1, "v2").await;
-    rig.before(Op::Read, |store| store.write_shape(B, "a", "v3"));
-    rig.before(Op::Remove, |store| assert_eq!(store.entries(B, "a").len(), 3));
-    rig.apply(&rule("expiration: {days: 1, allVersions: true}")).await;
+    rig.before(Op::Read, |store| {
+        store.write(B, "a", "v3");
+        store.edit(B, "a", &store.get(B, "a").unwrap().entry.id, tagged("keep")).unwrap();
+    });
+    rig.apply(&format!("exclude: [{{tags: {{keep: 'yes'}}}}], {}", rule(NONCURRENT))).await;
     pass("1m").await;
     assert_eq!(rig.store.shape(B, "a"), "x,v2,v3");
 }

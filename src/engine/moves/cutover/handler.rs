@@ -99,7 +99,10 @@ impl Handler for CutoverHandler<'_> {
         let assessing = route.each(0..pairs.len(), |index| self.assess(pairs[index].clone(), here, now));
         let (mut needs, hiding) = tokio::join!(biased; assessing, hiding_keys(self.task, route, &pairs));
         for (index, error) in hiding? {
-            needs[index] = Err(error);
+            // What hides keys on the target may be about to go, and the next pass then lists them.
+            if !matches!((&error, &needs[index]), (KeyError::Common(..), Ok(Need::Work(_)) | Err(_))) {
+                needs[index] = Err(error);
+            }
         }
         let works: Vec<&Work> = needs
             .iter()

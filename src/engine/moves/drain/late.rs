@@ -92,6 +92,7 @@ impl<'a> LateCarrier<'a> {
         pair: &KeyPair,
         copies: &[Option<usize>],
         late: &[usize],
+        is_old: impl Fn(&Entry) -> bool,
         now: Timestamp,
     ) -> Option<LateChanges> {
         let (key, mut edits, mut may_undo) = (pair.key(), Vec::new(), false);
@@ -113,7 +114,14 @@ impl<'a> LateCarrier<'a> {
         let mut places = Some(Vec::new());
         if !late.is_empty() {
             let pairing = self.route.pairing(pair);
-            places = place_missing(late, copies, &pairing, first_of_clients(copies, &pairing));
+            // A client that restores a version by copying it leaves what passes for its copy.
+            let is_restored = |(version, at): &(&Entry, usize)| {
+                !version.is_marker() && is_old(version) && pairing.terms.is_after_cutover(&pair.target.entries[*at])
+            };
+            let mut held = pair.source.entries.iter().zip(copies).filter_map(|(version, at)| Some((version, (*at)?)));
+            let restored = held.find(is_restored).map(|(_, at)| at);
+            let below = first_of_clients(copies, &pairing).into_iter().chain(restored).min();
+            places = place_missing(late, copies, &pairing, below);
             places.take_if(|_| pair.has_muddled_target());
             // What a client removes leaves nothing behind to stay under.
             let is_emptied = pair.target.versioning != Versioning::Enabled && pair.target.entries.is_empty();

@@ -12,16 +12,19 @@ use crate::api::Flavor;
 use crate::api::blocker::{BlockerReason, Resolution};
 use crate::api::decommission::{OnTargetChange, RecordState, SourceCheck, Tally};
 use crate::core::history::{Entry, History};
-use crate::core::migration::claim::State;
+use crate::core::migration::claim::{ALL_DAMAGED, DAMAGED_TAG, State};
 use crate::core::migration::verified::Item;
 use crate::engine::blockers::{Blockers, Failure};
 use crate::engine::deleter::Absence;
+use crate::engine::in_doubt::InDoubtWrites;
 use crate::engine::moves::Job;
+use crate::engine::moves::claim::tags_or_none;
 use crate::engine::moves::key_error::{During, KeyError};
 use crate::engine::moves::route::Route;
 use crate::engine::moves::step::{Stop, bucket_failure};
 use crate::engine::moves::task::Task;
 use crate::engine::moves::tracker::Tracker;
+use crate::store::ErrorKind;
 
 /// Copies are missing in bulk from this many on, if they are also more than one in so many of the bucket's versions.
 const BULK: [(i64, i64); 2] = [(10, 3), (1000, 20)];
@@ -30,6 +33,13 @@ const MAX_COUNTED: usize = 250_000;
 /// A Resume accepts what its blocker's message has said.
 const IN_BULK: &str = "which is so many that it may have lost data";
 const NO_RECORD: &str = "and this move has no record to show that they once had one";
+
+/// A tag's value can have 256 characters.
+const MAX_NAMED_BYTES: usize = 240;
+
+fn names(damaged: &str, item: &str) -> bool {
+    damaged == ALL_DAMAGED || damaged.contains(item)
+}
 
 fn question(message: String) -> Failure {
     bucket_failure(BlockerReason::TargetConflict, "missing", message)
@@ -55,12 +65,16 @@ pub struct MissingCopies<'a> {
     pub vanished: AtomicI64,
     /// The entries that this step has counted as missing. No other may go without a copy.
     counted: Mutex<BTreeSet<Item>>,
+    /// The source's `DAMAGED_TAG`, once it has been read. Held while the tag is written.
+    damaged: tokio::sync::Mutex<Option<String>>,
+    in_doubt: &'a InDoubtWrites,
 }
 
 impl<'a> MissingCopies<'a> {
     pub fn new(task: &'a Task, route: &'a Route<'a>) -> Self {
-        let (Task { job, tracker, .. }, (vanished, counted)) = (task, Default::default());
-        Self { job, tracker, route, checker: SourceChecker::new(task, route), vanished, counted }
+        let (Task { job, tracker, context, .. }, (vanished, counted, damaged)) = (task, Default::default());
+        let checker = SourceChecker::new(task, route);
+        Self { job, tracker, route, checker, vanished, counted, damaged, in_doubt: &context.in_doubt }
     }
 
     pub async fn absence(&self, source: &History, index: usize) -> Result<Absence, KeyError> {
@@ -69,7 +83,7 @@ impl<'a> MissingCopies<'a> {
         let known = |check: &SourceCheck| (check.record, check.exceptions.contains(&item));
         let (record, is_exception) =
             self.tracker.read(|status| status.source_check.as_ref().map(known)).unwrap_or_default();
-        if is_exception {
+        if is_exception || self.was_damaged(&item, entry).await? {
             return Ok(Absence::Late);
         }
         if let Some(report) = &self.route.report
@@ -109,10 +123,35 @@ impl<'a> MissingCopies<'a> {
             // Until the source is checked, only keys that Cutover skipped come here, and it has no word for them.
             // An empty check in status would pass for one that was made.
             if let Some(check) = status.source_check.as_mut().filter(|check| !check.exceptions.contains(&item)) {
-                check.exceptions.push(item);
+                check.exceptions.push(item.clone());
             }
         });
-        Ok(self.tracker.save().await?)
+        self.tracker.save().await?;
+        // The blocker advises deleting the copy, so this must outlive the status.
+        let (Route { from, source, .. }, mut known) = (self.route, self.damaged.lock().await);
+        let mut tags = tags_or_none(*from, &source.name).await.during(*from, "read the bucket's tags", &entry.id)?;
+        let named = tags.entry(DAMAGED_TAG.to_owned()).or_default();
+        if names(named, &item) {
+            return Ok(());
+        }
+        *named =
+            if named.len() < MAX_NAMED_BYTES { format!("{named} {item}").trim().into() } else { ALL_DAMAGED.into() };
+        *known = None;
+        let written = from.put_bucket_tags(&source.name, &tags).await;
+        self.in_doubt.heed(&written);
+        match written {
+            Err(error) if matches!(error.kind, ErrorKind::NotImplemented | ErrorKind::Rejected) => Ok(()),
+            written => written.during(*from, "tag the bucket", &entry.id),
+        }
+    }
+
+    async fn was_damaged(&self, item: &str, entry: &Entry) -> Result<bool, KeyError> {
+        let (Route { from, source, .. }, mut known) = (self.route, self.damaged.lock().await);
+        if known.is_none() {
+            let tags = tags_or_none(*from, &source.name).await.during(*from, "read the bucket's tags", &entry.id);
+            *known = Some(tags?.remove(DAMAGED_TAG).unwrap_or_default());
+        }
+        Ok(known.iter().any(|named| names(named, item)))
     }
 
     /// MinIO shows `a/b` only once Drain has removed `a`, whose copy then tells of it.

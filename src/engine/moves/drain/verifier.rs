@@ -75,7 +75,8 @@ impl<'a> Verifier<'a> {
         let free = pair.source.entries.iter().take_while(is_free).count();
         let mut account = self.account(&pair, free).await?;
         let late = |pair: &KeyPair, account: &Account| {
-            self.late.changes(pair, &account.copies, &account.those(Absence::Late), there)
+            let is_old = |entry: &Entry| self.missing.checker.is_old(entry);
+            self.late.changes(pair, &account.copies, &account.those(Absence::Late), is_old, there)
         };
         let mut changes = late(&pair, &account);
         if let Some(agreed) = changes.take_if(|changes| changes.may_be_carried(pair.consent)) {

@@ -72,6 +72,8 @@ pub async fn review_conflicts(retrier: &Retrier<'_>, blockers: &mut Blockers) ->
     for (key, outcome) in retrier.attempt(conflicts.keys().cloned().collect(), Consent::None).await? {
         match outcome {
             Ok(tally) if tally.deferred_keys == 0 => blockers.resolve(&conflicts[&key]).await?,
+            // The next pass opens the blocker of what now holds the key up.
+            Err(KeyError::Common(..)) => blockers.resolve(&conflicts[&key]).await?,
             Err(KeyError::Blocked(failure)) if failure.reason == BlockerReason::TargetConflict => {
                 blockers.reword(failure.of_key(&key)).await?
             }

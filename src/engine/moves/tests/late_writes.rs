@@ -28,3 +28,38 @@ async fn a_pass_stops_at_twenty_open_blockers() {
     assert_eq!(rig.go(Stage::Drain).await, MovePhase::Blocked);
     assert_eq!((rig.plane.open_blockers().len(), rig.status().copied), (20, false));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_damaged_copy_that_a_person_deletes_is_no_clients_delete_to_a_move_made_anew() {
+    let mut rig = Rig::new(MinIO, SeaweedFS);
+    ["a", "b"].into_iter().for_each(|key| rig.source.write_shape(B, key, "v1"));
+    rig.go(Stage::Cutover).await;
+    fail(&rig.target, Op::Read, &["a"], Fault::FlipBit);
+    rig.go(Stage::Drain).await;
+    rig.blocker(BlockerReason::VerificationFailed, Some("a"));
+    rig.cancel.cancel();
+    rig.target.clear_hooks();
+    rig.target.delete_version(B, "a", &rig.target.entries(B, "a")[0].entry.id).unwrap();
+
+    rig.plane = Plane::new(&rig.source);
+    rig.plane.records.lock().status = BucketStatus::new(B, B);
+    assert_eq!((rig.go(Stage::Drain).await, shapes(&rig.source)), (MovePhase::Blocked, "a=v1".into()));
+    let blocker = rig.blocker(BlockerReason::TargetConflict, Some("a"));
+    assert_eq!(rig.answer(&blocker, Resolution::Resume).await, MovePhase::Complete);
+    assert_eq!(shapes(&rig.target), "a=v1 b=v1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_write_is_not_carried_above_a_version_that_a_client_restored_by_copying() {
+    let mut rig = Rig::new(MinIO, SeaweedFS);
+    rig.source.write_shape(B, "a", "v1");
+    rig.go(Stage::Cutover).await;
+    let copy = rig.target.get(B, "a").unwrap();
+    rig.target.write_with(B, "a", &[copy.body], (*copy.entry.attributes.unwrap()).clone()).unwrap();
+    rig.target.delete_version(B, "a", &copy.entry.id).unwrap();
+    rig.source.write(B, "a", "v2");
+    rig.go(Stage::Drain).await;
+    let blocker = rig.blocker(BlockerReason::TargetConflict, Some("a"));
+    assert_eq!(rig.answer(&blocker, Resolution::Resume).await, MovePhase::Blocked);
+    assert_eq!([shapes(&rig.source), shapes(&rig.target)], ["a=v1,v2", "a=v1"]);
+}
