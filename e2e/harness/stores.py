@@ -17,7 +17,8 @@ from .process import Server, free_port, remove_at_exit, run, wait_until
 
 Rights = Literal["all", "no-delete", "read"]
 PROBE_BUCKET = "ready-probe"
-INSPECT = {"Effect": "Allow", "Action": ["admin:InspectData"]}
+# MinIO takes no policy that names admin:InspectData alone.
+INSPECT = {"Effect": "Allow", "Action": ["admin:*"]}
 SEAWEEDFS_ALL = ["Admin", "Read", "Write", "List", "Tagging"]
 
 

@@ -14,7 +14,7 @@ use tokio::sync::Semaphore;
 use super::{Run, Step, TICK, is_retagged};
 use crate::executor::{Interruption, Noop, Outcome};
 use crate::history::{Attributes, Entry, History, Versioning};
-use crate::lifecycle::shield_id;
+use crate::lifecycle::{is_shield, shield_id};
 use crate::migration::etag::{Proof, proof};
 use crate::store::{self, Identity, StoreError};
 
@@ -116,7 +116,10 @@ impl Run<'_> {
         let changed = version.etag != it.step.entry.etag
             || it.history.entries.iter().any(differs)
             || it.shield.as_ref().is_some_and(|(id, _)| live.entry(id).is_none());
-        (uncovered || changed).then_some(Noop::Changed)
+        // A whole history is due only until it is written to.
+        let is_new = |entry: &Entry| it.history.entry(&entry.id).is_none() && !is_shield(entry);
+        let outgrown = !it.step.last && live.entries.iter().any(is_new);
+        (uncovered || changed || outgrown).then_some(Noop::Changed)
     }
 
     /// The time that puts a shield between the version and the next entry. On top, it could hide a racing write.

@@ -285,10 +285,19 @@ impl Change<'_> {
             return self.unless_it_uncovers(Warrant::Rule(together));
         }
         match (self.was_raced(), self.mutation.effect) {
+            (true, Effect::Removed) if self.lay_deep() => Ok(Warrant::Window("window: a rollback of two versions")),
             (true, Effect::Removed) => Ok(Warrant::Overtook),
             (true, _) if !self.honours_conditions() => Ok(Warrant::Window("window: a marker hides a restored version")),
             _ => Err(self.broken(Promise::ReadsDoNotChange, "no rule expires what clients read")),
         }
+    }
+
+    /// Whether the last look showed another version between this one and the current entry.
+    fn lay_deep(&self) -> bool {
+        let Some((_, noncurrent)) = self.before.first().and_then(|moment| moment.entries.split_last()) else {
+            return false;
+        };
+        position(noncurrent, self.entry()).is_some_and(|at| noncurrent[at + 1..].iter().any(|it| !it.entry.is_marker()))
     }
 
     /// Whether the key no longer reads as clients were told, although that version was never due as the current one.

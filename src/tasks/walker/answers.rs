@@ -64,6 +64,8 @@ impl Move<'_> {
         for (key, outcome) in self.attempt(mode, conflicts.keys().cloned().collect(), Consent::None).await? {
             match outcome {
                 Ok(handled) if handled.tally.deferred_keys == 0 => ledger.resolve(&conflicts[&key]).await?,
+                // The next pass opens the blocker of what now holds the key up.
+                Err(Setback::Common(..)) => ledger.resolve(&conflicts[&key]).await?,
                 Err(Setback::Blocked(snag)) if snag.reason == Reason::TargetConflict => {
                     ledger.reword(snag.failure(&key)).await?
                 }

@@ -76,7 +76,10 @@ impl Move<'_> {
         let assessing = self.each(looks.len(), |index| self.assess(looks[index].clone(), here, now));
         let (mut needs, hiding) = tokio::join!(biased; assessing, self.hiding_keys(&looks));
         for (index, trouble) in hiding? {
-            needs[index] = Err(trouble);
+            // What hides keys on the target may be about to go, and the next pass then lists them.
+            if !matches!((&trouble, &needs[index]), (Trouble::Common(..), Ok(Need::Work(_)) | Err(_))) {
+                needs[index] = Err(trouble);
+            }
         }
         let jobs: Vec<&Job> =
             needs.iter().filter_map(|need| if let Ok(Need::Work(job)) = need { Some(&**job) } else { None }).collect();

@@ -14,7 +14,7 @@ use crate::tasks::TaskError;
 pub fn cannot_look(pool: &str) -> String {
     format!(
         "MinIO does not list a/b while a key a has any version or marker, and pool {pool} cannot be asked whether it \
-         hides such keys. Grant its keys admin:InspectData. Or accept that any on the source reach the target only in \
+         hides such keys. Grant its keys admin:InspectData, which is part of admin:*. Or accept that any on the source reach the target only in \
          Drain, and that any on the target stay although the source has deleted them."
     )
 }
