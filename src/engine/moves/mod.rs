@@ -46,6 +46,7 @@ use self::step::{IDLE, RECHECK, REST_FACTOR, Step, Stop, may_close_itself};
 use self::task::Task;
 use crate::api::decommission::{BucketStatus, DecommissionSpec, MovePhase, Stage};
 use crate::api::reason::Reason;
+use crate::core::history::Attributes;
 use crate::engine::blockers::Blockers;
 use crate::engine::bytes::Buffers;
 use crate::engine::control::{Context, ControlError, Health, State, StatusSink};
@@ -53,6 +54,7 @@ use crate::engine::deleter::Pool;
 use crate::engine::expiry_first::ExpiryFirst;
 use crate::engine::retry::backoff;
 use crate::engine::{FenceError, TaskError};
+use crate::store::{Expect, Write};
 
 /// How often a resting move makes sure that its blockers are still there.
 const BLOCKER_POLL: Duration = Duration::from_secs(60);
@@ -165,6 +167,11 @@ fn explain(error: &TaskError) -> Option<Health> {
     };
     let message = format!("{error}. Nothing is removed meanwhile; the move goes on by itself once this is fixed.");
     Some(Health::new(state, reason, message))
+}
+
+fn blank_write(key: &str) -> Write {
+    let (key, attributes) = (key.to_owned(), Attributes::default());
+    Write { key, attributes, storage_class: None, identity: None, expect: Expect::Anything }
 }
 
 /// Runs `work` on `limit` items at once, and gives the results in their order.

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use md5::{Digest, Md5};
 
-use super::copier::describe::blank_write;
+use super::blank_write;
 use crate::api::decommission::ReportLocation;
 use crate::core::history::{Attributes, Entry};
 use crate::core::migration::record::{FORMAT, Record};

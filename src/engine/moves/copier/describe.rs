@@ -11,17 +11,13 @@ use crate::core::migration::loss;
 use crate::core::migration::stamp::{Fingerprint, Original, STAMP_NAME, Stamp};
 use crate::engine::expiry_first::ExpiryFirst;
 use crate::engine::moves::Job;
+use crate::engine::moves::blank_write;
 use crate::engine::moves::key_error::{Cause, KeyError};
 use crate::engine::moves::route::Route;
-use crate::store::{Expect, Write};
+use crate::store::Write;
 
 /// Retention that ends this soon could be in the past on arrival, and stores refuse that.
 const NEARLY_OVER: SignedDuration = SignedDuration::from_secs(2);
-
-pub fn blank_write(key: &str) -> Write {
-    let (key, attributes) = (key.to_owned(), Attributes::default());
-    Write { key, attributes, storage_class: None, identity: None, expect: Expect::Anything }
-}
 
 pub fn retention_to_carry(route: &Route<'_>, attributes: &Attributes, now: Timestamp) -> Option<Retention> {
     attributes.retention.filter(|kept| route.target.object_lock && kept.until.duration_since(now) > NEARLY_OVER)

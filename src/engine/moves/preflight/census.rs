@@ -9,8 +9,7 @@ use crate::api::Flavor;
 use crate::api::decommission::{FindingName, PlanCounts, Stage};
 use crate::core::history::{Attributes, Doubt, Encryption, Entry, History, Versioning};
 use crate::core::migration::loss;
-use crate::engine::moves::copier::describe::blank_write;
-use crate::engine::moves::{Job, concurrently};
+use crate::engine::moves::{Job, blank_write, concurrently};
 use crate::store::{self, Bucket, in_reserved_folder};
 
 /// How many versions are asked for what no listing shows: at stage Plan, and on the way to a later stage
