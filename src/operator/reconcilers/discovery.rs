@@ -122,8 +122,9 @@ pub async fn keep_bucket_moves(
     let known = buckets.iter().chain(&gone).map(|one| &*one.spec.bucket).collect();
     let new = missing(&of.spec, &of.status.clone().unwrap_or_default(), listing, &known);
     let new: Vec<_> = new.into_iter().map(|entry| bucket_move(of, entry)).collect();
-    let created =
-        concurrently(new.len(), CREATES_AT_ONCE, |index| under_lease(cluster, term, api.create(&params, &new[index])));
+    let created = concurrently(0..new.len(), CREATES_AT_ONCE, |index| {
+        under_lease(cluster, term, api.create(&params, &new[index]))
+    });
     buckets.extend(created.await.into_iter().collect::<Result<Vec<_>, _>>()?);
     Ok(())
 }

@@ -18,7 +18,8 @@ pub async fn reopen_refilled(
     buckets: &mut [BucketMove],
 ) -> Result<store::Result<()>, ApiError> {
     let looks =
-        concurrently(buckets.len(), source.concurrency(), |index| is_empty(source, &buckets[index].spec.bucket)).await;
+        concurrently(0..buckets.len(), source.concurrency(), |index| is_empty(source, &buckets[index].spec.bucket))
+            .await;
     for (one, look) in buckets.iter_mut().zip(looks) {
         match look {
             Ok(false) => {}
