@@ -117,7 +117,7 @@ spec:
                 type: array
               allBuckets:
                 default: false
-                description: Move every bucket of the source pool, up to 500, under its own name. Immutable.
+                description: Move every bucket of the source pool, under its own name. Immutable.
                 type: boolean
               bucketConfig:
                 default:
@@ -132,6 +132,34 @@ spec:
                 maxItems: 3
                 type: array
                 x-kubernetes-list-type: set
+              bucketStages:
+                description: The buckets that go to another stage than the rest.
+                items:
+                  properties:
+                    name:
+                      description: >-
+                        The bucket's name on the source pool. A name that is not one of the move's
+                        buckets stops the move.
+                      maxLength: 255
+                      minLength: 1
+                      type: string
+                    stage:
+                      description: It takes the place of spec.stage for this bucket.
+                      enum:
+                      - Plan
+                      - Copy
+                      - Cutover
+                      - Drain
+                      type: string
+                  required:
+                  - name
+                  - stage
+                  type: object
+                maxItems: 10000
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               buckets:
                 description: The buckets to move. A target bucket that is missing is created. Immutable.
                 items:
@@ -152,7 +180,7 @@ spec:
                   required:
                   - name
                   type: object
-                maxItems: 500
+                maxItems: 10000
                 minItems: 1
                 type: array
                 x-kubernetes-list-map-keys:
@@ -325,8 +353,14 @@ spec:
             description: Where the move stands. The operator writes it.
             nullable: true
             properties:
+              bucketCount:
+                description: How many buckets the move has.
+                format: int64
+                type: integer
               buckets:
-                description: Each bucket's own state.
+                description: >-
+                  The state of up to 50 buckets, as their BucketMoves have it. Of more, these are
+                  the ones that most need attention.
                 items:
                   properties:
                     acceptedFindings:
@@ -533,8 +567,7 @@ spec:
                       description: The source bucket.
                       type: string
                     observedGeneration:
-                      default: 0
-                      description: The generation that this bucket's work follows.
+                      description: "In a PoolDecommission's status: its generation that this bucket's work follows."
                       format: int64
                       type: integer
                     pass:
@@ -1235,6 +1268,12 @@ spec:
                 - deferredKeys
                 - startTime
                 type: object
+              lateWrites:
+                description: >-
+                  Versions and markers that were written to the source after cutover, over all
+                  buckets.
+                format: int64
+                type: integer
               observedGeneration:
                 default: -1
                 description: The generation that every bucket's work follows.

@@ -227,8 +227,8 @@ spec:
                   rule: self.address.startsWith('https:') == has(self.tlsSecretRef)
               flavor:
                 description: >-
-                  MinIO, SeaweedFS, AWS or Generic. Left out, it is read from the Server header.
-                  Set it when a proxy replaces that header.
+                  MinIO, SeaweedFS, AWS or Generic. Left out, it is found from how the store
+                  answers.
                 enum:
                 - MinIO
                 - SeaweedFS

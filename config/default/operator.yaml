@@ -81,6 +81,10 @@ rules:
   - apiGroups: [sluice.dev]
     resources: [lifecycleblockers]
     verbs: [list, watch, create, update, delete]
+  # A PoolDecommission owns one BucketMove for each bucket, which has its checkpoint (there is no status subresource).
+  - apiGroups: [sluice.dev]
+    resources: [bucketmoves]
+    verbs: [get, list, watch, create, update, delete]
   # A PoolRebalance owns one PoolDecommission for each bucket that it moves.
   - apiGroups: [sluice.dev]
     resources: [pooldecommissions]
@@ -102,7 +106,7 @@ metadata:
 rules:
   # See what Sluice is doing.
   - apiGroups: [sluice.dev]
-    resources: [storagepools, lifecyclepolicies, lifecycleblockers, pooldecommissions, poolrebalances]
+    resources: [storagepools, lifecyclepolicies, lifecycleblockers, pooldecommissions, bucketmoves, poolrebalances]
     verbs: [get, list, watch]
 ---
 # Source: sluice/templates/user-roles.yaml
@@ -117,7 +121,7 @@ metadata:
 rules:
   # See what Sluice is doing.
   - apiGroups: [sluice.dev]
-    resources: [storagepools, lifecyclepolicies, lifecycleblockers, pooldecommissions, poolrebalances]
+    resources: [storagepools, lifecyclepolicies, lifecycleblockers, pooldecommissions, bucketmoves, poolrebalances]
     verbs: [get, list, watch]
   # Expire and move data on the pools that an admin has set up.
   - apiGroups: [sluice.dev]
@@ -140,7 +144,7 @@ metadata:
 rules:
   # See what Sluice is doing.
   - apiGroups: [sluice.dev]
-    resources: [storagepools, lifecyclepolicies, lifecycleblockers, pooldecommissions, poolrebalances]
+    resources: [storagepools, lifecyclepolicies, lifecycleblockers, pooldecommissions, bucketmoves, poolrebalances]
     verbs: [get, list, watch]
   # Expire and move data on the pools that an admin has set up.
   - apiGroups: [sluice.dev]

@@ -22,7 +22,7 @@ use crate::api::pool::{ACCESS_KEY_ID_KEY, SECRET_ACCESS_KEY_KEY, StoragePool};
 use crate::engine::deleter::Pool;
 use crate::engine::executor::grpc::{Authority, Grant};
 use crate::store::s3::{Connection, Credentials, connect};
-use crate::store::{Limiter, Limits, Store};
+use crate::store::{Limiter, Limits};
 
 /// How long the pool and the keys are used before they are read again.
 const POOL_LIFE: Duration = Duration::from_secs(15);

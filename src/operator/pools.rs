@@ -21,7 +21,7 @@ use crate::engine::deleter::Pool;
 use crate::engine::executor::grpc::Remote;
 use crate::engine::retry::backoff;
 use crate::store::s3::{Connection, connect};
-use crate::store::{ChangeLog, ErrorKind, Limiter, Limits, Store, StoreError};
+use crate::store::{ChangeLog, ErrorKind, Limiter, Limits, StoreError};
 
 const SECRET_GAP: Duration = Duration::from_secs(15);
 const PROBE_GAP: Duration = Duration::from_secs(60);

@@ -17,7 +17,7 @@ use crate::engine::supervisor::TaskFailure;
 use crate::operator::status::StatusWriter;
 use crate::operator::windows::{Schedule, next_open};
 use crate::operator::world::outside_window;
-use crate::store::{self, ErrorKind, KeyRange, Store};
+use crate::store::{self, ErrorKind, KeyRange};
 
 const MAX_BUCKETS: usize = 10_000;
 const BUCKETS_AT_ONCE: usize = 4;

@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use self::bucket::Shelf;
 pub use self::bucket::{Effect, Mutation, Stored};
 pub use self::faults::{Call, Fault, Op, Phase, Reach};
-use super::{ErrorKind, MAX_BATCH, Result, Store, StoreError};
+use super::{ErrorKind, MAX_BATCH, Result, StoreError};
 use crate::api::Flavor;
 use crate::cancel::Cancellation;
 use crate::store::Backend;
