@@ -160,8 +160,29 @@ impl<'a> Request<'a> {
         let mut request = http::Request::new(payload);
         (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (method, uri, headers);
         signer.sign(&mut request, self.signed_at.unwrap_or_else(Timestamp::now), self.folding)?;
+        // hyper adds it on HTTP/1. On HTTP/2 it would repeat `:authority`, which nginx refuses.
+        request.headers_mut().remove(HOST);
         // Proxies rewrite this one, so it goes unsigned.
         request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(AGENT));
         Some(request)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http::header::AUTHORIZATION;
+
+    use super::*;
+    use crate::store::s3::identity::Credentials;
+
+    #[test]
+    fn the_host_is_signed_but_left_for_the_connection_to_name() {
+        let keys =
+            Credentials::Keys { access_key_id: "id".into(), secret_access_key: "secret".into(), session_token: None };
+        let endpoint = Endpoint::new("https://store.invalid", false).unwrap();
+        let request = Request::get("ListBuckets", Resource::Path("/"));
+        let signed = request.signed(&endpoint, &Signer::new(keys, "us-east-1")).unwrap();
+        assert!(signed.headers()[AUTHORIZATION].to_str().unwrap().contains("SignedHeaders=host;"));
+        assert!(!signed.headers().contains_key(HOST));
     }
 }
