@@ -82,3 +82,27 @@ impl From<Cancelled> for StoreError {
         Self::new(ErrorKind::Cancelled, cancelled.to_string())
     }
 }
+
+pub fn bad_response(detail: impl Into<String>) -> StoreError {
+    StoreError::new(ErrorKind::BadResponse, detail)
+}
+
+pub fn rejected(detail: impl Into<String>) -> StoreError {
+    StoreError::new(ErrorKind::Rejected, detail)
+}
+
+pub fn unreachable(operation: &str, why: &str) -> StoreError {
+    StoreError::new(ErrorKind::Unreachable, format!("{operation} failed: {why}"))
+}
+
+pub fn stuck() -> StoreError {
+    bad_response("the store's listing does not move past its cursor")
+}
+
+/// `None` in place of "there is none" and "this store has no such thing".
+pub fn optional<T>(result: Result<T, StoreError>) -> Result<Option<T>, StoreError> {
+    match result {
+        Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::NotImplemented) => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -27,6 +27,7 @@ use jiff::Timestamp;
 
 pub use self::changes::{Change, ChangeKind, ChangeLog, LogItem};
 pub use self::error::{ErrorKind, StoreError};
+use self::error::{bad_response, optional, rejected, stuck, unreachable};
 pub use self::filer::in_reserved_folder;
 pub use self::limiter::{Limiter, Limits};
 pub use self::types::*;

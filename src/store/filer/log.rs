@@ -7,7 +7,7 @@ use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use jiff::Timestamp;
 
 use super::{Filer, Filers, UPLOADS_FOLDER, VERSIONS_SUFFIX, is_upload_id, wire};
-use crate::store::{Change, ChangeKind, ChangeLog, ErrorKind, LogItem, Result, StoreError};
+use crate::store::{Change, ChangeKind, ChangeLog, LogItem, Result, rejected};
 
 struct Log {
     filers: Vec<Arc<Filer>>,
@@ -40,7 +40,7 @@ async fn subscribe(
     bucket: String,
     after: Timestamp,
 ) -> Result<BoxStream<'static, Result<LogItem>>> {
-    let filer = filer.ok_or_else(|| StoreError::new(ErrorKind::Rejected, "the pool does not name this filer"))?;
+    let filer = filer.ok_or_else(|| rejected("the pool does not name this filer"))?;
     let settings = filer.configuration().await?;
     let root = format!("{}/{bucket}/", settings.dir_buckets.trim_end_matches('/'));
     let request = wire::SubscribeMetadataRequest {

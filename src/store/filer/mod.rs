@@ -15,7 +15,7 @@ use tonic::{Code, Status};
 
 pub use self::log::change_log;
 use self::wire::seaweed_filer_client::SeaweedFilerClient;
-use super::{ErrorKind, Result, StoreError};
+use super::{ErrorKind, Result, StoreError, bad_response, rejected};
 
 /// SeaweedFS keeps a key's versions in a directory named after it, with this ending.
 pub(super) const VERSIONS_SUFFIX: &str = ".versions";
@@ -61,7 +61,7 @@ pub(super) struct Filer {
 impl Filer {
     /// It connects when first used.
     pub fn new(address: &str, tls: Option<&FilerTls>) -> Result<Self> {
-        let refuse = |why: &str| StoreError::new(ErrorKind::Rejected, format!("filer {address:?}: {why}"));
+        let refuse = |why: &str| rejected(format!("filer {address:?}: {why}"));
         let authority = address.parse::<http::uri::Authority>().ok();
         let authority = authority.filter(|authority| authority.port().is_some() && !address.contains('@'));
         let scheme = if tls.is_some() { "https" } else { "http" };
@@ -142,10 +142,7 @@ impl Filer {
             .chain(entries.iter().map(|entry| entry.name.as_str()))
             .is_sorted_by(|one, next| one < next)
         {
-            return Err(StoreError::new(
-                ErrorKind::BadResponse,
-                format!("filer {} lists out of byte order", self.address),
-            ));
+            return Err(bad_response(format!("filer {} lists out of byte order", self.address)));
         }
         Ok(entries)
     }

@@ -5,13 +5,12 @@ use http::Method;
 
 use super::S3;
 use super::client::{Request, Resource};
-use super::failure::{bad_response, optional, rejected};
 use super::protocol::View;
 use super::protocol::attributes::{read_tag_set, tag_set};
 use super::protocol::buckets::{self, get, read_versioning};
 use super::xml::Leaf;
 use crate::core::history::{Tags, Versioning};
-use crate::store::{Bucket, BucketConfig, Buckets, ErrorKind, Result};
+use crate::store::{Bucket, BucketConfig, Buckets, ErrorKind, Result, bad_response, optional, rejected};
 
 const MAX_BUCKET_PAGES: usize = 100;
 const DEFAULT_REGION: &str = "us-east-1";

@@ -23,30 +23,6 @@ const NO_SETTING: [(&str, &[&str]); 9] = [
 const NO_LOCK: [&str; 3] =
     ["ObjectLockConfigurationNotFoundError", "NoSuchObjectLockConfiguration", "NoSuchObjectLegalHold"];
 
-pub fn bad_response(detail: impl Into<String>) -> StoreError {
-    StoreError::new(ErrorKind::BadResponse, detail)
-}
-
-pub fn rejected(detail: impl Into<String>) -> StoreError {
-    StoreError::new(ErrorKind::Rejected, detail)
-}
-
-pub fn unreachable(operation: &str, why: &str) -> StoreError {
-    StoreError::new(ErrorKind::Unreachable, format!("{operation} failed: {why}"))
-}
-
-pub fn stuck() -> StoreError {
-    bad_response("the store's listing does not move past its cursor")
-}
-
-/// `None` in place of "there is none" and "this store has no such thing".
-pub fn optional<T>(result: Result<T, StoreError>) -> Result<Option<T>, StoreError> {
-    match result {
-        Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::NotImplemented) => Ok(None),
-        other => other.map(Some),
-    }
-}
-
 /// MinIO's codes start with `kms:`, SeaweedFS's with `KMS` and AWS's with `KMS.`.
 fn is_about_kms(code: &str) -> bool {
     (code.starts_with("kms:") || code.starts_with("KMS")) && !code.contains("Throttling")
@@ -65,10 +41,6 @@ impl<'a> Refusal<'a> {
         Self { status, code: error.get("Code"), message: error.get("Message").unwrap_or_default() }
     }
 
-    pub fn is_throttling(self) -> bool {
-        matches!(self.status, 429 | 503) || self.code == Some("SlowDown")
-    }
-
     pub fn into_error(self, operation: &str, write: bool) -> StoreError {
         let plain = |code: &&str| {
             code.len() <= MAX_CODE_LENGTH
@@ -77,8 +49,7 @@ impl<'a> Refusal<'a> {
         let (kind, hint) = self.class(operation, write);
         let code = self.code.filter(plain).map(|code| format!(" {code}")).unwrap_or_default();
         let hint = if hint.is_empty() { String::new() } else { format!(": {hint}") };
-        let turned_away = self.status == 429
-            || (400..500).contains(&self.status)
+        let turned_away = (400..500).contains(&self.status)
             || matches!(self.code, Some("SlowDown" | "TooManyRequests" | "XMinioServerNotInitialized"));
         StoreError {
             kind,

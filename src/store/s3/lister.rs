@@ -1,7 +1,7 @@
 //! Whole histories for a range, for one key and for a batch of keys, and unfinished uploads.
 
 use async_trait::async_trait;
-use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use futures::stream::BoxStream;
 
 use super::S3;
 use super::protocol::pages::FIRST_LOOK;
@@ -54,8 +54,8 @@ impl Lister for S3 {
         while let rest @ [first, ..] = &keys[found.len()..] {
             if singly || rest.len() < KEYS_WORTH_A_PAGE || view.dialect.is_aliased(first) {
                 let count = if singly { run.min(rest.len()) } else { 1.max(rest.len() % KEYS_WORTH_A_PAGE) };
-                let looks: Vec<_> = rest[..count].iter().map(|key| vendor.listed_history(view, bucket, key)).collect();
-                found.extend(stream::iter(looks).buffered(view.client.fan_out()).try_collect::<Vec<_>>().await?);
+                let looks = rest[..count].iter().map(|key| vendor.listed_history(view, bucket, key)).collect();
+                found.extend(view.client.gather(looks).await?);
                 (singly, run) = (!keys.is_sorted(), run.saturating_mul(4));
                 continue;
             }
@@ -94,9 +94,8 @@ impl Lister for S3 {
             return Ok(UploadPage::default());
         }
         let UploadPage { uploads, next } = vendor.uploads(view, bucket, key, page).await?;
-        let dating: Vec<_> = uploads.into_iter().map(|upload| first_seen.dated(&view.client, bucket, upload)).collect();
-        let dated: Vec<_> = stream::iter(dating).buffered(view.client.fan_out()).try_collect().await?;
-        Ok(UploadPage { uploads: dated.into_iter().flatten().collect(), next })
+        let dating = uploads.into_iter().map(|upload| first_seen.dated(&view.client, bucket, upload)).collect();
+        Ok(UploadPage { uploads: view.client.gather(dating).await?.into_iter().flatten().collect(), next })
     }
 
     async fn purges_pending(&self, bucket: &Bucket) -> Result<bool> {

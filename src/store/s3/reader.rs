@@ -8,11 +8,13 @@ use futures::{StreamExt, stream};
 use http::Method;
 
 use super::S3;
-use super::failure::{CUSTOMER_KEY, bad_response, optional, rejected};
+use super::failure::CUSTOMER_KEY;
 use super::protocol::attributes::{from_headers, hide_stand_in, unquote};
 use super::protocol::objects;
 use crate::core::history::{Attributes, Encryption, Entry};
-use crate::store::{Bucket, ByteStream, ErrorKind, Extras, Reader, Result, StoreError};
+use crate::store::{
+    Bucket, ByteStream, ErrorKind, Extras, Reader, Result, StoreError, bad_response, optional, rejected,
+};
 
 #[async_trait]
 impl Reader for S3 {
@@ -70,7 +72,7 @@ impl Reader for S3 {
             range => range.as_ref().map(|range| format!("{}-{}", range.start, range.end - 1)),
         };
         // No If-Match: SeaweedFS compares it with the current version, whichever one is asked for.
-        let request = (self.view.local_read("GetObject", Method::GET, bucket, key, Some(&version.id))?)
+        let request = (self.view.request("GetObject", Method::GET, bucket, key, Some(&version.id))?)
             .header("accept-encoding", "identity")
             .header("range", span.as_ref().map(|span| format!("bytes={span}")).as_deref());
         let (reply, body) = self.view.client.open(request).await?;

@@ -5,10 +5,9 @@ use futures::{StreamExt, stream};
 use http::Method;
 
 use super::S3;
-use super::failure::rejected;
 use super::protocol::{deletes, objects};
 use crate::core::history::Upload;
-use crate::store::{Bucket, ErrorKind, Hiding, Removal, Remover, Replica, Result};
+use crate::store::{Bucket, ErrorKind, Hiding, Removal, Remover, Replica, Result, rejected};
 
 #[async_trait]
 impl Remover for S3 {

@@ -9,14 +9,14 @@ use md5::{Digest, Md5};
 
 use super::S3;
 use super::client::{Request, Resource};
-use super::failure::rejected;
-use super::protocol::attributes::{mode_name, tag_set, written};
+use super::protocol::attributes::{tag_set, written};
 use super::protocol::writes::Draft;
 use super::protocol::{View, deletes, objects};
 use super::xml::Leaf;
 use crate::core::history::{Retention, Tags, Upload, Versioning};
 use crate::store::{
     Body, Bucket, Content, ErrorKind, Expect, Hiding, Identity, Part, Result, StoreError, Write, Writer, Written,
+    rejected,
 };
 
 async fn carrying<'a>(view: &View, request: Request<'a>, body: Body) -> Result<Request<'a>> {
@@ -128,7 +128,7 @@ impl Writer for S3 {
     }
 
     async fn put_retention(&self, bucket: &Bucket, key: &str, id: &str, retention: Retention) -> Result<()> {
-        let (mode, until) = (mode_name(retention.mode), self.view.dialect.round_up(retention.until));
+        let (mode, until) = (retention.mode, self.view.dialect.round_up(retention.until));
         let request = (self.view.request("PutObjectRetention", Method::PUT, bucket, key, Some(id))?.flag("retention"))
             .xml("Retention", &format!("<Mode>{mode}</Mode><RetainUntilDate>{until}</RetainUntilDate>"));
         match self.view.client.send(request).await {

@@ -2,12 +2,11 @@
 
 use std::fmt::{self, Write};
 
-use jiff::Timestamp;
 use quick_xml::Reader;
 use quick_xml::escape::resolve_xml_entity;
 use quick_xml::events::Event;
 
-use crate::store::{ErrorKind, Result, StoreError};
+use crate::store::{Result, bad_response};
 
 const MAX_DEPTH: usize = 16;
 const MAX_ELEMENTS: usize = 300_000;
@@ -67,24 +66,16 @@ impl Element {
     }
 
     pub fn need(&self, name: &str) -> Result<&str> {
-        self.get(name).ok_or_else(|| flawed("no", name))
+        self.get(name).ok_or_else(|| bad_response(format!("the store's answer has no {name}")))
     }
 
     pub fn value<T: std::str::FromStr>(&self, name: &str) -> Result<T> {
-        self.need(name)?.parse().map_err(|_| flawed("an unreadable", name))
-    }
-
-    pub fn time(&self, name: &str) -> Result<Timestamp> {
-        self.value(name)
+        self.need(name)?.parse().map_err(|_| bad_response(format!("the store's answer has an unreadable {name}")))
     }
 
     pub fn flag(&self, name: &str) -> bool {
         self.get(name) == Some("true")
     }
-}
-
-fn flawed(how: &str, name: &str) -> StoreError {
-    StoreError::new(ErrorKind::BadResponse, format!("the store's answer has {how} {name}"))
 }
 
 /// Whether XML 1.0 can carry the text.

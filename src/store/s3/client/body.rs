@@ -14,10 +14,9 @@ use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::Client;
 use crate::allocator::PageReuse;
-use crate::cancel::Cancellation;
-use crate::store::s3::failure::{bad_response, unreachable};
-use crate::store::{ByteStream, Content, Limiter, Result, StoreError};
+use crate::store::{ByteStream, Content, Result, StoreError, bad_response, unreachable};
 
 /// The longest silence while a read is answered or a body moves.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -165,14 +164,9 @@ pub async fn collect(operation: &str, body: &mut Incoming) -> Result<Bytes> {
     Ok(whole.into())
 }
 
-/// Holds one object's bytes to the pool's bandwidth limit, and ends them on a cancellation.
-pub struct Pacer {
-    pub limiter: Arc<Limiter>,
-    pub cancel: Cancellation,
-}
-
-impl Pacer {
-    pub async fn outgoing(self, content: Content) -> Result<Outgoing> {
+impl Client {
+    /// An object's bytes for a request.
+    pub async fn outgoing(&self, content: Content) -> Result<Outgoing> {
         let (size, chunks) = match content {
             Content::Whole(whole) => (whole.len() as u64, split(whole)),
             Content::Streamed { size: 0, stream } => {
@@ -185,7 +179,8 @@ impl Pacer {
         Ok(Outgoing { chunks: self.paced(chunks), progress })
     }
 
-    pub fn incoming(self, size: u64, chunks: ByteStream) -> ByteStream {
+    /// Exactly `size` bytes of an opened reply.
+    pub fn incoming(&self, size: u64, chunks: ByteStream) -> ByteStream {
         let reuse = (size > LARGE_BYTES).then(PageReuse::begin);
         let chunks = chunks.inspect(move |_| {
             let _held_to_the_end = &reuse;
@@ -193,8 +188,10 @@ impl Pacer {
         self.paced(exactly(size, chunks.boxed()))
     }
 
-    fn paced(self, chunks: ByteStream) -> ByteStream {
-        stream::try_unfold((chunks, self.limiter, self.cancel), |(mut chunks, limiter, cancel)| async move {
+    /// Holds the bytes to the pool's bandwidth limit, and ends them on a cancellation.
+    fn paced(&self, chunks: ByteStream) -> ByteStream {
+        let start = (chunks, self.limiter.clone(), self.cancel.clone());
+        stream::try_unfold(start, |(mut chunks, limiter, cancel)| async move {
             let next = cancel.race(async {
                 let chunk = chunks.try_next().await?;
                 if let Some(chunk) = &chunk {

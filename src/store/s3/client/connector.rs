@@ -17,8 +17,7 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 use rustls::{ClientConfig, RootCertStore};
 
 use super::body::Outgoing;
-use crate::store::Result;
-use crate::store::s3::failure::rejected;
+use crate::store::{Result, StoreError, rejected, unreachable};
 
 /// For TCP and TLS together.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -35,13 +34,6 @@ static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
 pub type Payload = Either<Full<Bytes>, Outgoing>;
 
 pub struct Connector(Client<TimeoutConnector<HttpsConnector<HttpConnector>>, Payload>);
-
-/// A request that got no answer.
-pub struct Unanswered {
-    pub why: String,
-    /// Without a connection, nothing was sent.
-    pub connected: bool,
-}
 
 impl Connector {
     pub fn new(tls: bool, ca_bundle: Option<&[u8]>) -> Result<Self> {
@@ -67,9 +59,10 @@ impl Connector {
         Ok(Self(client.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).build(connector)))
     }
 
-    pub async fn send(&self, mut request: Request<Payload>) -> std::result::Result<Response<Incoming>, Unanswered> {
+    /// The outcome of a failure is unknown unless there was no connection, without which nothing was sent.
+    pub async fn send(&self, operation: &str, mut request: Request<Payload>) -> Result<Response<Incoming>> {
         let used = matches!(*request.method(), Method::PUT | Method::POST).then(|| capture_connection(&mut request));
-        let response = self.0.request(request).await.map_err(|error| unanswered(&error))?;
+        let response = self.0.request(request).await.map_err(|error| unanswered(operation, &error))?;
         // A store that refuses a body may hang up without saying so, which would break the next request.
         if let Some(used) = used.filter(|_| !response.status().is_success())
             && let Some(connection) = &*used.connection_metadata()
@@ -92,11 +85,11 @@ fn read_bundle(bundle: &[u8]) -> Result<RootCertStore> {
     }
 }
 
-fn unanswered(error: &legacy::Error) -> Unanswered {
+fn unanswered(operation: &str, error: &legacy::Error) -> StoreError {
     let causes = std::iter::successors(Some(error as &(dyn Error + 'static)), |&cause| cause.source());
     let root = causes.last().map(ToString::to_string).unwrap_or_default();
     let root: String = root.chars().filter(|letter| !letter.is_control()).take(200).collect();
     let connected = !error.is_connect();
     let what = if connected { "the connection broke" } else { "cannot connect" };
-    Unanswered { why: format!("{what}: {root}"), connected }
+    StoreError { outcome_unknown: connected, ..unreachable(operation, &format!("{what}: {root}")) }
 }

@@ -7,8 +7,7 @@ use http::Uri;
 use http::uri::Authority;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, utf8_percent_encode};
 
-use crate::store::Result;
-use crate::store::s3::failure::rejected;
+use crate::store::{Result, rejected};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 const RESERVED_IN_KEYS: &AsciiSet = &RESERVED.remove(b'/');

@@ -15,29 +15,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::FutureExt;
 use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use http::Method;
 use hyper::body::Incoming;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
 pub use self::body::MAX_REPLY_BYTES;
-use self::body::{Outgoing, Pacer, Progress};
+use self::body::Progress;
 use self::clock::Clock;
-use self::connector::{Connector, Payload, Unanswered};
+use self::connector::{Connector, Payload};
 use self::endpoint::Endpoint;
 pub use self::endpoint::{Resource, encode};
 use self::lifetime::Lifetimes;
 pub use self::reply::Reply;
 pub use self::request::Request;
-pub use self::signer::Folding;
 use self::signer::Signer;
 use super::Connection;
-use super::failure::{Refusal, bad_response, rejected, unreachable};
 use crate::cancel::Cancellation;
 use crate::store::limiter::Slot;
-use crate::store::{ByteStream, Content, ErrorKind, Limiter, Limits, Result, StoreError};
+use crate::store::{ByteStream, ErrorKind, Limiter, Limits, Result, StoreError, bad_response, rejected, unreachable};
 
 #[derive(Clone)]
 pub struct Client {
@@ -117,18 +115,9 @@ impl Client {
         Ok(self.cancel.race(self.limiter.admit()).await?)
     }
 
-    /// An object's bytes for a request, under the pool's bandwidth limit.
-    pub async fn outgoing(&self, content: Content) -> Result<Outgoing> {
-        self.pacer().outgoing(content).await
-    }
-
-    /// Exactly `size` bytes of an opened reply, under the pool's bandwidth limit.
-    pub fn incoming(&self, size: u64, body: ByteStream) -> ByteStream {
-        self.pacer().incoming(size, body)
-    }
-
-    fn pacer(&self) -> Pacer {
-        Pacer { limiter: self.limiter.clone(), cancel: self.cancel.clone() }
+    /// The results in their order, with `fan_out` running at once. The first failure ends the rest.
+    pub async fn gather<T>(&self, work: Vec<impl Future<Output = Result<T>>>) -> Result<Vec<T>> {
+        stream::iter(work).buffered(self.fan_out()).try_collect().await
     }
 
     /// A successful reply.
@@ -191,9 +180,9 @@ impl Client {
         let asked = Instant::now();
         let outcome = tokio::select! {
             biased;
-            outcome = self.shared.connector.send(signed) => outcome,
+            outcome = self.shared.connector.send(operation, signed) => outcome,
             () = progress.stalled(asked, patience) => {
-                Err(Unanswered { why: "no answer in time".to_owned(), connected: true })
+                Err(StoreError { outcome_unknown: true, ..unreachable(operation, "no answer in time") })
             }
         };
         // From here the rest of the body is never sent, so a store that lacks some of it cannot apply the write.
@@ -201,9 +190,9 @@ impl Client {
         if let Some(cause) = cause {
             return Err(StoreError { outcome_unknown: false, ..cause });
         }
-        let (head, unread) = outcome.map(http::Response::into_parts).map_err(|Unanswered { why, connected }| {
-            StoreError { outcome_unknown: write && whole && connected, ..unreachable(operation, &why) }
-        })?;
+        let settled =
+            |error: StoreError| StoreError { outcome_unknown: error.outcome_unknown && write && whole, ..error };
+        let (head, unread) = outcome.map_err(settled)?.into_parts();
         let (status, headers) = (head.status.as_u16(), head.headers);
         let reply = Reply { operation, write, identified: self.identified, headers, status, body: Bytes::new() };
         self.learn(&reply, asked);
@@ -211,7 +200,7 @@ impl Client {
     }
 
     fn learn(&self, reply: &Reply, asked: Instant) {
-        if (Refusal { status: reply.status, code: None, message: "" }).is_throttling() {
+        if matches!(reply.status, 429 | 503) {
             self.limiter.back_off();
         } else if reply.status < 500 {
             self.limiter.recover();

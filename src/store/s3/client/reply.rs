@@ -5,9 +5,9 @@ use http::HeaderMap;
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
 
-use crate::store::s3::failure::{Refusal, TIME_SKEWED, bad_response};
+use crate::store::s3::failure::{Refusal, TIME_SKEWED};
 use crate::store::s3::xml::Element;
-use crate::store::{Result, StoreError};
+use crate::store::{Result, StoreError, bad_response};
 
 pub struct Reply {
     pub(super) operation: &'static str,

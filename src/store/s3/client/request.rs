@@ -16,7 +16,7 @@ use sha2::Sha256;
 use super::body::{Outgoing, STALL_TIMEOUT};
 use super::connector::Payload;
 use super::endpoint::{Endpoint, Resource, encode};
-use super::signer::{Folding, PAYLOAD_HASH, Signer};
+use super::signer::{PAYLOAD_HASH, Signer};
 use crate::store::lifetime::WRITE_TIMEOUT;
 use crate::store::limiter::Slot;
 
@@ -42,7 +42,8 @@ pub struct Request<'a> {
     pub(super) patience: Duration,
     /// The time in the signature, where that is not the present.
     pub(super) signed_at: Option<Timestamp>,
-    pub folding: Folding,
+    /// See `Dialect`.
+    pub folds_unicode_spaces: bool,
     /// A slot taken beforehand, by a request whose headers depend on when it leaves.
     pub slot: Option<Slot>,
 }
@@ -61,7 +62,7 @@ impl<'a> Request<'a> {
             expires: write,
             patience: if write { WRITE_TIMEOUT } else { STALL_TIMEOUT },
             signed_at: None,
-            folding: Folding::Ascii,
+            folds_unicode_spaces: false,
             slot: None,
         }
     }
@@ -159,7 +160,7 @@ impl<'a> Request<'a> {
         }
         let mut request = http::Request::new(payload);
         (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (method, uri, headers);
-        signer.sign(&mut request, self.signed_at.unwrap_or_else(Timestamp::now), self.folding)?;
+        signer.sign(&mut request, self.signed_at.unwrap_or_else(Timestamp::now), self.folds_unicode_spaces)?;
         // hyper adds it on HTTP/1. On HTTP/2 it would repeat `:authority`, which nginx refuses.
         request.headers_mut().remove(HOST);
         // Proxies rewrite this one, so it goes unsigned.

@@ -17,14 +17,6 @@ use crate::store::s3::identity::Credentials;
 pub const PAYLOAD_HASH: &str = "x-amz-content-sha256";
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";
 
-/// The white space whose runs a store takes for one space when it checks a header's signature.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Folding {
-    Ascii,
-    /// As stores written in Go do.
-    Unicode,
-}
-
 pub struct Signer {
     credentials: Credentials,
     pub region: String,
@@ -45,7 +37,7 @@ impl Signer {
 
     /// Signs every header that is text, and changes none. The request must have its `Host` and its `PAYLOAD_HASH`,
     /// and a URL that is escaped as `encode` does. `None` if there are no keys, or no header can carry them.
-    pub fn sign<B>(&self, request: &mut Request<B>, time: Timestamp, folding: Folding) -> Option<()> {
+    pub fn sign<B>(&self, request: &mut Request<B>, time: Timestamp, unicode_spaces: bool) -> Option<()> {
         let held;
         let (id, secret, token) = match &self.credentials {
             Credentials::Keys { access_key_id, secret_access_key, session_token } => {
@@ -61,7 +53,7 @@ impl Signer {
         if let Some(token) = token {
             request.headers_mut().insert("x-amz-security-token", sensitive(token)?);
         }
-        let (canonical, names) = canonical(request, folding)?;
+        let (canonical, names) = canonical(request, unicode_spaces)?;
         let (day, _) = stamp.split_once('T')?;
         let scope = format!("{day}/{}/s3/aws4_request", self.region);
         let text = format!("{ALGORITHM}\n{stamp}\n{scope}\n{}", hex::encode(Sha256::digest(canonical)));
@@ -88,7 +80,7 @@ fn sensitive(text: &str) -> Option<HeaderValue> {
 }
 
 /// The canonical request, and the names of the headers in it.
-fn canonical<B>(request: &Request<B>, folding: Folding) -> Option<(String, String)> {
+fn canonical<B>(request: &Request<B>, unicode_spaces: bool) -> Option<(String, String)> {
     let (mut text, mut names) = (String::with_capacity(1024), String::with_capacity(128));
     text.extend([request.method().as_str(), "\n", request.uri().path(), "\n"]);
     let pairs = request.uri().query().into_iter().flat_map(|query| query.split('&'));
@@ -101,7 +93,7 @@ fn canonical<B>(request: &Request<B>, folding: Folding) -> Option<(String, Strin
     let mut headers: Vec<_> =
         headers.filter_map(|(name, value)| Some((name.as_str(), str::from_utf8(value.as_bytes()).ok()?))).collect();
     headers.sort_unstable();
-    let is_space = |letter: char| letter.is_whitespace() && (folding == Folding::Unicode || letter.is_ascii());
+    let is_space = |letter: char| letter.is_whitespace() && (unicode_spaces || letter.is_ascii());
     for (name, value) in headers {
         names.extend([if names.is_empty() { "" } else { ";" }, name]);
         text.extend(["\n", name, ":"]);
@@ -153,7 +145,7 @@ mod tests {
                 .iter()
                 .fold(Request::put(&url), |request, (name, value)| request.header(*name, value.as_bytes()));
             let mut request = request.header("x-amz-meta-not-text", &b"caf\xe9"[..]).body(()).unwrap();
-            signer.sign(&mut request, time, Folding::Ascii).unwrap();
+            signer.sign(&mut request, time, false).unwrap();
             assert_eq!(request.headers()[AUTHORIZATION].to_str().unwrap(), signed_by_aws(&url, &headers, time));
         }
     }

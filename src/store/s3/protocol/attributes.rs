@@ -10,9 +10,8 @@ use percent_encoding::percent_decode_str;
 use crate::core::history::{Attributes, Encryption, Entry, NULL_ID, Retention, RetentionMode, Tags};
 use crate::store::dialect::Dialect;
 use crate::store::s3::client::{Reply, encode};
-use crate::store::s3::failure::{bad_response, rejected};
 use crate::store::s3::xml::Leaf;
-use crate::store::{Bucket, Result, Written};
+use crate::store::{Bucket, Result, Written, bad_response, rejected};
 
 /// A store refuses a retention date that has passed by the time the request arrives.
 pub const SHORTEST_RETENTION: SignedDuration = SignedDuration::from_secs(4);
@@ -87,17 +86,8 @@ pub fn encryption(cipher: Option<&str>, key_id: Option<&str>) -> Option<Encrypti
 }
 
 pub fn retention(mode: &str, until: &str) -> Result<Retention> {
-    let modes = [RetentionMode::Governance, RetentionMode::Compliance];
-    let mode = modes.into_iter().find(|known| mode.eq_ignore_ascii_case(mode_name(*known)));
-    let retention = mode.zip(until.parse().ok()).map(|(mode, until)| Retention { mode, until });
+    let retention = mode.parse().ok().zip(until.parse().ok()).map(|(mode, until)| Retention { mode, until });
     retention.ok_or_else(|| bad_response("the version's retention cannot be read"))
-}
-
-pub fn mode_name(mode: RetentionMode) -> &'static str {
-    match mode {
-        RetentionMode::Governance => "GOVERNANCE",
-        RetentionMode::Compliance => "COMPLIANCE",
-    }
 }
 
 /// Where a default retention cannot be skipped, a copy gets the shortest one possible in its place.

@@ -4,9 +4,8 @@ use super::View;
 use crate::core::history::Versioning;
 use crate::store::dialect::Replicas;
 use crate::store::s3::client::{Request, Resource};
-use crate::store::s3::failure::{bad_response, optional};
 use crate::store::s3::xml::Element;
-use crate::store::{Bucket, ErrorKind, Result};
+use crate::store::{Bucket, ErrorKind, Result, bad_response, optional};
 
 pub fn get<'a>(operation: &'static str, bucket: &'a str, setting: &str) -> Request<'a> {
     Request::get(operation, Resource::Bucket(bucket)).flag(setting)

@@ -6,16 +6,15 @@ use std::fmt;
 use futures::future::{BoxFuture, FutureExt};
 use futures::{StreamExt, stream};
 use http::Method;
-use jiff::Timestamp;
 
 use super::View;
 use super::attributes::{time_header, written};
 use crate::core::history::{NULL_ID, Versioning};
 use crate::store::dialect::{DeleteConditions, NullMarkers, Replicas};
 use crate::store::s3::client::{Request, Resource};
-use crate::store::s3::failure::{Refusal, rejected};
+use crate::store::s3::failure::Refusal;
 use crate::store::s3::xml::{Leaf, fits_xml};
-use crate::store::{Bucket, ErrorKind, Hiding, MAX_BATCH, Removal, Replica, Result, Written};
+use crate::store::{Bucket, ErrorKind, Hiding, MAX_BATCH, Removal, Replica, Result, Written, rejected};
 
 /// Stores work through a batch one entry at a time, so many short batches at once finish sooner.
 const BATCHES_AT_ONCE: usize = 16;
@@ -27,10 +26,8 @@ struct Deletion<'a> {
     key: &'a str,
     id: Option<&'a str>,
     if_match: Option<String>,
-    /// The header that dates the marker, and the time.
-    backdated: Option<(&'static str, Timestamp)>,
-    /// The header that spares the replica.
-    spared_by: Option<&'static str>,
+    /// A vendor's header, which dates the marker or spares the replica.
+    header: Option<(&'static str, String)>,
     /// It goes in a batch even if it is alone.
     prefers_batch: bool,
 }
@@ -39,7 +36,7 @@ impl Deletion<'_> {
     /// A batch ignores a vendor's headers, and names odd keys wrongly or not at all.
     fn fits_batch(&self) -> bool {
         let plain_key = fits_xml(self.key) && !self.key.ends_with('/') && self.key.trim() == self.key;
-        plain_key && self.backdated.is_none() && self.spared_by.is_none()
+        plain_key && self.header.is_none()
     }
 }
 
@@ -75,7 +72,7 @@ pub async fn remove(view: &View, bucket: &Bucket, removals: &[Removal], replica:
             key: view.exact(&removal.key)?,
             id: view.version_id(bucket, &removal.id)?,
             if_match: guarded.then(|| format!("\"{}\"", removal.etag)),
-            spared_by,
+            header: spared_by.map(|name| (name, "true".to_owned())),
             prefers_batch: is_null_marker && versioned && dialect.null_markers != NullMarkers::Absent,
             ..Deletion::default()
         };
@@ -106,7 +103,7 @@ pub async fn hide(view: &View, bucket: &Bucket, hidings: &[Hiding]) -> Vec<Resul
         Ok(Deletion {
             key: view.exact(&hiding.key)?,
             if_match: can.conditional_delete.then(|| format!("\"{}\"", hiding.etag)),
-            backdated: dialect.identities.as_ref().map(|identities| (identities.time_header, hiding.time)),
+            header: dialect.identities.as_ref().map(|identities| (identities.time_header, time_header(hiding.time))),
             ..Deletion::default()
         })
     });
@@ -169,11 +166,8 @@ async fn delete_one(view: &View, bucket: &Bucket, deletion: &Deletion<'_>) -> Re
     let mut request = (view.request("DeleteObject", Method::DELETE, bucket, deletion.key, None)?)
         .query("versionId", deletion.id)
         .header("if-match", deletion.if_match.as_deref());
-    if let Some((header, time)) = deletion.backdated {
-        request = request.header(header, &*time_header(time));
-    }
-    if let Some(header) = deletion.spared_by {
-        request = request.header(header, "true");
+    if let Some((name, value)) = &deletion.header {
+        request = request.header(name, value.as_str());
     }
     let reply = view.client.send(request).await?;
     if reply.body.is_empty() { Ok(()) } else { Err(reply.garbled()) }

@@ -12,11 +12,10 @@ pub mod writes;
 
 use http::Method;
 
-use super::client::{Client, Folding, Request, Resource};
-use super::failure::rejected;
+use super::client::{Client, Request, Resource};
 use crate::core::history::{History, NULL_ID, Versioning};
 use crate::store::dialect::Dialect;
-use crate::store::{Bucket, Result};
+use crate::store::{Bucket, Result, rejected};
 
 /// One task's view of a store.
 #[derive(Clone)]
@@ -53,7 +52,7 @@ impl View {
         Ok((!plain || id != NULL_ID).then_some(id))
     }
 
-    /// A request about the entry with this id, or about the key.
+    /// A request about the entry with this id, or about the key. A read is answered from what the store itself holds.
     pub fn request<'a>(
         &self,
         operation: &'static str,
@@ -62,23 +61,12 @@ impl View {
         key: &'a str,
         id: Option<&str>,
     ) -> Result<Request<'a>> {
+        let local_read = self.dialect.local_read.filter(|_| method.is_safe());
         let mut request = Request::new(operation, method, Resource::Object(&bucket.name, self.exact(key)?));
-        if self.dialect.folds_unicode_spaces {
-            request.folding = Folding::Unicode;
+        request.folds_unicode_spaces = self.dialect.folds_unicode_spaces;
+        if let Some((name, value)) = local_read {
+            request = request.header(name, value);
         }
         Ok(request.query("versionId", id.map(|id| self.version_id(bucket, id)).transpose()?.flatten()))
-    }
-
-    /// The same for a read, which the store is to answer from what it holds itself.
-    pub fn local_read<'a>(
-        &self,
-        operation: &'static str,
-        method: Method,
-        bucket: &'a Bucket,
-        key: &'a str,
-        id: Option<&str>,
-    ) -> Result<Request<'a>> {
-        let request = self.request(operation, method, bucket, key, id)?;
-        Ok(self.dialect.local_read.iter().fold(request, |request, (name, value)| request.header(name, *value)))
     }
 }

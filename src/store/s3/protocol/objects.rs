@@ -1,6 +1,5 @@
 //! Requests that read one entry: what it is, its tags, its lock and its parts.
 
-use futures::{StreamExt, TryStreamExt, stream};
 use http::Method;
 
 use super::View;
@@ -8,9 +7,8 @@ use super::attributes::{from_headers, read_tag_set, retention, storage_class, un
 use crate::core::history::{Attributes, Entry, EntryKind, NULL_ID, Tags, Versioning};
 use crate::store::lifetime::WRITE_TIMEOUT;
 use crate::store::s3::client::Reply;
-use crate::store::s3::failure::optional;
 use crate::store::s3::xml::Element;
-use crate::store::{Bucket, ErrorKind, Extras, Result, StoreError};
+use crate::store::{Bucket, ErrorKind, Extras, Result, StoreError, optional};
 
 /// MinIO's, and read from any store, since a proxy can hide what kind it is.
 pub const PURGE_STATUS: &str = "x-minio-replication-delete-status";
@@ -19,7 +17,7 @@ const MAX_PARTS: usize = 10_000;
 
 /// The answer, of any status, for the entry with this id or the current one.
 pub async fn head(view: &View, bucket: &Bucket, key: &str, id: Option<&str>) -> Result<Reply> {
-    view.client.ask(view.local_read("HeadObject", Method::HEAD, bucket, key, id)?).await
+    view.client.ask(view.request("HeadObject", Method::HEAD, bucket, key, id)?).await
 }
 
 /// The entry that such an answer describes, without attributes.
@@ -49,14 +47,14 @@ pub fn described(reply: &Reply, id: Option<&str>) -> Result<Option<Entry>> {
 }
 
 pub async fn tags(view: &View, bucket: &Bucket, key: &str, id: &str) -> Result<Tags> {
-    let request = view.local_read("GetObjectTagging", Method::GET, bucket, key, Some(id))?;
+    let request = view.request("GetObjectTagging", Method::GET, bucket, key, Some(id))?;
     read_tag_set(&view.client.send(request.flag("tagging")).await?)
 }
 
 /// Asks for the parts of a lock that a HEAD did not show, since it leaves out what the keys may not read.
 pub async fn complete_lock(view: &View, bucket: &Bucket, key: &str, id: &str, found: &mut Attributes) -> Result<()> {
     if bucket.object_lock && found.retention.is_none() {
-        let request = view.local_read("GetObjectRetention", Method::GET, bucket, key, Some(id))?;
+        let request = view.request("GetObjectRetention", Method::GET, bucket, key, Some(id))?;
         if let Some(reply) = optional(view.client.send(request.flag("retention")).await)? {
             let lock = reply.any_xml()?;
             let set = lock.get("Mode").zip(lock.get("RetainUntilDate"));
@@ -64,7 +62,7 @@ pub async fn complete_lock(view: &View, bucket: &Bucket, key: &str, id: &str, fo
         }
     }
     if bucket.object_lock && !found.legal_hold {
-        let request = view.local_read("GetObjectLegalHold", Method::GET, bucket, key, Some(id))?;
+        let request = view.request("GetObjectLegalHold", Method::GET, bucket, key, Some(id))?;
         if let Some(reply) = optional(view.client.send(request.flag("legal-hold")).await)? {
             found.legal_hold = reply.any_xml()?.get("Status") == Some("ON");
         }
@@ -110,7 +108,7 @@ fn grants_to_others(policy: &Element) -> bool {
 }
 
 pub async fn extras(view: &View, bucket: &Bucket, key: &str, id: &str) -> Result<Extras> {
-    let request = view.local_read("HeadObject", Method::HEAD, bucket, key, Some(id))?;
+    let request = view.request("HeadObject", Method::HEAD, bucket, key, Some(id))?;
     let reply = if_told(view.client.send(request.header("x-amz-checksum-mode", "ENABLED")).await)?;
     let checksum = reply.is_some_and(|reply| reply.headers().any(|(name, _)| name.starts_with(CHECKSUM_PREFIX)));
     if !view.dialect.has_acls {
@@ -136,8 +134,8 @@ pub async fn part_sizes(view: &View, bucket: &Bucket, key: &str, version: &Entry
     {
         return Ok(Some(sizes));
     }
-    let probes: Vec<_> = (1..=count).map(|number| part_size(view, bucket, key, &version.id, number)).collect();
-    Ok(if_told(stream::iter(probes).buffered(view.client.fan_out()).try_collect().await)?.filter(adds_up))
+    let probes = (1..=count).map(|number| part_size(view, bucket, key, &version.id, number)).collect();
+    Ok(if_told(view.client.gather(probes).await)?.filter(adds_up))
 }
 
 async fn listed_parts(view: &View, bucket: &Bucket, key: &str, id: &str, count: usize) -> Result<Vec<u64>> {
@@ -161,6 +159,6 @@ async fn listed_parts(view: &View, bucket: &Bucket, key: &str, id: &str, count: 
 async fn part_size(view: &View, bucket: &Bucket, key: &str, id: &str, number: usize) -> Result<u64> {
     let (operation, method) =
         if view.dialect.heads_parts { ("HeadObject", Method::HEAD) } else { ("GetObject", Method::GET) };
-    let request = view.local_read(operation, method, bucket, key, Some(id))?.query("partNumber", &*number.to_string());
+    let request = view.request(operation, method, bucket, key, Some(id))?.query("partNumber", &*number.to_string());
     view.client.open(request).await?.0.content_length()
 }

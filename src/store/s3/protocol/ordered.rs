@@ -8,8 +8,7 @@ use super::View;
 use super::pages::{FIRST_LOOK, Keys, Listed, MAX_HISTORY, ending_at_last, group};
 use super::rows::{Query, Rows};
 use crate::core::history::{Doubt, History};
-use crate::store::s3::failure::stuck;
-use crate::store::{Bucket, Result};
+use crate::store::{Bucket, Result, stuck};
 
 const MAX_RESTARTS: usize = 5;
 
@@ -54,9 +53,7 @@ impl Ordered<'_> {
         let mut restarts = 0;
         while listed.rows.len() <= MAX_HISTORY {
             let (key, below) = (listed.key.as_str(), listed.rows.last().map(|row| row.entry.id.as_str()));
-            let query =
-                Query { prefix: key, after: Some(key), below, delimiter: Some('/'), limit: self.view.page_size };
-            let mut page = self.rows(query).await?;
+            let mut page = self.rows(Query { below, ..Query::shallow(key, Some(key), self.view.page_size) }).await?;
             let ended = !page.truncated || !page.folders.is_empty() || page.rows.iter().any(|row| row.key != key);
             page.rows.retain(|row| row.key == key);
             // MinIO starts the key again when the entry that we resume from has been deleted.
@@ -81,9 +78,7 @@ impl Ordered<'_> {
         if self.view.dialect.is_aliased(key) {
             return Ok(Listed::new(key, Vec::new()));
         }
-        let query =
-            Query { prefix: key, delimiter: Some('/'), limit: FIRST_LOOK.min(self.view.page_size), ..Query::default() };
-        let page = self.rows(query).await?;
+        let page = self.rows(Query::shallow(key, None, FIRST_LOOK.min(self.view.page_size))).await?;
         let more = page.truncated && page.folders.is_empty() && page.rows.iter().all(|row| row.key == key);
         let listed = Listed::new(key, page.rows.into_iter().filter(|row| row.key == key).collect());
         if more { self.rest_of_key(listed).await } else { Ok(listed) }

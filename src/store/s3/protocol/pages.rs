@@ -3,8 +3,7 @@
 use super::View;
 use super::rows::Row;
 use crate::core::history::Doubt;
-use crate::store::s3::failure::{bad_response, stuck};
-use crate::store::{KeyRange, Result};
+use crate::store::{KeyRange, Result, bad_response, stuck};
 
 /// A longer history is cut to its newest entries and marked as doubtful.
 pub const MAX_HISTORY: usize = 250_000;

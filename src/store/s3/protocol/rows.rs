@@ -1,12 +1,13 @@
 //! One ListObjectVersions request, and its answer as rows in document order.
 
+use jiff::Timestamp;
+
 use super::View;
 use super::attributes::{decode, storage_class, unquote};
 use crate::core::history::{Entry, EntryKind, NULL_ID};
 use crate::store::s3::client::{Request, Resource};
-use crate::store::s3::failure::{bad_response, stuck};
 use crate::store::s3::xml::Element;
-use crate::store::{Bucket, Result};
+use crate::store::{Bucket, Result, bad_response, stuck};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Row {
@@ -33,7 +34,12 @@ pub struct Query<'a> {
     pub limit: usize,
 }
 
-impl Query<'_> {
+impl<'a> Query<'a> {
+    /// What lies below a further `/` comes as folders.
+    pub fn shallow(prefix: &'a str, after: Option<&'a str>, limit: usize) -> Self {
+        Self { prefix, after, below: None, delimiter: Some('/'), limit }
+    }
+
     pub fn request(self, bucket: &Bucket) -> Request<'_> {
         (Request::get("ListObjectVersions", Resource::Bucket(&bucket.name)).long().flag("versions"))
             .query("delimiter", self.delimiter.map(String::from).as_deref())
@@ -80,7 +86,7 @@ pub fn parse(answer: &Element, mut amend: impl FnMut(&Element, &mut Entry)) -> R
             }
             _ => continue,
         };
-        let time = element.time("LastModified")?;
+        let time: Timestamp = element.value("LastModified")?;
         let mut entry = Entry {
             id: element.get("VersionId").unwrap_or(NULL_ID).to_owned(),
             kind,

@@ -9,8 +9,7 @@ use super::View;
 use super::rows::read_key;
 use crate::core::history::Upload;
 use crate::store::s3::client::{Client, Request, Resource};
-use crate::store::s3::failure::{optional, rejected, stuck};
-use crate::store::{Bucket, Result, UploadPage};
+use crate::store::{Bucket, Result, UploadPage, optional, rejected, stuck};
 
 const MAX_REMEMBERED: usize = 10_000;
 
@@ -37,7 +36,7 @@ pub async fn page(
     for upload in answer.all("Upload") {
         let name = read_key(&answer, upload.need("Key")?)?;
         if key.is_none_or(|key| key == name) {
-            let initiated = upload.time("Initiated").ok().filter(|time| time.as_second() > 0);
+            let initiated = upload.value::<Timestamp>("Initiated").ok().filter(|time| time.as_second() > 0);
             found.uploads.push(Upload { key: name, id: upload.need("UploadId")?.to_owned(), initiated });
         }
     }
@@ -75,7 +74,7 @@ impl FirstSeen {
         let reply = client.send(request.query("max-parts", "1").upload(&upload.id)).await;
         let Some(reply) = optional(reply)? else { return Ok(None) };
         let time = match reply.xml("ListPartsResult")?.child("Part") {
-            Some(part) => Some(part.time("LastModified")?),
+            Some(part) => Some(part.value::<Timestamp>("LastModified")?),
             None => reply.date("date").map(|now| self.at(&upload.id, now)),
         };
         // Both times are cut down to whole seconds.

@@ -4,12 +4,12 @@ use jiff::Timestamp;
 
 use super::View;
 use super::attributes::{
-    ENCRYPTION, KMS_KEY, LEGAL_HOLD, LOCK_MODE, LOCK_UNTIL, SHORTEST_RETENTION, mode_name, time_header, to_headers,
+    ENCRYPTION, KMS_KEY, LEGAL_HOLD, LOCK_MODE, LOCK_UNTIL, SHORTEST_RETENTION, time_header, to_headers,
 };
 use crate::core::history::{Encryption, Retention, RetentionMode, Versioning};
 use crate::store::s3::client::Request;
-use crate::store::s3::failure::{CUSTOMER_KEY, rejected};
-use crate::store::{Bucket, Expect, Result, Write};
+use crate::store::s3::failure::CUSTOMER_KEY;
+use crate::store::{Bucket, Expect, Result, Write, rejected};
 
 /// A version on its way to one bucket.
 pub struct Draft<'a> {
@@ -62,7 +62,7 @@ impl<'a> Draft<'a> {
         }
         if let Some(Retention { mode, until }) = retention {
             let until = dialect.round_up(until.max(soonest));
-            request = request.header(LOCK_MODE, mode_name(mode)).header(LOCK_UNTIL, &*format!("{until:.3}"));
+            request = request.header(LOCK_MODE, &*mode.to_string()).header(LOCK_UNTIL, &*format!("{until:.3}"));
         }
         Ok(match attributes.legal_hold {
             true => request.header(LEGAL_HOLD, "ON"),
