@@ -1,13 +1,14 @@
 //! A positive number of bytes, written as Kubernetes writes quantities.
 
-use std::borrow::Cow;
-
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A whole number, or a number with a suffix such as `200Mi`, `1.5Ti` or `40T`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "Written")]
+#[schemars(inline, with = "serde_json::Value")]
+#[schemars(extend("x-kubernetes-int-or-string" = true, "minimum" = 1, "maxLength" = 24))]
+#[schemars(extend("pattern" = r"^([1-9][0-9]{0,17}(\.[0-9]{1,3})?|0\.[0-9]{0,2}[1-9]0{0,2})([KMGTP]i|[kMGTP])?$"))]
 pub struct ByteCount(pub u64);
 
 #[derive(Deserialize)]
@@ -43,25 +44,6 @@ impl TryFrom<Written> for ByteCount {
             Written::Text(text) => parse(&text),
         };
         bytes.filter(|bytes| i64::try_from(*bytes).is_ok_and(i64::is_positive)).map(Self).ok_or(ByteCountError)
-    }
-}
-
-impl JsonSchema for ByteCount {
-    fn schema_name() -> Cow<'static, str> {
-        "ByteCount".into()
-    }
-
-    fn inline_schema() -> bool {
-        true
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({
-            "x-kubernetes-int-or-string": true,
-            "minimum": 1,
-            "maxLength": 24,
-            "pattern": r"^([1-9][0-9]{0,17}(\.[0-9]{1,3})?|0\.[0-9]{0,2}[1-9]0{0,2})([KMGTP]i|[kMGTP])?$",
-        })
     }
 }
 

@@ -1,11 +1,10 @@
 //! Field types that several resources share.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Names a resource in the same namespace.
@@ -84,8 +83,10 @@ pub struct Retry {
 const UNITS: [(char, u64); 4] = [('d', 86_400), ('h', 3600), ('m', 60), ('s', 1)];
 
 /// A length of time in whole `d`, `h`, `m` and `s`, largest unit first, such as `90s` or `1d12h`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
+#[schemars(inline, extend("minLength" = 2, "maxLength" = 40))]
+#[schemars(extend("pattern" = "^([0-9]{1,9}d)?([0-9]{1,9}h)?([0-9]{1,9}m)?([0-9]{1,9}s)?$"))]
 pub struct Span(u64);
 
 impl Span {
@@ -153,28 +154,13 @@ impl From<Span> for String {
     }
 }
 
-impl JsonSchema for Span {
-    fn schema_name() -> Cow<'static, str> {
-        "Span".into()
-    }
-
-    fn inline_schema() -> bool {
-        true
-    }
-
-    fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({
-            "type": "string",
-            "minLength": 2,
-            "maxLength": 40,
-            "pattern": "^([0-9]{1,9}d)?([0-9]{1,9}h)?([0-9]{1,9}m)?([0-9]{1,9}s)?$",
-        })
-    }
-}
-
 /// For `observedGeneration`: Flux counts a resource with no status as healthy, so the schema supplies this.
 pub fn never_observed() -> i64 {
     -1
+}
+
+pub fn is_zero(count: &i64) -> bool {
+    *count == 0
 }
 
 #[cfg(test)]

@@ -127,24 +127,8 @@ fn default_bucket_config() -> Vec<BucketSetting> {
 impl DecommissionSpec {
     /// A move of no buckets yet, with every default.
     pub fn between(source: &str, target: &str) -> Self {
-        Self {
-            source_pool_ref: LocalRef { name: source.to_owned() },
-            target_pool_ref: LocalRef { name: target.to_owned() },
-            buckets: Vec::new(),
-            all_buckets: false,
-            stage: Stage::default(),
-            bucket_stages: Vec::new(),
-            suspend: false,
-            catch_up_interval: default_catch_up_interval(),
-            settle_time: default_settle_time(),
-            verify: Verify::default(),
-            on_policy_change: OnPolicyChange::default(),
-            on_target_change: OnTargetChange::default(),
-            accept_findings: Vec::new(),
-            bucket_config: default_bucket_config(),
-            retry_budget: RetryBudget::default(),
-            report: None,
-        }
+        let pools = serde_json::json!({"sourcePoolRef": {"name": source}, "targetPoolRef": {"name": target}});
+        serde_json::from_value(pools).expect("every other field has a default")
     }
 
     pub fn stage_of(&self, bucket: &str) -> Stage {

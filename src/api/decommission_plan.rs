@@ -3,6 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::is_zero;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub enum Stage {
     #[default]
@@ -137,10 +139,6 @@ pub struct PlanCounts {
     /// Versions that were asked for their checksums and ACLs.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub sampled_versions: i64,
-}
-
-fn is_zero(count: &i64) -> bool {
-    *count == 0
 }
 
 impl PlanCounts {

@@ -6,10 +6,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::decommission_plan::{BucketSetting, Finding, FindingName, PlanCounts, Stage};
-use super::{PolicyVersion, Retry, never_observed};
+use super::{PolicyVersion, Retry, is_zero, never_observed};
 
 /// Where the move stands. The operator writes it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("default" = {"observedGeneration": -1}))]
 #[serde(rename_all = "camelCase")]
 pub struct DecommissionStatus {
     /// The generation that every bucket's work follows.
@@ -47,24 +48,6 @@ pub struct DecommissionStatus {
     /// The state of up to 50 buckets, as their BucketMoves have it. Of more, these are the ones that most need attention.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub buckets: Vec<BucketStatus>,
-}
-
-impl Default for DecommissionStatus {
-    fn default() -> Self {
-        Self {
-            observed_generation: never_observed(),
-            phase: MovePhase::Pending,
-            conditions: Vec::new(),
-            findings: Vec::new(),
-            policies: Vec::new(),
-            plan: None,
-            progress: None,
-            last_pass: None,
-            late_writes: 0,
-            bucket_count: 0,
-            buckets: Vec::new(),
-        }
-    }
 }
 
 /// In the order that a move passes through them; Blocked and Suspended stand apart.
@@ -267,10 +250,6 @@ pub struct BucketStatus {
     /// When the last retention on the source ends.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retained_until: Option<Timestamp>,
-}
-
-fn is_zero(count: &i64) -> bool {
-    *count == 0
 }
 
 impl BucketStatus {

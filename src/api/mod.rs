@@ -1,4 +1,6 @@
 //! The resources. Their doc comments are the manual that `kubectl explain` shows.
+//!
+//! `selectable` fields let a task read its own bucket's policies and blockers live, without listing the namespace.
 #![allow(clippy::duplicated_attributes, reason = "each printer column repeats `type_`")]
 
 pub mod blocker;

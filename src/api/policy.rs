@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use kube::{CustomResource, KubeSchema};
-use schemars::{Schema, SchemaGenerator, json_schema};
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 use super::policy_status::PolicyStatus;
@@ -44,6 +44,8 @@ pub const TIME_PATTERN: &str =
     derive = "PartialEq",
     category = "sluice",
     shortname = "lcp",
+    selectable = ".spec.poolRef.name",
+    selectable = ".spec.bucket",
     printcolumn(name = "Pool", type_ = "string", json_path = ".spec.poolRef.name"),
     printcolumn(name = "Bucket", type_ = "string", json_path = ".spec.bucket"),
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
@@ -124,11 +126,10 @@ fn tags_schema(_: &mut SchemaGenerator) -> Schema {
 }
 
 /// Limits on what one rule may take at once.
-#[derive(KubeSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
 pub struct Guard {
     /// The most versions that may be due.
-    #[serde(default = "default_max_versions")]
     #[schemars(range(min = 0))]
     pub max_versions: i64,
     /// The most that may be due, as a percentage of all versions in the bucket. Left out, there is no such limit.
@@ -137,13 +138,9 @@ pub struct Guard {
     pub max_percent: Option<i32>,
 }
 
-fn default_max_versions() -> i64 {
-    100_000
-}
-
 impl Default for Guard {
     fn default() -> Self {
-        Self { max_versions: default_max_versions(), max_percent: None }
+        Self { max_versions: 100_000, max_percent: None }
     }
 }
 
@@ -214,7 +211,7 @@ fn by_prefix_alone(action_is_set: &str, path: &str) -> kube::core::Rule {
     .field_path(path)
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum RuleStatus {
     #[default]
     Enabled,

@@ -1,6 +1,5 @@
 //! What the operator reports about a LifecyclePolicy.
 
-use std::fmt;
 use std::ops::AddAssign;
 
 use jiff::Timestamp;
@@ -261,7 +260,9 @@ pub struct ActionStatus {
     pub errors: i64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, strum::Display,
+)]
 pub enum ActionKind {
     #[default]
     ExpirationDays,
@@ -272,12 +273,6 @@ pub enum ActionKind {
     ExpiredDeleteMarker,
     ExpirationAllVersions,
     DeleteMarkerAllVersions,
-}
-
-impl fmt::Display for ActionKind {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, out)
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -238,6 +238,7 @@ pub struct Tier {
 
 /// What the operator last saw of the endpoint.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("default" = {"observedGeneration": -1}))]
 #[serde(rename_all = "camelCase")]
 pub struct PoolStatus {
     /// The generation that this status describes.

@@ -72,6 +72,7 @@ impl From<RebalanceStage> for Stage {
 
 /// The plan, and where its moves stand. The operator writes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(extend("default" = {"observedGeneration": -1}))]
 #[serde(rename_all = "camelCase")]
 pub struct RebalanceStatus {
     /// The generation that this status describes.

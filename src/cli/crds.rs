@@ -1,18 +1,15 @@
 //! `sluice crds`: the CustomResourceDefinitions, generated from `api`.
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
-    CustomResourceDefinition, JSON, SelectableField,
-};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{CustomResourceExt, ResourceExt};
 
+use super::output;
 use crate::api::blocker::LifecycleBlocker;
 use crate::api::bucket_move::BucketMove;
 use crate::api::decommission::PoolDecommission;
-use crate::api::never_observed;
 use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::StoragePool;
 use crate::api::rebalance::PoolRebalance;
@@ -34,7 +31,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
                     .and_then(|()| std::fs::write(&path, yaml))
                     .with_context(|| format!("cannot write {}", path.display()))?;
             }
-            None => std::io::stdout().write_all(yaml.as_bytes())?,
+            None => output::print(&yaml)?,
         }
     }
     Ok(())
@@ -42,44 +39,19 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 
 pub fn definitions() -> Vec<CustomResourceDefinition> {
     vec![
-        unobserved_by_default(StoragePool::crd()),
-        selectable(unobserved_by_default(LifecyclePolicy::crd()), &[".spec.poolRef.name", ".spec.bucket"]),
-        selectable(
-            with_editable_status(LifecycleBlocker::crd()),
-            &[".spec.subjectRef.uid", ".spec.subjectRef.name", ".spec.bucket"],
-        ),
-        unobserved_by_default(PoolDecommission::crd()),
-        selectable(
-            with_editable_status(BucketMove::crd()),
-            &[".spec.subjectRef.uid", ".spec.subjectRef.name", ".spec.bucket"],
-        ),
-        unobserved_by_default(PoolRebalance::crd()),
+        StoragePool::crd(),
+        LifecyclePolicy::crd(),
+        with_editable_status(LifecycleBlocker::crd()),
+        PoolDecommission::crd(),
+        with_editable_status(BucketMove::crd()),
+        PoolRebalance::crd(),
     ]
-}
-
-/// Lets a task read its own bucket's policies and blockers live, without listing the whole namespace.
-fn selectable(mut crd: CustomResourceDefinition, paths: &[&str]) -> CustomResourceDefinition {
-    for version in &mut crd.spec.versions {
-        version.selectable_fields =
-            Some(paths.iter().map(|path| SelectableField { json_path: (*path).into() }).collect());
-    }
-    crd
 }
 
 /// With the subresource, `kubectl edit` says "edited" and drops a change to status, and a create cannot bring one.
 fn with_editable_status(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
     for version in &mut crd.spec.versions {
         version.subresources = None;
-    }
-    crd
-}
-
-/// Flux counts a resource with no status as healthy.
-fn unobserved_by_default(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
-    let schemas = crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut());
-    let roots = schemas.filter_map(|schema| schema.open_api_v3_schema.as_mut()?.properties.as_mut());
-    for status in roots.filter_map(|root| root.get_mut("status")) {
-        status.default = Some(JSON(serde_json::json!({"observedGeneration": never_observed()})));
     }
     crd
 }
