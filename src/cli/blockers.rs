@@ -94,13 +94,8 @@ pub async fn run(command: &Command) -> anyhow::Result<()> {
         // The uid keeps the answer from reaching a later blocker of the same name.
         let patch = Patch::Merge(json!({"metadata": {"uid": blocker.uid()}, "status": status}));
         let api = session.cluster.api::<LifecycleBlocker>(&namespace);
-        outcome = session
-            .cluster
-            .call(api.patch(&name, &options, &patch))
-            .await
-            .map(drop)
-            .context(format!("cannot change {name}"));
-        if outcome.is_err() {
+        if let Err(error) = session.cluster.call(api.patch(&name, &options, &patch)).await {
+            outcome = Err(error).context(format!("cannot change {name}"));
             break;
         }
         let place = if args.scope.all_namespaces { format!("{namespace}/") } else { String::new() };

@@ -1,4 +1,4 @@
-//! Takes kubectl's flags, and gives a session with the cluster and the stores that its pools name.
+//! Takes kubectl's flags, and gives a session with the cluster.
 
 use std::path::PathBuf;
 
@@ -7,13 +7,8 @@ use kube::api::{DynamicObject, ListParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
-use super::keys;
 use crate::api::decommission::{BucketStatus, PoolDecommission};
-use crate::api::pool::StoragePool;
-use crate::engine::deleter::Pool;
 use crate::operator::cluster::{ApiError, Cluster, Kind, bucket_moves_of};
-use crate::operator::{connection, pools};
-use crate::store::{Limiter, s3};
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -112,17 +107,5 @@ impl Session {
     /// Those that decode.
     pub async fn all<K: Kind>(&self, all_namespaces: bool) -> anyhow::Result<Vec<K>> {
         Ok(self.list::<K>(all_namespaces).await?.into_iter().filter_map(|object| object.try_parse().ok()).collect())
-    }
-
-    /// Connects from this machine, with the pool's Secret if it has one, and within its limits.
-    pub async fn store(&self, pool: &str) -> anyhow::Result<Pool> {
-        let resource: StoragePool = self.get(pool).await?;
-        let connection = connection::resolve(&self.cluster, &resource, keys::own()).await;
-        let connection = connection.with_context(|| format!("pool {pool}"))?;
-        let limits = pools::divide(resource.spec.limits.as_ref(), 1);
-        s3::connect(connection, Limiter::new(limits))
-            .await
-            .map(Pool::new)
-            .with_context(|| format!("cannot use pool {pool} at {} from this machine", resource.spec.endpoint))
     }
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow, ensure};
 use globset::{Glob, GlobSet};
 use tokio::net::TcpListener;
 
-use super::run::{cluster_config, endpoint_glob, start_process};
+use super::run::{client, endpoint_glob, start_process};
 use crate::engine::audit;
 use crate::engine::executor::grpc::{Tls, serve};
 use crate::operator::{Entries, LiveAuthority};
@@ -51,9 +51,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     );
     let mut tls = read_tls(args.tls.as_deref())?;
     let stop = start_process()?;
-    let config = cluster_config().await?;
-    let namespace = args.namespace.unwrap_or_else(|| config.default_namespace.clone());
-    let client = kube::Client::try_from(config).context("cannot use the kubeconfig")?;
+    let client = client().await?;
+    let namespace = args.namespace.unwrap_or_else(|| client.default_namespace().to_owned());
     let authority =
         LiveAuthority::new(client, &namespace, &args.pool, args.credentials, GlobSet::new(args.allow_endpoint)?);
     let authority = Arc::new(authority.map_err(|error| anyhow!(error))?);

@@ -7,7 +7,6 @@ mod executor;
 mod explain;
 mod import;
 mod input;
-mod keys;
 mod output;
 mod plan;
 mod pool;
@@ -23,15 +22,12 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// The name under which kubectl finds the binary as `kubectl sluice`.
 const PLUGIN_NAME: &str = "kubectl-sluice";
+const CHECK_FAILED_EXIT_CODE: u8 = 3;
 
 /// The command did its work, and what it checks does not hold. It has an exit code of its own; 2 is for wrong usage.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct CheckFailed(String);
-
-impl CheckFailed {
-    const EXIT_CODE: u8 = 3;
-}
 
 /// Expires objects and drains pools on S3-compatible stores.
 #[derive(Parser)]
@@ -87,7 +83,7 @@ pub async fn main() -> ExitCode {
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {}", output::printable(&format!("{error:#}")));
-            if error.is::<CheckFailed>() { CheckFailed::EXIT_CODE.into() } else { ExitCode::FAILURE }
+            if error.is::<CheckFailed>() { CHECK_FAILED_EXIT_CODE.into() } else { ExitCode::FAILURE }
         }
     }
 }

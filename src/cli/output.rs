@@ -1,11 +1,13 @@
 //! What the commands print: tables, JSON, sizes and progress. Text that users wrote can never steer the terminal.
 
-use std::fmt::{Display, Write as _};
+use std::fmt::Display;
 use std::io::Write as _;
 use std::time::Duration;
 
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
+
+const PROGRESS_REDRAW: Duration = Duration::from_millis(120);
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct OutputArgs {
@@ -26,7 +28,7 @@ impl OutputArgs {
     }
 
     pub fn show<T: Serialize>(self, value: &T, as_text: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
-        if self.is_json() { print_json(value) } else { print(&as_text(value)) }
+        print(&if self.is_json() { to_json(value)? } else { as_text(value) })
     }
 }
 
@@ -35,10 +37,6 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     let mut stdout = std::io::stdout().lock();
     stdout.write_all(text.as_bytes())?;
     Ok(stdout.flush()?)
-}
-
-pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
-    print(&to_json(value)?)
 }
 
 pub fn to_json(value: &impl Serialize) -> anyhow::Result<String> {
@@ -50,25 +48,24 @@ pub fn warn(message: impl Display) {
 }
 
 /// Control characters, and those that reorder or break the text around them.
-pub fn is_unprintable(char: char) -> bool {
+fn is_unprintable(char: char) -> bool {
     char.is_control()
         || matches!(char, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}')
 }
 
 pub fn printable(text: &str) -> String {
-    replace(text, is_unprintable, |char, out| out.extend(char.escape_default()))
+    replace(text, is_unprintable, |char| char.escape_default().to_string())
 }
 
 /// For JSON or YAML whose unprintable characters are all inside double quotes.
 pub fn escape_in_quotes(document: &str) -> String {
-    let escape = |char, out: &mut String| _ = write!(out, "\\u{:04x}", u32::from(char));
-    replace(document, |char| char != '\n' && is_unprintable(char), escape)
+    replace(document, |char| char != '\n' && is_unprintable(char), |char| format!("\\u{:04x}", u32::from(char)))
 }
 
-fn replace(text: &str, is_wrong: impl Fn(char) -> bool, escape: impl Fn(char, &mut String)) -> String {
+fn replace(text: &str, is_wrong: impl Fn(char) -> bool, escape: impl Fn(char) -> String) -> String {
     let mut out = String::with_capacity(text.len());
     for char in text.chars() {
-        if is_wrong(char) { escape(char, &mut out) } else { out.push(char) }
+        if is_wrong(char) { out.push_str(&escape(char)) } else { out.push(char) }
     }
     out
 }
@@ -92,50 +89,29 @@ pub fn cells(part: u64, whole: u64, width: usize) -> usize {
 }
 
 /// Columns as kubectl prints them.
-pub struct Table(comfy_table::Table);
-
-impl Table {
-    pub fn new<T: Display>(header: impl IntoIterator<Item = T>) -> Self {
-        let mut table = Self(comfy_table::Table::new());
-        table.0.load_style(comfy_table::presets::NOTHING);
-        table.row(header);
-        table
-    }
-
-    pub fn row<T: Display>(&mut self, cells: impl IntoIterator<Item = T>) {
-        self.0.add_row(cells.into_iter().map(|cell| printable(&cell.to_string())));
-    }
-
-    pub fn render(mut self) -> String {
-        self.0.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
-        self.0.trim_fmt() + "\n"
-    }
+pub fn table<'a>(
+    header: impl IntoIterator<Item = &'a str>,
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>,
+) -> String {
+    let mut table = comfy_table::Table::new();
+    table.load_style(comfy_table::presets::NOTHING);
+    table.add_row(header);
+    table.add_rows(rows.into_iter().map(|row| row.into_iter().map(|cell| printable(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 3)));
+    table.trim_fmt() + "\n"
 }
 
 /// A running count on standard error, drawn only on a terminal and wiped when dropped.
-pub struct Progress(ProgressBar);
-
-impl Progress {
-    const REDRAW: Duration = Duration::from_millis(120);
-
-    /// With a total, even an estimated one, it draws a bar.
-    pub fn new(doing: &str, total: Option<u64>) -> Self {
-        let template = match total {
-            Some(_) => "{msg} {bar:30} {human_pos}/{human_len} {elapsed}",
-            None => "{spinner} {msg} {human_pos} {elapsed}",
-        };
-        let bar = total
-            .map_or_else(ProgressBar::no_length, ProgressBar::new)
-            .with_style(ProgressStyle::with_template(template).expect("the templates are valid"))
-            .with_message(printable(doing))
-            .with_finish(ProgressFinish::AndClear);
-        bar.enable_steady_tick(Self::REDRAW);
-        Self(bar)
-    }
-
-    pub fn advance(&self, by: usize) {
-        self.0.inc(by as u64);
-    }
+/// With a total, even an estimated one, it draws a bar.
+pub fn progress(doing: &str, total: Option<u64>) -> ProgressBar {
+    let (bar, template) = match total {
+        Some(total) => (ProgressBar::new(total), "{msg} {bar:30} {human_pos}/{human_len} {elapsed}"),
+        None => (ProgressBar::no_length(), "{spinner} {msg} {human_pos} {elapsed}"),
+    };
+    let style = ProgressStyle::with_template(template).expect("the templates are valid");
+    let bar = bar.with_style(style).with_message(printable(doing)).with_finish(ProgressFinish::AndClear);
+    bar.enable_steady_tick(PROGRESS_REDRAW);
+    bar
 }
 
 #[cfg(test)]
@@ -153,8 +129,7 @@ mod tests {
 
     #[test]
     fn a_table_lines_up_by_display_width() {
-        let mut table = Table::new(["KEY", "SIZE"]);
-        table.row(["日本語", "a\tb"]);
-        assert_eq!(table.render(), "KEY      SIZE\n日本語   a\\tb\n");
+        let rows = [["日本語", "a\tb"].map(String::from)];
+        assert_eq!(table(["KEY", "SIZE"], rows), "KEY      SIZE\n日本語   a\\tb\n");
     }
 }

@@ -5,11 +5,13 @@ use std::path::PathBuf;
 use anyhow::{Context, anyhow};
 
 use super::cluster::{ClusterArgs, Session};
-use super::{input, keys};
+use super::input;
 use crate::api::Flavor;
+use crate::api::pool::{ACCESS_KEY_ID_KEY, SECRET_ACCESS_KEY_KEY, StoragePool};
 use crate::engine::deleter::Pool;
 use crate::engine::retry::backoff;
-use crate::store::s3::{self, Connection};
+use crate::operator::{connection, pools};
+use crate::store::s3::{self, Connection, Credentials, PodIdentity};
 use crate::store::{self, Limiter, Limits};
 
 /// Someone is waiting, so a fault that lasts is reported within seconds.
@@ -59,7 +61,7 @@ impl PoolArgs {
     pub async fn store(&self, namespace: Option<&str>, pool: &str) -> anyhow::Result<Pool> {
         let Some(endpoint) = &self.endpoint else {
             let session = self.session(namespace).await.context("give --endpoint, or a cluster that has the pool")?;
-            return session.store(pool).await;
+            return connect(&session, pool).await;
         };
         let connection = Connection {
             name: pool.to_owned(),
@@ -67,12 +69,46 @@ impl PoolArgs {
             region: self.region.clone(),
             virtual_host: self.virtual_host,
             flavor: self.flavor,
-            credentials: keys::from_variables().map_err(|name| anyhow!("--endpoint needs the variable {name}"))?,
+            credentials: keys_from_variables().map_err(|name| anyhow!("--endpoint needs the variable {name}"))?,
             ca_bundle: self.ca_bundle.as_deref().map(input::read).transpose()?.map(String::into_bytes),
             filers: None,
         };
         s3::connect(connection, Limiter::new(Limits::default())).await.map(Pool::new).context("cannot use --endpoint")
     }
+}
+
+/// Connects from this machine, with the pool's Secret if it has one, and within its limits.
+pub async fn connect(session: &Session, pool: &str) -> anyhow::Result<Pool> {
+    let resource: StoragePool = session.get(pool).await?;
+    let connection = connection::resolve(&session.cluster, &resource, own_keys()).await;
+    let connection = connection.with_context(|| format!("pool {pool}"))?;
+    let limits = pools::divide(resource.spec.limits.as_ref(), 1);
+    s3::connect(connection, Limiter::new(limits))
+        .await
+        .map(Pool::new)
+        .with_context(|| format!("cannot use pool {pool} at {} from this machine", resource.spec.endpoint))
+}
+
+/// Fails with the name of a variable that is not set.
+fn keys_from_variables() -> Result<Credentials, &'static str> {
+    let variable =
+        |name| std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
+    Ok(Credentials::Keys {
+        access_key_id: variable(ACCESS_KEY_ID_KEY).ok_or(ACCESS_KEY_ID_KEY)?,
+        secret_access_key: variable(SECRET_ACCESS_KEY_KEY).ok_or(SECRET_ACCESS_KEY_KEY)?,
+        session_token: variable("AWS_SESSION_TOKEN"),
+    })
+}
+
+/// For a pool that has no Secret: the key variables, or else the identity of the pod that the command runs in.
+async fn own_keys() -> anyhow::Result<Credentials> {
+    if let Ok(keys) = keys_from_variables() {
+        return Ok(keys);
+    }
+    let identity = PodIdentity::from_environment().map_err(|_| {
+        anyhow!("it uses the operator's own identity; set {ACCESS_KEY_ID_KEY} and {SECRET_ACCESS_KEY_KEY} to your keys")
+    })?;
+    Ok(identity.credentials().await?)
 }
 
 /// Repeats a read after a transient error, so that one 503 does not end a long listing.

@@ -5,6 +5,7 @@ use kube::ResourceExt;
 
 use super::cluster::{ClusterArgs, Session};
 use super::output::{print, printable};
+use super::pool::connect;
 use crate::api::decommission::{BucketStatus, MovePhase, PoolDecommission};
 use crate::core::migration::claim::Claim;
 use crate::engine::moves;
@@ -71,7 +72,8 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
         return print("The move has claimed no bucket.\n");
     }
     for Held { pool, bucket, move_id } in chosen {
-        let cleared = match moves::release(session.store(&pool).await?.as_ref(), &bucket, move_id.as_deref()).await {
+        let cleared = match moves::release(connect(&session, &pool).await?.as_ref(), &bucket, move_id.as_deref()).await
+        {
             Err(error) if error.kind == ErrorKind::NoSuchBucket && move_id.is_some() => None,
             cleared => cleared.with_context(|| format!("cannot release {pool}/{bucket}"))?,
         };

@@ -75,27 +75,26 @@ pub fn start_process() -> anyhow::Result<Cancellation> {
     Ok(stop)
 }
 
-pub async fn cluster_config() -> anyhow::Result<kube::Config> {
+pub async fn client() -> anyhow::Result<kube::Client> {
     let mut config = kube::Config::infer().await.context("found no cluster; set KUBECONFIG, or run in a pod")?;
     // Each caller retries in its own way, and a Lease's renewal must not be sent again late.
     config.default_retry = false;
-    Ok(config)
+    kube::Client::try_from(config).context("cannot use the kubeconfig")
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let stop = start_process()?;
-    let config = cluster_config().await?;
+    let client = client().await?;
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
     let settings = Settings {
         replica: variable("POD_NAME").unwrap_or_else(|| format!("sluice-{}", std::process::id())),
-        own_namespace: variable("POD_NAMESPACE").unwrap_or_else(|| config.default_namespace.clone()),
+        own_namespace: variable("POD_NAMESPACE").unwrap_or_else(|| client.default_namespace().to_owned()),
         service_account: variable("POD_SERVICE_ACCOUNT"),
         watched_namespace: args.namespace,
         allowed_endpoints: GlobSet::new(args.allow_endpoint)?,
         pod_identity: args.allow_pod_identity.then(PodIdentity::from_environment),
         lease_duration: args.lease_duration.duration(),
     };
-    let client = kube::Client::try_from(config).context("cannot use the kubeconfig")?;
     let listener = TcpListener::bind(args.http_address)
         .await
         .with_context(|| format!("cannot listen on {}; choose another with --http-address", args.http_address))?;

@@ -7,7 +7,7 @@ use kube::api::DynamicObject;
 use serde_json::{Map, Value, json};
 
 use super::cluster::{ScopeArgs, Session};
-use super::output::{self, OutputArgs, Table, printable};
+use super::output::{self, OutputArgs, printable, table};
 use crate::api::blocker::LifecycleBlocker;
 use crate::api::decommission::PoolDecommission;
 use crate::api::policy::LifecyclePolicy;
@@ -152,12 +152,7 @@ fn summary(resource: DynamicObject, columns: &[Column]) -> Value {
         Some("False") => ready["message"].clone(),
         _ if status["phase"] == "Open" => status["message"].clone(),
         _ if !late.is_empty() => {
-            let buckets: Vec<_> = late.iter().map(|(bucket, count)| format!("{bucket} ({count})")).collect();
-            format!(
-                "Written to on the source after cutover: {}. Those writes are not on the target.",
-                buckets.join(", ")
-            )
-            .into()
+            format!("Written to on the source after cutover: {late}. Those writes are not on the target.").into()
         }
         _ if status["findings"].as_array().into_iter().flatten().any(|finding| finding["stops"].is_string()) => {
             ready["message"].clone()
@@ -174,10 +169,10 @@ fn summary(resource: DynamicObject, columns: &[Column]) -> Value {
     row
 }
 
-/// Each bucket of a move that has any.
-fn late_writes(status: &Value) -> Vec<(String, i64)> {
-    let buckets = status["buckets"].as_array().into_iter().flatten();
-    buckets.filter_map(|bucket| Some((plain(&bucket["name"]), bucket["lateWrites"].as_i64()?))).collect()
+/// Each bucket of a move that has any, with their number.
+fn late_writes(status: &Value) -> String {
+    let late = |bucket: &Value| Some(format!("{} ({})", plain(&bucket["name"]), bucket["lateWrites"].as_i64()?));
+    status["buckets"].as_array().into_iter().flatten().filter_map(late).collect::<Vec<_>>().join(", ")
 }
 
 /// A message that names one of `blockers` is left to that blocker's own row.
@@ -189,18 +184,20 @@ fn render(section: &Section, with_namespace: bool, blockers: &[String]) -> Strin
             plain(&row["name"])
         }
     };
-    let mut table = Table::new([section.heading].into_iter().chain(section.columns.iter().map(|column| column.0)));
-    let mut messages = String::new();
+    let cells = section.rows.iter().map(|row| {
+        let cell =
+            move |(_, name, _, show): &Column| if row[name].is_null() { "-".to_owned() } else { show(&row[name]) };
+        [name(row)].into_iter().chain(section.columns.iter().map(cell))
+    });
+    let mut text = table([section.heading].into_iter().chain(section.columns.iter().map(|column| column.0)), cells);
     for row in &section.rows {
-        let cell = |(_, name, _, show): &Column| if row[name].is_null() { "-".to_owned() } else { show(&row[name]) };
-        table.row([name(row)].into_iter().chain(section.columns.iter().map(cell)));
         if let Some(message) = row["message"].as_str().filter(|message| !message.is_empty())
             && (section.name == "blockers" || !blockers.iter().any(|blocker| message.contains(blocker)))
         {
-            messages += &format!("  {}: {}\n", name(row), printable(message));
+            text += &format!("  {}: {}\n", name(row), printable(message));
         }
     }
-    table.render() + &messages
+    text
 }
 
 fn plain(value: &Value) -> String {

@@ -5,7 +5,8 @@ use serde::Serialize;
 
 use super::CheckFailed;
 use super::cluster::{ClusterArgs, Session};
-use super::output::{OutputArgs, Progress, count, plural, printable};
+use super::output::{self, OutputArgs, count, plural, printable};
+use super::pool::connect;
 use crate::api::decommission::{BucketStatus, DecommissionSpec, MovePhase, PoolDecommission, Stage, Verify};
 use crate::core::migration::claim::{Claim, State};
 use crate::engine::comparison::{Comparison, Extent, Findings};
@@ -45,9 +46,8 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let how = if args.checksum { Verify::Checksum } else { Verify::ReadBack };
     let mut checked = Vec::new();
     for bucket in &buckets {
-        checked.push(
-            check(&session, &resource.spec, bucket, how).await.with_context(|| format!("bucket {}", bucket.name))?,
-        );
+        let outcome = check(&session, &resource.spec, bucket, how).await;
+        checked.push(outcome.with_context(|| format!("bucket {}", bucket.name))?);
     }
     let shown = args.output.show(&serde_json::json!({"buckets": checked}), |_| checked.iter().map(describe).collect());
     // A closed pipe must not turn a difference into a success.
@@ -71,26 +71,19 @@ async fn check(
     if bucket.phase == MovePhase::Complete && spec.report.is_none() {
         bail!("the source is drained and the move has no spec.report, so there is nothing to compare the target with");
     }
-    let (from, to) =
-        (session.store(&spec.source_pool_ref.name).await, session.store(&spec.target_pool_ref.name).await?);
-    let bar = Progress::new(&format!("Comparing {}", bucket.name), None);
-    let (mut findings, target) = (Findings::default(), to.bucket(&bucket.target_name).await?);
-    let progress = |entries| bar.advance(entries);
-    let mut comparison = Comparison {
-        from: to.as_ref(),
-        source: target.clone(),
-        to: to.as_ref(),
-        terms: terms(&claim.id, (to.as_ref(), &target), (to.as_ref(), &target), spec, bucket),
-        target,
-        how,
-        progress: &progress,
-    };
-    // A drained pool may have been switched off.
-    let from = if bucket.phase == MovePhase::Complete { None } else { Some(from?) };
-    if let Some(from) = &from {
-        (comparison.from, comparison.source) = (from.as_ref(), from.bucket(&bucket.name).await?);
-        comparison.terms =
-            terms(&claim.id, (from.as_ref(), &comparison.source), (to.as_ref(), &comparison.target), spec, bucket);
+    let from = connect(session, &spec.source_pool_ref.name).await;
+    let to = connect(session, &spec.target_pool_ref.name).await?;
+    let bar = output::progress(&format!("Comparing {}", bucket.name), None);
+    let target = to.bucket(&bucket.target_name).await?;
+    // A drained pool may have been switched off, so the target stands in for it.
+    let has_source = bucket.phase != MovePhase::Complete;
+    let from = if has_source { from? } else { to.clone() };
+    let source = if has_source { from.bucket(&bucket.name).await? } else { target.clone() };
+    let terms = terms(&claim.id, (&*from, &source), (&*to, &target), spec, bucket);
+    let progress = &|entries: usize| bar.inc(entries as u64);
+    let comparison = Comparison { from: &*from, source, to: &*to, target, terms, how, progress };
+    let mut findings = Findings::default();
+    if has_source {
         let extent = match claim.state {
             _ if draining => Extent::Draining,
             State::Copying => Extent::Copying,
@@ -100,8 +93,8 @@ async fn check(
     }
     let location = spec.report.as_ref().filter(|_| draining);
     if let Some(location) = location {
-        let report =
-            Report::open(session.store(&location.pool_ref.name).await?, location, &bucket.name, &claim.id).await?;
+        let store = connect(session, &location.pool_ref.name).await?;
+        let report = Report::open(store, location, &bucket.name, &claim.id).await?;
         let parts = comparison.with_report(&report, &mut findings).await.map_err(|trouble| anyhow!("{trouble}"))?;
         if parts < bucket.report_parts.unsigned_abs() {
             bail!("the report is not whole: {} is missing or empty", copied_name(parts));
@@ -110,10 +103,10 @@ async fn check(
             bail!("the report has no records; it was deleted, or spec.report was set after Cutover");
         }
     }
-    let compared_with = match (from, location) {
-        (Some(_), Some(_)) => "the source and the report",
-        (Some(_), None) => "the source",
-        (None, _) => "the report",
+    let compared_with = match (has_source, location) {
+        (true, Some(_)) => "the source and the report",
+        (true, None) => "the source",
+        (false, _) => "the report",
     };
     Ok(Checked { bucket: bucket.name.clone(), compared_with, findings })
 }

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use self::others::Other;
 use super::cluster::Session;
-use super::output::{self, OutputArgs, Progress, Table, printable};
+use super::output::{self, OutputArgs, printable, table};
 use super::plan::When;
 use super::pool::{PoolArgs, patiently};
 use crate::api::blocker::{LifecycleBlocker, Phase};
@@ -171,16 +171,16 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let bucket = store.bucket(&spec.bucket).await.with_context(|| format!("cannot read bucket {}", spec.bucket))?;
     let at = When::resolve(args.at, store.now(&bucket.name).await?)?;
 
-    let progress = Progress::new("reading", None);
+    let progress = output::progress("reading", None);
     let others = others::find(&session, &resource, &args.key).await;
-    let history = patiently(async || store.history(&bucket, &args.key).await).await.context("cannot read the key")?;
+    let history = patiently(|| store.history(&bucket, &args.key)).await.context("cannot read the key")?;
     let mut policies = others.found.iter().map(|other| &other.policy).chain([&policy]);
     let uploads = if policies.any(|policy| covers_uploads(policy, &args.key)) {
-        patiently(async || store.uploads(&bucket, Some(&args.key), None).await).await?.uploads
+        patiently(|| store.uploads(&bucket, Some(&args.key), None)).await?.uploads
     } else {
         Vec::new()
     };
-    let cutover = patiently(async || Marks::read(store, &bucket.name).await).await?.cutover;
+    let cutover = patiently(|| Marks::read(store, &bucket.name)).await?.cutover;
     let reading = Reading { store, bucket: &bucket, at, cutover, history, uploads };
     let (mut entries, own_notes) = reading.judge(&resource, &policy).await?;
     ensure!(!entries.is_empty(), "bucket {} has nothing under the key {:?}", bucket.name, args.key);
@@ -244,10 +244,8 @@ fn upload_line(upload: &Upload, policy: &Policy, at: Timestamp) -> Line {
 
 /// What keeps the operator from acting on what is due.
 fn policy_notes(resource: &LifecyclePolicy) -> Vec<String> {
-    let mut notes = Vec::new();
-    notes.extend(
-        resource.spec.idle_because().map(|field| format!("This policy deletes nothing while spec.{field} is set.")),
-    );
+    let idle = resource.spec.idle_because();
+    let mut notes = Vec::from_iter(idle.map(|field| format!("This policy deletes nothing while spec.{field} is set.")));
     let status =
         resource.status.as_ref().filter(|status| Some(status.observed_generation) == resource.metadata.generation);
     match status.and_then(|status| status.conditions.iter().find(|condition| condition.type_ == "Ready")) {
@@ -290,19 +288,19 @@ async fn add_blocker_notes(
 fn render(explanation: &Explanation) -> String {
     let Explanation { policy, bucket, key, at, versioning, entries, notes, .. } = explanation;
     let title = format!("Key {key} in bucket {bucket} (versioning: {versioning}), under policy {policy}, at {at:.0}");
-    let mut table = Table::new(["ID", "TYPE", "WRITTEN", "SIZE", "RULE", "VERDICT"]);
     let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".to_owned());
-    for line in entries {
-        table.row([
+    let rows = entries.iter().map(|line| {
+        [
             line.id.clone(),
             format!("{}{}", if line.current { "current " } else { "" }, line.kind),
             or_dash(line.time.map(|time| format!("{time:.0}"))),
             or_dash(line.size.map(output::bytes)),
             or_dash(line.rule_id.clone()),
             line.policy.as_ref().map_or(line.message.clone(), |other| format!("{} (policy {other})", line.message)),
-        ]);
-    }
+        ]
+    });
+    let table = table(["ID", "TYPE", "WRITTEN", "SIZE", "RULE", "VERDICT"], rows);
     let notes: String = notes.iter().map(|note| format!("Note: {}\n", printable(note))).collect();
     let gap = if notes.is_empty() { "" } else { "\n" };
-    format!("{}\n\n{}{gap}{notes}", printable(&title), table.render())
+    format!("{}\n\n{table}{gap}{notes}", printable(&title))
 }

@@ -83,7 +83,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     }
     match args.output {
         Format::Yaml => output::print(&to_yaml(&manifest)?),
-        Format::Json => output::print_json(&manifest),
+        Format::Json => output::print(&output::to_json(&manifest)?),
     }
 }
 

@@ -19,22 +19,18 @@ pub struct Manifest {
     pub policy: Policy,
     /// Empty unless the policy is from the cluster.
     pub status: PolicyStatus,
-    /// How many entries its last scan listed.
-    pub last_listed: Option<u64>,
 }
 
 impl TryFrom<LifecyclePolicy> for Manifest {
     type Error = anyhow::Error;
 
     fn try_from(resource: LifecyclePolicy) -> anyhow::Result<Self> {
-        let status = resource.status.clone().unwrap_or_default();
         Ok(Self {
             name: resource.name_any(),
             namespace: resource.namespace(),
             policy: Policy::compile(&resource.spec)?,
             spec: resource.spec,
-            last_listed: status.last_scan.as_ref().map(|scan| scan.versions.unsigned_abs()),
-            status,
+            status: resource.status.unwrap_or_default(),
         })
     }
 }
@@ -94,14 +90,8 @@ fn decode(name: &str, resource: &Value) -> anyhow::Result<Manifest> {
     }
     let spec: PolicySpec = decoded
         .map_err(|error| anyhow!("{}: {}", format!("spec.{}", error.path()).trim_end_matches('.'), error.inner()))?;
-    Ok(Manifest {
-        name: name.to_owned(),
-        namespace: resource["metadata"]["namespace"].as_str().map(str::to_owned),
-        policy: Policy::compile(&spec)?,
-        spec,
-        status: PolicyStatus::default(),
-        last_listed: None,
-    })
+    let namespace = resource["metadata"]["namespace"].as_str().map(str::to_owned);
+    Ok(Manifest { namespace, ..Manifest::try_from(LifecyclePolicy::new(name, spec))? })
 }
 
 /// The API server treats a null field as one that is left out. A tag with no value stays, to be refused:

@@ -14,9 +14,9 @@ use jiff::tz::TimeZone;
 use serde_json::json;
 
 use self::manifest::Manifest;
-use self::report::Report;
-use self::survey::{Baseline, Survey};
-use super::output::{self, OutputArgs, plural};
+use self::report::{Comparison, Report};
+use self::survey::Survey;
+use super::output::{OutputArgs, plural};
 use super::pool::{PoolArgs, patiently};
 use super::{CheckFailed, input};
 use crate::api::Span;
@@ -129,11 +129,8 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     for manifest in &manifests {
         reports.push(plan(args, manifest, &earlier).await.with_context(|| format!("policy {}", manifest.name))?);
     }
-    let printed = if args.output.is_json() {
-        output::print_json(&json!({"policies": reports}))
-    } else {
-        output::print(&reports.iter().map(text::render).collect::<Vec<_>>().join("\n---\n\n"))
-    };
+    let as_text = |_: &_| reports.iter().map(text::render).collect::<Vec<_>>().join("\n---\n\n");
+    let printed = args.output.show(&json!({"policies": reports}), as_text);
     // Checked first, so that a closed pipe cannot turn a failure into a success.
     if let Some(threshold) = args.fail_above {
         reports.iter().try_for_each(|report| threshold.check(report))?;
@@ -143,35 +140,39 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
 
 async fn plan(args: &Args, manifest: &Manifest, earlier: &[Manifest]) -> anyhow::Result<Report> {
     let spec = &manifest.spec;
-    let mut baseline = baseline(args, manifest, earlier).await?;
+    let (compared_with, old) = baseline(args, manifest, earlier).await?;
     let store = args.access.store(manifest.namespace.as_deref(), &spec.pool_ref.name).await?;
-    let bucket = patiently(async || store.bucket(&spec.bucket).await).await;
+    let bucket = patiently(|| store.bucket(&spec.bucket)).await;
     let bucket = bucket.with_context(|| format!("cannot read bucket {}", spec.bucket))?;
-    let now = patiently(async || store.now(&bucket.name).await).await?;
+    let now = patiently(|| store.now(&bucket.name)).await?;
 
-    let marks = patiently(async || Marks::read(&*store, &bucket.name).await).await;
+    let marks = patiently(|| Marks::read(&*store, &bucket.name)).await;
     let (cutover, unread) = match marks {
         Ok(marks) => (marks.cutover, None),
         Err(error) if error.kind == ErrorKind::AccessDenied => (None, Some(error)),
         Err(error) => return Err(error).with_context(|| format!("cannot read the tags of bucket {}", spec.bucket)),
     };
-    let manifest = &Manifest { policy: manifest.policy.clone().with_cutover(cutover), ..manifest.clone() };
-    if let Some(old) = baseline.as_mut().and_then(|baseline| baseline.manifest.as_mut()) {
-        old.policy = old.policy.clone().with_cutover(cutover);
-    }
+    let with_cutover = |manifest: Manifest| Manifest { policy: manifest.policy.with_cutover(cutover), ..manifest };
+    let (manifest, old) = (&with_cutover(manifest.clone()), old.map(with_cutover));
 
     let mut report = Report::new(manifest, When::resolve(args.at, now)?, args.samples.into());
     report.notes.extend(unread.map(|error| {
         format!("The bucket's tags cannot be read ({error}). If a move filled it, its objects are older than shown.")
     }));
-    let (baseline, finds_waves) = (baseline.as_ref(), args.fail_above.is_some());
-    let survey = Survey { store: &*store, bucket: &bucket, now, cutover, manifest, baseline, finds_waves };
+    report.comparison = compared_with.map(|with| Comparison { with, ..Comparison::default() });
+    let finds_waves = args.fail_above.is_some();
+    let survey = Survey { store: &*store, bucket: &bucket, now, cutover, manifest, old: old.as_ref(), finds_waves };
     survey.run(&mut report).await.with_context(|| format!("cannot list bucket {}", spec.bucket))?;
     report.notes.extend(spec.idle_because().map(|field| format!("Nothing is deleted while spec.{field} is set.")));
     Ok(report)
 }
 
-async fn baseline(args: &Args, new: &Manifest, earlier: &[Manifest]) -> anyhow::Result<Option<Baseline>> {
+/// In a comparison: its title, and the earlier policy unless nothing is being deleted so far.
+async fn baseline(
+    args: &Args,
+    new: &Manifest,
+    earlier: &[Manifest],
+) -> anyhow::Result<(Option<String>, Option<Manifest>)> {
     let (title, old) = if args.compare {
         let session = args.access.session(new.namespace.as_deref()).await?;
         let live = session.find::<LifecyclePolicy>(&new.name).await?;
@@ -180,10 +181,10 @@ async fn baseline(args: &Args, new: &Manifest, earlier: &[Manifest]) -> anyhow::
         let old = earlier.iter().find(|old| (&old.name, &old.namespace) == (&new.name, &new.namespace));
         (format!("the policy in {}", input::name(path)), old.cloned())
     } else {
-        return Ok(None);
+        return Ok((None, None));
     };
     let Some(old) = old else {
-        return Ok(Some(Baseline { title: format!("{title}, which does not exist"), manifest: None }));
+        return Ok((Some(format!("{title}, which does not exist")), None));
     };
     ensure!(
         (&old.spec.pool_ref, &old.spec.bucket) == (&new.spec.pool_ref, &new.spec.bucket),
@@ -192,10 +193,10 @@ async fn baseline(args: &Args, new: &Manifest, earlier: &[Manifest]) -> anyhow::
         old.spec.pool_ref.name
     );
     // Switching a policy on is the change that deletes, though no rule differs.
-    Ok(Some(match old.spec.idle_because().filter(|_| new.spec.idle_because().is_none()) {
-        Some(field) => Baseline { title: format!("{title}, which has {field} set"), manifest: None },
-        None => Baseline { title, manifest: Some(old) },
-    }))
+    Ok(match old.spec.idle_because().filter(|_| new.spec.idle_because().is_none()) {
+        Some(field) => (Some(format!("{title}, which has {field} set")), None),
+        None => (Some(title), Some(old)),
+    })
 }
 
 #[cfg(test)]

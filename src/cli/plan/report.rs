@@ -1,7 +1,6 @@
 //! Takes the forecast of each key, and gives the sums that `sluice plan` prints. Its size does not grow with the bucket.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use jiff::civil::Date;
@@ -10,11 +9,11 @@ use serde::Serialize;
 
 use super::manifest::Manifest;
 use crate::core::history::{Entry, History};
-use crate::core::lifecycle::{ActionId, ActionKind, Event, Forecast, RuleAction, UploadVerdict, Why};
+use crate::core::lifecycle::{ActionId, ActionKind, DAY, Forecast, RuleAction, UploadVerdict, Why, later};
 
-pub const HORIZON_DAYS: u64 = 90;
+pub const HORIZON_DAYS: u32 = 90;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
     pub policy: String,
@@ -83,7 +82,7 @@ impl Tally {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ActionReport {
     pub rule_id: String,
@@ -127,9 +126,7 @@ impl Report {
             rule_hash: action.hash.to_string(),
             action_kind: action.kind,
             enabled: action.enabled,
-            due: Tally::default(),
-            upcoming: Tally::default(),
-            sample_keys: Vec::new(),
+            ..ActionReport::default()
         };
         let actions = manifest.policy.actions();
         Self {
@@ -137,18 +134,11 @@ impl Report {
             pool: manifest.spec.pool_ref.name.clone(),
             bucket: manifest.spec.bucket.clone(),
             at,
-            listed: Amount::default(),
-            due: Tally::default(),
-            due_versions: 0,
             actions: actions.iter().map(|action| row(action)).collect(),
-            upcoming: BTreeMap::new(),
-            kept: Kept::default(),
-            comparison: None,
-            notes: Vec::new(),
-            waves: BTreeMap::new(),
-            end: at.checked_add(Duration::from_secs(HORIZON_DAYS * 86_400)).unwrap_or(Timestamp::MAX),
+            end: later(at, DAY * HORIZON_DAYS),
             rows: actions.iter().map(|action| action.id()).zip(0..).collect(),
             samples,
+            ..Self::default()
         }
     }
 
@@ -160,7 +150,7 @@ impl Report {
         }
         let is_due =
             |(entry, fate): &(&Entry, Fate)| !entry.is_marker() && fate.gone.is_some_and(|time| time <= self.at);
-        self.due_versions += history.entries.iter().zip(fates(history, &forecast.events)).filter(is_due).count() as u64;
+        self.due_versions += history.entries.iter().zip(fates(history, forecast)).filter(is_due).count() as u64;
         for stay in &forecast.stays {
             match stay.why {
                 Why::Excluded => self.kept.excluded += 1,
@@ -195,30 +185,17 @@ impl Report {
     }
 
     pub fn add_waves(&mut self, history: &History, before: &Forecast, after: &Forecast) {
-        let (before, after) = (fates(history, &before.events), fates(history, &after.events));
-        let versions = history.entries.iter().zip(before).zip(after).filter(|((entry, _), _)| !entry.is_marker());
-        for ((_, before), after) in versions {
-            let new_date = |(before, after): (Option<Timestamp>, Option<Timestamp>)| {
-                let day = date(after.filter(|time| *time > self.at)?);
-                before.is_none_or(|before| day < date(before)).then_some(day)
-            };
-            if let Some(day) =
-                [(before.gone, after.gone), (before.deleted, after.deleted)].into_iter().find_map(new_date)
-            {
-                *self.waves.entry(day).or_default() += 1;
+        for (_, times) in shifts(history, before, after).filter(|(entry, _)| !entry.is_marker()) {
+            if let Some(time) = brought_forward(times, self.at) {
+                *self.waves.entry(date(time)).or_default() += 1;
             }
         }
     }
 
     pub fn compare(&mut self, history: &History, before: &Forecast, after: &Forecast) {
         let Some(comparison) = &mut self.comparison else { return };
-        let (before, after) = (fates(history, &before.events), fates(history, &after.events));
         let is_due = |time: Option<Timestamp>| time.is_some_and(|time| time <= self.at);
-        for ((entry, before), after) in history.entries.iter().zip(before).zip(after) {
-            let times = [(before.gone, after.gone), (before.deleted, after.deleted)];
-            let is_sooner = |(before, after): (Option<Timestamp>, Option<Timestamp>)| {
-                after.is_some_and(|after| before.is_none_or(|before| date(after) < date(before)))
-            };
+        for (entry, times) in shifts(history, before, after) {
             if times.iter().any(|(before, after)| is_due(*after) && !is_due(*before)) {
                 comparison.newly_due.add(entry);
                 if !entry.is_marker() {
@@ -226,7 +203,7 @@ impl Report {
                 }
             } else if times.iter().any(|(before, after)| is_due(*before) && !is_due(*after)) {
                 comparison.no_longer_due.add(entry);
-            } else if times.into_iter().any(|times| !is_due(times.1) && is_sooner(times)) {
+            } else if brought_forward(times, self.at).is_some() {
                 comparison.sooner.add(entry);
             }
         }
@@ -240,14 +217,28 @@ struct Fate {
     deleted: Option<Timestamp>,
 }
 
-fn fates(history: &History, events: &[Event]) -> Vec<Fate> {
+fn fates(history: &History, forecast: &Forecast) -> Vec<Fate> {
     let mut fates = vec![Fate::default(); history.entries.len()];
-    for event in events {
+    for event in &forecast.events {
         let fate = &mut fates[event.entry];
         fate.gone.get_or_insert(event.time);
         fate.deleted = (!event.hidden).then_some(event.time);
     }
     fates
+}
+
+/// When an entry is gone, and when it is deleted: each under the old policy, and then under the new.
+type Shift = [(Option<Timestamp>, Option<Timestamp>); 2];
+
+fn shifts<'a>(history: &'a History, before: &Forecast, after: &Forecast) -> impl Iterator<Item = (&'a Entry, Shift)> {
+    let both = fates(history, before).into_iter().zip(fates(history, after));
+    history.entries.iter().zip(both.map(|(old, new)| [(old.gone, new.gone), (old.deleted, new.deleted)]))
+}
+
+/// The first new time that is after `at`, and on an earlier date than before.
+fn brought_forward(times: Shift, at: Timestamp) -> Option<Timestamp> {
+    let is_sooner = |old: Option<Timestamp>, new| old.is_none_or(|old| date(new) < date(old));
+    times.into_iter().find_map(|(old, new)| new.filter(|new| *new > at && is_sooner(old, *new)))
 }
 
 fn sample(keys: &mut Vec<String>, key: &str, most: usize) {

@@ -6,8 +6,8 @@ use anyhow::ensure;
 use jiff::Timestamp;
 
 use super::manifest::Manifest;
-use super::report::{Comparison, Report, date};
-use crate::cli::output::{Progress, plural};
+use super::report::{Report, date};
+use crate::cli::output::{self, plural};
 use crate::cli::pool::patiently;
 use crate::core::history::History;
 use crate::core::lifecycle::{Circumstances, DAY, Forecast, Newest, Permits, Policy, Timing, later, outermost};
@@ -19,19 +19,13 @@ use crate::store::{self, Bucket, Store};
 const MAX_READ_ROUNDS: usize = 8;
 const MAX_UPLOAD_PAGES: usize = 100_000;
 
-/// What a policy is compared with.
-pub struct Baseline {
-    pub title: String,
-    /// `None` if nothing is being deleted so far.
-    pub manifest: Option<Manifest>,
-}
-
 pub struct Survey<'a> {
     pub store: &'a dyn Store,
     pub bucket: &'a Bucket,
     pub now: Timestamp,
     pub manifest: &'a Manifest,
-    pub baseline: Option<&'a Baseline>,
+    /// What it is compared with, if that deletes anything.
+    pub old: Option<&'a Manifest>,
     pub cutover: Option<Timestamp>,
     /// Follows each key until every rule has come due, which can be long after the report's end.
     pub finds_waves: bool,
@@ -40,13 +34,12 @@ pub struct Survey<'a> {
 impl Survey<'_> {
     pub async fn run(&self, report: &mut Report) -> anyhow::Result<()> {
         let (store, bucket, policy) = (self.store, self.bucket, &self.manifest.policy);
-        let old = self.baseline.and_then(|baseline| baseline.manifest.as_ref());
         let nothing = policy.only(|_| false);
-        let old_policy = old.map_or(&nothing, |old| &old.policy);
-        report.comparison =
-            self.baseline.map(|baseline| Comparison { with: baseline.title.clone(), ..Comparison::default() });
+        let old_policy = self.old.map_or(&nothing, |old| &old.policy);
 
-        let progress = Progress::new(&format!("reading {}", bucket.name), old.and_then(|old| old.last_listed));
+        let last_scan = self.old.and_then(|old| old.status.last_scan.as_ref());
+        let expected = last_scan.map(|scan| scan.versions.unsigned_abs());
+        let progress = output::progress(&format!("reading {}", bucket.name), expected);
         let ranking = patiently(async || Ranking::default().fresh(policy, store, bucket).await).await?;
         let old_ranking = patiently(async || Ranking::default().fresh(old_policy, store, bucket).await).await?;
         let (start, old_start) =
@@ -55,7 +48,7 @@ impl Survey<'_> {
         let mut unconditional = 0;
         let mut walk = Walk::new(outermost([policy.prefixes(), old_policy.prefixes()].concat()), None);
         while !walk.is_done() {
-            let (mut histories, rest) = patiently(async || walk.page(store, bucket).await).await?;
+            let (mut histories, rest) = patiently(|| walk.page(store, bucket)).await?;
             let after = self.forecasts(policy, &mut histories, &start, (report.at, report.end)).await?;
             let before = self.forecasts(old_policy, &mut histories, &old_start, (report.at, report.end)).await?;
             if self.finds_waves {
@@ -69,7 +62,7 @@ impl Survey<'_> {
             for ((history, before), after) in histories.iter().zip(before).zip(after) {
                 report.add(history, &after);
                 report.compare(history, &before, &after);
-                progress.advance(history.entries.len());
+                progress.inc(history.entries.len() as u64);
                 if !after.events.is_empty() && !self.manifest.spec.allow_unconditional_delete {
                     let actions = policy.evaluate(history, &Circumstances { now: report.end, ..start }).actions;
                     unconditional +=
@@ -86,7 +79,7 @@ impl Survey<'_> {
                 plural(unconditional, "key")
             ));
         }
-        Ok(self.guard(old, &start, report).await?)
+        Ok(self.guard(&start, report).await?)
     }
 
     fn start<'a>(&'a self, newest: Option<&'a Newest>, at: Timestamp) -> Circumstances<'a> {
@@ -128,7 +121,7 @@ impl Survey<'_> {
         let policy = &self.manifest.policy;
         let (mut next, mut pages) = (None::<String>, 0);
         while !policy.upload_prefixes().is_empty() && (pages == 0 || next.is_some()) {
-            let page = patiently(async || self.store.uploads(self.bucket, None, next.as_deref()).await).await?;
+            let page = patiently(|| self.store.uploads(self.bucket, None, next.as_deref())).await?;
             for upload in &page.uploads {
                 report.add_upload(&upload.key, policy.evaluate_upload(upload, report.at));
             }
@@ -143,7 +136,7 @@ impl Survey<'_> {
     }
 
     /// Makes the operator's own count, which takes another listing, if the guard could stop anything.
-    async fn guard(&self, old: Option<&Manifest>, start: &Circumstances<'_>, report: &mut Report) -> store::Result<()> {
+    async fn guard(&self, start: &Circumstances<'_>, report: &mut Report) -> store::Result<()> {
         let guard = &self.manifest.spec.guard;
         let Manifest { spec, policy, .. } = self.manifest;
         let soon: u64 = report.upcoming.range(..=date(later(report.at, DAY))).map(|(_, tally)| tally.total()).sum();
@@ -152,7 +145,7 @@ impl Survey<'_> {
         if !is_dated && (due == 0 || (guard.max_percent.is_none() && due <= guard.max_versions.unsigned_abs())) {
             return Ok(());
         }
-        let permits = old.map(|old| Permits::of(spec, &old.status, self.cutover)).unwrap_or_default();
+        let permits = self.old.map(|old| Permits::of(spec, &old.status, self.cutover)).unwrap_or_default();
         let is_new = |rule| !permits.cleared.contains(&rule);
         let Some(mut count) = Count::new(policy, guard, self.now, is_new) else { return Ok(()) };
         while !patiently(async || count.step(self.store, self.bucket, start.newest).await).await? {}

@@ -3,7 +3,7 @@
 use jiff::ToSpan;
 
 use super::report::{ActionReport, Amount, Comparison, HORIZON_DAYS, Kept, Report, Tally, date};
-use crate::cli::output::{Table, bytes, cells, count, plural, printable};
+use crate::cli::output::{bytes, cells, count, plural, printable, table};
 
 const BAR_WIDTH: usize = 40;
 const WEEK_DAYS: usize = 7;
@@ -28,13 +28,12 @@ fn amount(amount: &Amount) -> String {
 }
 
 fn rules(report: &Report) -> String {
-    let mut table = Table::new(["RULE", "ACTION", "DUE", &format!("NEXT {HORIZON_DAYS} DAYS")]);
-    for row in &report.actions {
+    let rows = report.actions.iter().map(|row| {
         let due = if row.enabled { effects(&row.due) } else { "disabled".to_owned() };
-        table.row([row.rule_id.clone(), row.action_kind.to_string(), due, effects(&row.upcoming)]);
-    }
+        [row.rule_id.clone(), row.action_kind.to_string(), due, effects(&row.upcoming)]
+    });
     let total = if report.due.total() == 0 { "nothing".to_owned() } else { effects(&report.due) };
-    format!("{}\nDue: {total}.\n", table.render())
+    format!("{}\nDue: {total}.\n", table(["RULE", "ACTION", "DUE", &format!("NEXT {HORIZON_DAYS} DAYS")], rows))
 }
 
 fn effects(tally: &Tally) -> String {
@@ -59,12 +58,8 @@ fn indented(keys: &[String]) -> String {
 
 fn samples(report: &Report) -> String {
     let block = |row: &ActionReport| {
-        format!(
-            "Due under {} ({}), for example:\n{}",
-            printable(&row.rule_id),
-            row.action_kind,
-            indented(&row.sample_keys)
-        )
+        let keys = indented(&row.sample_keys);
+        format!("Due under {} ({}), for example:\n{keys}", printable(&row.rule_id), row.action_kind)
     };
     report.actions.iter().filter(|row| !row.sample_keys.is_empty()).map(block).collect()
 }
@@ -80,13 +75,11 @@ fn chart(report: &Report) -> String {
     };
     let weeks: Vec<_> = firsts.map(week).collect();
     let most = weeks.iter().map(|(_, total, _)| *total).max().unwrap_or_default();
-    let mut table = Table::new(["WEEK FROM", "FALLS DUE", "FREES", ""]);
-    for (first, total, freed) in weeks {
-        let (total_text, freed) =
-            if total == 0 { ("-".to_owned(), "-".to_owned()) } else { (count(total), bytes(freed)) };
-        table.row([first.to_string(), total_text, freed, "█".repeat(cells(total, most, BAR_WIDTH))]);
-    }
-    table.render()
+    let rows = weeks.into_iter().map(|(first, total, freed)| {
+        let or_dash = |text| if total == 0 { "-".to_owned() } else { text };
+        [first.to_string(), or_dash(count(total)), or_dash(bytes(freed)), "█".repeat(cells(total, most, BAR_WIDTH))]
+    });
+    table(["WEEK FROM", "FALLS DUE", "FREES", ""], rows)
 }
 
 fn kept(kept: &Kept) -> String {

@@ -20,7 +20,7 @@ mod verdict;
 
 pub use self::clearance::{Pace, Permits, guard_scope};
 pub use self::evaluate::Circumstances;
-pub use self::forecast::{Event, Forecast};
+pub use self::forecast::Forecast;
 pub use self::hash::RuleHash;
 pub use self::newest::{Newest, NewestCollector};
 pub use self::policy::{Policy, first_written, outermost};

@@ -1,6 +1,7 @@
 //! What the rules do to a history over time.
 
 use super::*;
+use crate::core::lifecycle::forecast::Event;
 
 const BOTH: &str = "expiration: {days: 30}, noncurrentVersionExpiration: {noncurrentDays: 7}";
 
