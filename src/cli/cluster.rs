@@ -7,6 +7,7 @@ use kube::api::{DynamicObject, ListParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
+use crate::api::bucket_move::BucketMoveSpec;
 use crate::api::decommission::{BucketStatus, PoolDecommission};
 use crate::operator::cluster::{ApiError, Cluster, Kind, bucket_moves_of};
 
@@ -91,7 +92,8 @@ impl Session {
             return Ok(status.buckets);
         }
         let all = bucket_moves_of(&self.cluster, &of.metadata).await.context("cannot list BucketMoves")?;
-        Ok(all.into_iter().filter_map(|one| Some(one.status?.bucket)).collect())
+        let not_begun = |spec: &BucketMoveSpec| BucketStatus::new(&spec.bucket, &spec.target_name);
+        Ok(all.into_iter().map(|one| one.status.map_or_else(|| not_begun(&one.spec), |status| status.bucket)).collect())
     }
 
     /// Undecoded, so that one resource that this version cannot read does not hide the others.

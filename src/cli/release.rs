@@ -54,7 +54,9 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let session = args.cluster.connect().await?;
     let chosen = match (&args.name, args.pool.clone().zip(args.bucket.clone())) {
         (_, Some((pool, bucket))) => {
-            for resource in session.all::<PoolDecommission>(false).await? {
+            for object in session.list::<PoolDecommission>(false).await? {
+                let unreadable = format!("cannot tell whether move {} has this bucket", object.name_any());
+                let resource: PoolDecommission = object.try_parse().context(unreadable)?;
                 if claims(&session, &resource).await?.iter().any(|held| (&held.pool, &held.bucket) == (&pool, &bucket))
                 {
                     refuse_if_running(&resource)?;

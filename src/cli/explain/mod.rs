@@ -20,6 +20,7 @@ use crate::api::blocker::{LifecycleBlocker, Phase};
 use crate::api::policy::LifecyclePolicy;
 use crate::core::history::{Entry, History, Upload};
 use crate::core::lifecycle::{Action, ActionKind, Op, Policy, RuleAction, UploadVerdict, Verdict, Why};
+use crate::engine::executor::Local;
 use crate::engine::executor::{Judge, Marks, Ranking, is_unconditional};
 use crate::store::{Bucket, Store};
 
@@ -176,7 +177,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let history = patiently(|| store.history(&bucket, &args.key)).await.context("cannot read the key")?;
     let mut policies = others.found.iter().map(|other| &other.policy).chain([&policy]);
     let uploads = if policies.any(|policy| covers_uploads(policy, &args.key)) {
-        patiently(|| store.uploads(&bucket, Some(&args.key), None)).await?.uploads
+        patiently(|| Local::uploads_of(store, &bucket, &args.key)).await?
     } else {
         Vec::new()
     };
