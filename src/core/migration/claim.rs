@@ -20,13 +20,15 @@ pub fn cutover_time(tags: &Tags) -> Option<jiff::Timestamp> {
     tags.get(CUTOVER_TAG)?.parse().ok()
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum Side {
     Source,
     Target,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub enum State {
     /// The source is the clients'.
     Copying,
@@ -55,17 +57,7 @@ impl Claim {
     pub fn parse(text: &str) -> Option<Self> {
         let (id, rest) = text.split_once(':')?;
         let (side, state) = rest.split_once(':')?;
-        let side = match side {
-            "source" => Side::Source,
-            "target" => Side::Target,
-            _ => return None,
-        };
-        let state = match state {
-            "copying" => State::Copying,
-            "cutover" => State::CutOver,
-            "done" => State::Done,
-            _ => return None,
-        };
+        let (side, state) = (side.parse().ok()?, state.parse().ok()?);
         let plain = !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
         plain.then(|| Self { id: id.to_owned(), side, state })
     }
@@ -81,15 +73,6 @@ impl Claim {
 
 impl fmt::Display for Claim {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let side = match self.side {
-            Side::Source => "source",
-            Side::Target => "target",
-        };
-        let state = match self.state {
-            State::Copying => "copying",
-            State::CutOver => "cutover",
-            State::Done => "done",
-        };
-        write!(out, "{}:{side}:{state}", self.id)
+        write!(out, "{}:{}:{}", self.id, self.side, self.state)
     }
 }

@@ -80,11 +80,6 @@ impl Stamp {
         (stamp.fingerprint.is_for(key) && original.is_none_or(|original| original.may_be_in(entry))).then_some(stamp)
     }
 
-    #[cfg(test)]
-    pub fn parse(text: &str) -> Option<Self> {
-        Some(fields(text)?.0)
-    }
-
     /// In format v2.
     pub fn with(&self, Original { size, md5, editable }: Original) -> String {
         format!("v2;{};{size};{};{editable}", self.shared_fields(), md5.map(hex::encode).unwrap_or_default())
@@ -117,10 +112,20 @@ fn fields(text: &str) -> Option<(Stamp, Option<Original>)> {
     Some((stamp, original))
 }
 
-/// In format v1, which is read and no longer written.
 #[cfg(test)]
-impl std::fmt::Display for Stamp {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "v1;{}", self.shared_fields())
+mod tests {
+    use super::*;
+
+    impl Stamp {
+        pub fn parse(text: &str) -> Option<Self> {
+            Some(fields(text)?.0)
+        }
+    }
+
+    /// In format v1, which is read and no longer written.
+    impl std::fmt::Display for Stamp {
+        fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            write!(out, "v1;{}", self.shared_fields())
+        }
     }
 }
