@@ -6,9 +6,8 @@ use crate::api::decommission::FindingName::{self, *};
 use crate::api::decommission::{Affected, BucketStatus, PlanCounts, Stage};
 use crate::core::history::Versioning;
 use crate::core::migration::loss;
-use crate::engine::moves::Job;
 use crate::engine::moves::cutover::hidden::cannot_look;
-use crate::engine::moves::task::Task;
+use crate::engine::moves::{Job, Task};
 
 /// A finding's name, the stage that it stops, and its message.
 type Found = (FindingName, Option<Stage>, String);
@@ -16,8 +15,7 @@ type Found = (FindingName, Option<Stage>, String);
 pub fn findings(task: &Task, survey: &Survey<'_>, status: &BucketStatus) -> Vec<Found> {
     let counts = status.plan.clone().unwrap_or_default();
     let mut found = risks(&task.job, survey, &counts, status.found_late);
-    let remarks = remarks(task, survey, &counts).into_iter().filter(|(_, message)| !message.is_empty());
-    found.extend(remarks.map(|(name, message)| (name, None, message)));
+    found.extend(remarks(task, survey, &counts));
     found.extend(unlistable_keys(&task.job, survey, &counts));
     let others = counts.affected.iter().filter(|affected| affected.name != UnlistableKeys);
     found.extend(others.map(|affected| counted(&task.job, affected, &counts)));
@@ -29,100 +27,83 @@ fn risks(job: &Job, survey: &Survey<'_>, counts: &PlanCounts, found_late: bool) 
     let Survey { source, target, native_rules, has_tags, before_cutover, .. } = *survey;
     let from = job.source.capabilities();
     let mut found = Vec::new();
-    let mut find = |applies: bool, name: FindingName, stage: Stage, message: &str| {
-        found.extend(applies.then(|| (name, Some(stage), message.to_owned())));
-    };
-    find(
-        source.object_lock && target.is_some_and(|target| !target.object_lock),
-        ObjectLockNotSupported,
-        Stage::Copy,
-        "The source has object lock and the target bucket has not. Copies would have no retention or legal hold.",
-    );
-    let whose = match native_rules {
-        [Some(_), Some(_)] => "Both buckets have",
-        [Some(_), None] => "The source has",
-        [None, _] => "The target has",
-    };
-    find(
-        native_rules.iter().any(Option::is_some),
-        NativeLifecycle,
-        Stage::Copy,
-        &format!("{whose} a lifecycle configuration in the store, which can delete during the move. It is not copied."),
-    );
-    find(
-        source.replicates,
-        SourceReplicates,
-        Stage::Copy,
-        match from.spares_replica {
-            true => "The source replicates. Its replica keeps what is moved, and gets nothing from the target.",
-            false => "The source replicates. Its replica gets nothing from the target.",
-        },
-    );
-    find(
-        source.replicates && !from.spares_replica,
-        ReplicaNotSpared,
-        Stage::Drain,
-        "Sluice cannot keep its deletes from this store's replica, so Drain could empty that too. Turn the replication rule off first.",
-    );
-    find(
-        !from.conditional_delete && counts.unversioned_keys > 0,
-        UnconditionalDelete,
-        Stage::Copy,
-        &format!(
-            "{} keys stay unversioned on a store that ignores delete conditions. A write in the instant that one is removed would be lost.",
-            counts.unversioned_keys
-        ),
-    );
-    find(
-        !has_tags,
-        NoBucketTags,
-        Stage::Copy,
-        "A store has no bucket tags. Only this resource's status would know that cutover has happened.",
-    );
-    find(
-        found_late && before_cutover,
-        LateBucket,
-        Stage::Cutover,
-        "This bucket was found after spec.stage was set, so its writers may not have stopped. It is copied, and not cut over.",
-    );
+    let mut stop = |name, stage, message: &str| found.push((name, Some(stage), message.to_owned()));
+    if source.object_lock && target.is_some_and(|target| !target.object_lock) {
+        let message =
+            "The source has object lock and the target bucket has not. Copies would have no retention or legal hold.";
+        stop(ObjectLockNotSupported, Stage::Copy, message);
+    }
+    if native_rules.iter().any(Option::is_some) {
+        let whose = match native_rules {
+            [Some(_), Some(_)] => "Both buckets have",
+            [Some(_), None] => "The source has",
+            [None, _] => "The target has",
+        };
+        let what = "a lifecycle configuration in the store, which can delete during the move. It is not copied.";
+        stop(NativeLifecycle, Stage::Copy, &format!("{whose} {what}"));
+    }
+    if source.replicates && from.spares_replica {
+        let message = "The source replicates. Its replica keeps what is moved, and gets nothing from the target.";
+        stop(SourceReplicates, Stage::Copy, message);
+    } else if source.replicates {
+        stop(SourceReplicates, Stage::Copy, "The source replicates. Its replica gets nothing from the target.");
+        let message = "Sluice cannot keep its deletes from this store's replica, so Drain could empty that too. Turn the replication rule off first.";
+        stop(ReplicaNotSpared, Stage::Drain, message);
+    }
+    if !from.conditional_delete && counts.unversioned_keys > 0 {
+        let what = "stay unversioned on a store that ignores delete conditions. A write in the instant that one is removed would be lost.";
+        stop(UnconditionalDelete, Stage::Copy, &format!("{} keys {what}", counts.unversioned_keys));
+    }
+    if !has_tags {
+        let message = "A store has no bucket tags. Only this resource's status would know that cutover has happened.";
+        stop(NoBucketTags, Stage::Copy, message);
+    }
+    if found_late && before_cutover {
+        let message = "This bucket was found after spec.stage was set, so its writers may not have stopped. It is copied, and not cut over.";
+        stop(LateBucket, Stage::Cutover, message);
+    }
     found
 }
 
-/// What only informs. The message is empty where it does not apply.
-fn remarks(Task { context, job, .. }: &Task, survey: &Survey<'_>, counts: &PlanCounts) -> [(FindingName, String); 5] {
+/// What only informs.
+fn remarks(Task { context, job, .. }: &Task, survey: &Survey<'_>, counts: &PlanCounts) -> Vec<Found> {
     let Survey { source, target, before_cutover, .. } = *survey;
     let (from, to) = (job.source.capabilities(), job.target.capabilities());
+    let mut found = Vec::new();
+    let mut note = |name, message: &str| found.push((name, None, message.to_owned()));
     let versioned = source.versioning != Versioning::Unversioned;
-    let new_ids = versioned && !(to.keeps_identity && from.flavor == Flavor::MinIO);
-    let no_policy = !context.fence.policies.is_empty() && !job.target_has_policy;
-    let on_source = source.versioning != Versioning::Enabled && from.can_expose(source.versioning);
-    let on_target = before_cutover
-        && match target {
-            Some(target) => versioned && target.versioning != Versioning::Enabled,
-            None => source.versioning == Versioning::Suspended || !source.excluded_prefixes.is_empty(),
-        };
-    let rewrites = from.flavor == Flavor::SeaweedFS && to.flavor != Flavor::SeaweedFS;
-    let uploads =
-        format!("{} unfinished uploads are not moved. Drain aborts those begun before cutover.", counts.uploads);
-    let versioning = [
-        (
-            on_source,
-            "Versioning is switched on for the source before Drain, so that a late write is never removed. It ends Suspended.",
-        ),
-        (on_target, "Versioning is switched on for the whole target bucket, so that it can hold histories."),
-    ];
-    let rewriting = "SeaweedFS rewrites keys: back\\slash is listed and moved as back/slash, and the target answers 404 for back\\slash. \
-         The same goes for //, a leading / and the segments . and .., which the target may refuse with 400. \
-                 No listing shows whether clients use such names.";
-    let ids = "Copies get new version ids. The report maps old ids to new ones.";
-    let unruled = "The source has a LifecyclePolicy and the target has none, so nothing would expire there.";
-    [
-        (VersionIdsChange, sentences(&[(new_ids, ids)])),
-        (NoTargetPolicy, sentences(&[(no_policy, unruled)])),
-        (EnablesVersioning, sentences(&versioning)),
-        (KeysRewritten, sentences(&[(rewrites, rewriting)])),
-        (UnfinishedUploads, sentences(&[(counts.uploads > 0, &uploads)])),
-    ]
+    if versioned && !(to.keeps_identity && from.flavor == Flavor::MinIO) {
+        note(VersionIdsChange, "Copies get new version ids. The report maps old ids to new ones.");
+    }
+    if !context.fence.policies.is_empty() && !job.target_has_policy {
+        let message = "The source has a LifecyclePolicy and the target has none, so nothing would expire there.";
+        note(NoTargetPolicy, message);
+    }
+    let mut switches = Vec::new();
+    if source.versioning != Versioning::Enabled && from.can_expose(source.versioning) {
+        switches.push("Versioning is switched on for the source before Drain, so that a late write is never removed. It ends Suspended.");
+    }
+    let target_lacks_versioning = match target {
+        Some(target) => versioned && target.versioning != Versioning::Enabled,
+        None => source.versioning == Versioning::Suspended || !source.excluded_prefixes.is_empty(),
+    };
+    if before_cutover && target_lacks_versioning {
+        switches.push("Versioning is switched on for the whole target bucket, so that it can hold histories.");
+    }
+    if !switches.is_empty() {
+        note(EnablesVersioning, &switches.join(" "));
+    }
+    if from.flavor == Flavor::SeaweedFS && to.flavor != Flavor::SeaweedFS {
+        let message = "SeaweedFS rewrites keys: back\\slash is listed and moved as back/slash, and the target answers 404 for back\\slash. \
+             The same goes for //, a leading / and the segments . and .., which the target may refuse with 400. \
+             No listing shows whether clients use such names.";
+        note(KeysRewritten, message);
+    }
+    if counts.uploads > 0 {
+        let what = "unfinished uploads are not moved. Drain aborts those begun before cutover.";
+        note(UnfinishedUploads, &format!("{} {what}", counts.uploads));
+    }
+    found
 }
 
 fn unlistable_keys(job: &Job, survey: &Survey<'_>, counts: &PlanCounts) -> Option<Found> {
@@ -207,9 +188,4 @@ fn meaning(name: FindingName, target: Flavor) -> (Option<Stage>, String) {
 
 fn such_as(examples: &[String]) -> String {
     if examples.is_empty() { String::new() } else { format!(", such as \"{}\"", examples.join("\", \"")) }
-}
-
-/// Joins those that apply.
-fn sentences(all: &[(bool, &str)]) -> String {
-    all.iter().filter(|(applies, _)| *applies).map(|(_, sentence)| *sentence).collect::<Vec<_>>().join(" ")
 }
