@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::bytes::{VersionBytes, same_bytes};
 use super::moves::report::Report;
-use super::moves::{KeyError, concurrently, read_attributes};
+use super::moves::{KeyError, concurrently, histories, read_attributes, target_history};
 use crate::api::decommission::Verify;
 use crate::core::history::{Entry, History, Retention};
 use crate::core::migration::drain::find_copies;
@@ -83,10 +83,7 @@ impl Comparison<'_> {
             loop {
                 let page = store.list(bucket, &range).await?;
                 let keys: Vec<_> = page.histories.iter().map(|history| history.key.clone()).collect();
-                let mut others = Vec::new();
-                for keys in keys.chunks(crate::store::MAX_BATCH) {
-                    others.extend(other_store.histories(other_bucket, keys).await?);
-                }
+                let others = histories(other_store, other_bucket, &keys).await?;
                 let hiding = if side == 0 { store.hiding_keys(bucket, &keys).await? } else { None };
                 let (listed, others, hiding) = (&page.histories, &others, &hiding.unwrap_or_default());
                 let verdicts = concurrently(0..keys.len(), self.to.concurrency(), |at| async move {
@@ -115,7 +112,7 @@ impl Comparison<'_> {
         let whole = extent > Extent::Draining;
         (self.progress)(source.entries.len());
         if target.entries.is_empty() && !source.entries.is_empty() {
-            target = super::moves::target_history(self.to, &self.target, &source).await?;
+            target = target_history(self.to, &self.target, &source).await?;
         }
         read_attributes(self.from, &self.source, &mut source, 0).await?;
         read_attributes(self.to, &self.target, &mut target, 0).await?;
@@ -127,11 +124,8 @@ impl Comparison<'_> {
                     return Ok(Some(format!("{} has no copy", entry.id)));
                 };
                 let what = self.terms.difference(&source.key, entry, &target.entries[position]);
-                return Ok(Some(format!(
-                    "the copy of {} differs in its {}",
-                    entry.id,
-                    what.as_deref().unwrap_or("order")
-                )));
+                let what = what.as_deref().unwrap_or("order");
+                return Ok(Some(format!("the copy of {} differs in its {what}", entry.id)));
             };
             if entry.is_marker() {
                 continue;

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::tracker::Tracker;
+use super::Tracker;
 use crate::api::decommission::{FindingName, Pass, Stage, Tally};
 use crate::core::history::Entry;
 use crate::core::migration::pairing::{Pairing, is_bare_folder};

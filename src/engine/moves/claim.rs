@@ -4,9 +4,7 @@ use jiff::SignedDuration;
 use sha2::{Digest, Sha256};
 use tracing::info;
 
-use super::step::Stop;
-use super::task::Task;
-use super::tracker::Tracker;
+use super::{Job, Stop, Task};
 use crate::api::decommission::{BucketStatus, FindingName};
 use crate::api::reason::Reason;
 use crate::core::history::Tags;
@@ -15,7 +13,6 @@ use crate::core::migration::claim::{
 };
 use crate::core::migration::verified::CutoverRecord;
 use crate::engine::FenceError;
-use crate::engine::control::Context;
 use crate::store::{self, ErrorKind, Store};
 
 /// One bucket's claim tag as found.
@@ -119,35 +116,28 @@ pub fn recorded_state(status: &BucketStatus) -> Option<State> {
 pub struct Claimant<'a> {
     /// The source's store and bucket, and the target's.
     sides: [(&'a dyn Store, &'a str); 2],
-    context: &'a Context,
-    tracker: &'a Tracker,
-    may_lack_tags: bool,
+    task: &'a Task,
 }
 
 impl<'a> Claimant<'a> {
     pub fn new(task: &'a Task) -> Self {
-        let Task { context, job, tracker, .. } = task;
-        let sides: [(&dyn Store, &str); 2] =
-            [(job.source.as_ref(), &job.status.name), (job.target.as_ref(), &job.status.target_name)];
-        Self { sides, context, tracker, may_lack_tags: task.accepts(FindingName::NoBucketTags) }
+        let Job { source, target, status, .. } = &task.job;
+        Self { sides: [(source.as_ref(), &status.name), (target.as_ref(), &status.target_name)], task }
     }
 
     pub fn standing(&self, tags: &[Tag; 2]) -> Standing {
-        let recorded = self.tracker.read(|status| status.claim.as_deref().and_then(Claim::parse));
+        let recorded = self.task.tracker.read(|status| status.claim.as_deref().and_then(Claim::parse));
+        let (uid, source) = (&self.task.context.subject.uid, &self.task.job.status.name);
         // As random as the resource's uid, and the same after a crash between the two tags.
-        let own_id = hex::encode(&Sha256::digest(format!("{}/{}", self.context.subject.uid, self.sides[0].1))[..8]);
+        let own_id = hex::encode(&Sha256::digest(format!("{uid}/{source}"))[..8]);
         standing(tags, recorded.as_ref(), &own_id)
     }
 
     pub fn describe_tags(&self, tags: &[Tag; 2]) -> String {
         let [(from, source), (to, target)] = self.sides;
-        format!(
-            "The tag {CLAIM_TAG} is {} on {}/{source} and {} on {}/{target}.",
-            tags[0].text(),
-            from.name(),
-            tags[1].text(),
-            to.name()
-        )
+        let [on_source, on_target] = tags.each_ref().map(Tag::text);
+        let (from, to) = (from.name(), to.name());
+        format!("The tag {CLAIM_TAG} is {on_source} on {from}/{source} and {on_target} on {to}/{target}.")
     }
 
     pub fn taken(&self, tags: &[Tag; 2]) -> Stop {
@@ -183,9 +173,9 @@ impl<'a> Claimant<'a> {
 
     async fn record_claim(&self, id: &str, state: State) -> Result<(), Stop> {
         let claim = Some(Claim { id: id.to_owned(), side: Side::Source, state }.to_string());
-        if self.tracker.read(|status| status.claim != claim) {
-            self.tracker.update(|status| status.claim = claim);
-            self.tracker.save().await?;
+        if self.task.tracker.read(|status| status.claim != claim) {
+            self.task.tracker.update(|status| status.claim = claim);
+            self.task.tracker.save().await?;
             info!(id, ?state, "claim written");
         }
         Ok(())
@@ -194,10 +184,9 @@ impl<'a> Claimant<'a> {
     /// Never takes the tag from another unfinished move, and never sets it back.
     async fn write_tag(&self, side: Side, id: &str, state: State) -> Result<(), Stop> {
         let (store, bucket) = self.sides[usize::from(side == Side::Target)];
+        let may_lack_tags = self.task.accepts(FindingName::NoBucketTags);
         let mut tags: Tags = match store.bucket_tags(bucket).await {
-            Err(error) if error.kind == ErrorKind::NotImplemented && self.may_lack_tags => {
-                return Ok(());
-            }
+            Err(error) if error.kind == ErrorKind::NotImplemented && may_lack_tags => return Ok(()),
             tags => tags?,
         };
         let seen = tags.get(CLAIM_TAG).cloned();
@@ -208,8 +197,8 @@ impl<'a> Claimant<'a> {
             _ => return Err(FenceError::Changed.into()),
         }
         // An earlier tag that landed after this one would set the claim back.
-        if !self.tracker.is_quiet() {
-            self.tracker.quiet().await?;
+        if !self.task.tracker.is_quiet() {
+            self.task.tracker.quiet().await?;
             tags = store.bucket_tags(bucket).await?;
             if tags.get(CLAIM_TAG) != seen.as_ref() {
                 return Err(FenceError::Changed.into());
@@ -226,13 +215,13 @@ impl<'a> Claimant<'a> {
         if with_record != tags && written.as_ref().is_err_and(|error| error.kind == ErrorKind::Rejected) {
             written = store.put_bucket_tags(bucket, &tags).await;
         }
-        self.context.in_doubt.heed(&written);
+        self.task.context.in_doubt.heed(&written);
         Ok(written?)
     }
 
     /// The tag that a side gets with its claim once Cutover has finished.
     async fn cutover_record(&self, side: Side) -> store::Result<Option<(String, String)>> {
-        let (verified, time) = self.tracker.read(|status| (status.verified.clone(), status.cutover_time));
+        let (verified, time) = self.task.tracker.read(|status| (status.verified.clone(), status.cutover_time));
         if side == Side::Source || time.is_none() {
             return Ok(verified.filter(|_| side == Side::Source).map(|text| (VERIFIED_TAG.to_owned(), text)));
         }
@@ -252,7 +241,7 @@ impl<'a> Claimant<'a> {
         let newest = verified.as_deref().and_then(CutoverRecord::parse).filter(|_| to.capabilities().keeps_identity);
         let newest = newest.and_then(|verified| verified.newest().checked_add(SignedDuration::from_secs(1)).ok());
         let time = cutover_time(&tags_or_none(to, target).await?).or(newest);
-        self.tracker.update(|status| {
+        self.task.tracker.update(|status| {
             if verified.is_some() && verified != status.verified {
                 (status.verified, status.cutover_time, status.carried_edits) = (verified, time, Vec::new());
             }

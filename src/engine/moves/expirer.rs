@@ -4,37 +4,32 @@ use std::collections::BTreeSet;
 
 use tokio::sync::OnceCell;
 
-use super::fence::MoveFence;
-use super::pair::KeyPair;
-use super::route::Route;
-use super::task::Task;
+use super::{Job, KeyPair, Route, Task, histories};
 use crate::core::history::{Entry, History};
 use crate::core::migration::record::{self, Record};
 use crate::engine::TaskError;
 use crate::engine::expiry_first::Due;
-use crate::store::MAX_BATCH;
 
 pub struct Expirer<'a> {
-    task: &'a Task,
     route: &'a Route<'a>,
     prepared: OnceCell<()>,
 }
 
 impl<'a> Expirer<'a> {
-    pub fn new(task: &'a Task, route: &'a Route<'a>) -> Self {
-        Self { task, route, prepared: OnceCell::new() }
+    pub fn new(route: &'a Route<'a>) -> Self {
+        Self { route, prepared: OnceCell::new() }
     }
 
     /// Once for each pass. It also reads whether the source's own ages are in stamps, which the copies then take over.
     pub async fn prepare(&self) -> Result<(), TaskError> {
-        self.prepared.get_or_try_init(|| self.task.job.expiry.prepare(&self.route.source)).await.copied()
+        self.prepared.get_or_try_init(|| self.route.task.job.expiry.prepare(&self.route.source)).await.copied()
     }
 
     /// Runs what is due on the keys that the target has nothing of, and lists them again.
     pub async fn expire(&self, pairs: &mut [KeyPair]) -> Result<(), TaskError> {
-        let expiry = &self.task.job.expiry;
+        let Task { context, job: Job { expiry, .. }, tracker, .. } = self.route.task;
         self.prepare().await?;
-        let has_policies = !self.task.context.fence.policies.is_empty();
+        let has_policies = !context.fence.policies.is_empty();
         let new = pairs.iter().filter(|pair| has_policies && pair.is_new());
         let mut new: Vec<History> = new.map(|pair| pair.source.clone()).collect();
         if new.is_empty() {
@@ -46,12 +41,9 @@ impl<'a> Expirer<'a> {
             return Ok(());
         }
         let records = |due: &[Due]| -> Vec<Record> {
-            let record =
-                |due: &Due| Record::new(record::Outcome::Expired, self.task.context.source, &due.key, &due.entry, None);
-            due.iter()
-                .filter(|due| !due.hidden)
-                .map(|due| Record { rule: Some(due.rule_id.clone()), ..record(due) })
-                .collect()
+            let record = |due: &Due| Record::new(record::Outcome::Expired, context.source, &due.key, &due.entry, None);
+            let removed = due.iter().filter(|due| !due.hidden);
+            removed.map(|due| Record { rule: Some(due.rule_id.clone()), ..record(due) }).collect()
         };
         let intended = records(&due);
         let report = self.route.report.as_ref().filter(|_| !intended.is_empty());
@@ -59,8 +51,8 @@ impl<'a> Expirer<'a> {
             self.finish_records().await?;
             report.intend(&intended).await?;
         }
-        let expired = records(&expiry.expire(&self.route.source, &due, &MoveFence::new(self.task, self.route)).await?);
-        self.task.tracker.count(|progress| {
+        let expired = records(&expiry.expire(&self.route.source, &due, self.route).await?);
+        tracker.count(|progress| {
             progress.expired_versions += expired.iter().filter(|record| !record.marker).count() as i64;
             progress.expired_bytes += expired.iter().map(|record| record.size.cast_signed()).sum::<i64>();
         });
@@ -71,10 +63,7 @@ impl<'a> Expirer<'a> {
             None => {}
         }
         let keys: Vec<String> = due.into_iter().map(|due| due.key).collect::<BTreeSet<_>>().into_iter().collect();
-        let mut fresh = Vec::new();
-        for keys in keys.chunks(MAX_BATCH) {
-            fresh.extend(self.route.from.histories(&self.route.source, keys).await?);
-        }
+        let mut fresh = histories(self.route.from, &self.route.source, &keys).await?;
         for pair in pairs {
             if let Ok(index) = keys.binary_search(&pair.source.key) {
                 pair.source = std::mem::take(&mut fresh[index]);

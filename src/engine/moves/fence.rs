@@ -5,11 +5,9 @@ use async_trait::async_trait;
 use jiff::SignedDuration;
 use sha2::{Digest, Sha256};
 
-use super::Job;
 use super::claim::Tag;
-use super::route::Route;
-use super::step::{Stop, bucket_failure};
-use super::task::Task;
+use super::step::bucket_failure;
+use super::{Job, Route, Stop, Task};
 use crate::api::blocker::{BlockerReason, LifecycleBlocker, Phase, Resolution};
 use crate::api::decommission::{OnPolicyChange, Walk};
 use crate::api::reason::Reason;
@@ -36,111 +34,95 @@ pub fn fence_hash(fence: &Fence, native_rules: &[Option<String>; 2]) -> String {
     hex::encode(&Sha256::digest(serde_json::json!([fence.policies, fence.pools, native_rules]).to_string())[..8])
 }
 
-#[derive(Clone, Copy)]
-pub struct MoveFence<'a> {
-    task: &'a Task,
-    route: &'a Route<'a>,
+/// Checks the fence for one batch of deletes on the source.
+pub async fn on_source<'a>(route: &'a Route<'_>) -> Result<Fenced<'a>, TaskError> {
+    let Task { job, principal, .. } = route.task;
+    Deleter { pool: &job.source, bucket: &route.source, principal }.fenced(route).await
 }
 
-impl<'a> MoveFence<'a> {
-    pub fn new(task: &'a Task, route: &'a Route<'a>) -> Self {
-        Self { task, route }
-    }
+pub async fn on_target<'a>(route: &'a Route<'_>) -> Result<Fenced<'a>, TaskError> {
+    let Task { job, principal, .. } = route.task;
+    Deleter { pool: &job.target, bucket: &route.target, principal }.fenced(route).await
+}
 
-    /// Checks the fence for one batch of deletes on the source.
-    pub async fn source(&self) -> Result<Fenced<'a>, TaskError> {
-        let Task { job, principal, .. } = self.task;
-        Deleter { pool: &job.source, bucket: &self.route.source, principal }.fenced(self).await
+/// Records the fence in `status.walk`, or goes on with the work in progress if it stands on the same one.
+pub async fn enter(route: &Route<'_>, blockers: &mut Blockers) -> Result<(), Stop> {
+    let Task { context, tracker, job, .. } = route.task;
+    let hash = fence_hash(&context.fence, &route.native_rules);
+    let live = &context.fence.policies;
+    let (walk, recorded) = tracker.read(|status| (status.walk.clone(), status.policies.clone()));
+    if walk.as_ref().is_some_and(|walk| walk.fence == hash && !walk.stopped) {
+        return Ok(blockers.supersede(BlockerReason::PolicyChanged, None).await?);
     }
-
-    pub async fn target(&self) -> Result<Fenced<'a>, TaskError> {
-        let Task { job, principal, .. } = self.task;
-        Deleter { pool: &job.target, bucket: &self.route.target, principal }.fenced(self).await
-    }
-
-    /// Records the fence in `status.walk`, or goes on with the work in progress if it stands on the same one.
-    pub async fn enter(&self, blockers: &mut Blockers) -> Result<(), Stop> {
-        let Task { context, tracker, job, .. } = self.task;
-        let hash = fence_hash(&context.fence, &self.route.native_rules);
-        let live = &context.fence.policies;
-        let (walk, recorded) = tracker.read(|status| (status.walk.clone(), status.policies.clone()));
-        if walk.as_ref().is_some_and(|walk| walk.fence == hash && !walk.stopped) {
-            return Ok(blockers.supersede(BlockerReason::PolicyChanged, None).await?);
-        }
-        let arrived_together = self.route.is_before_cutover()
-            && context.control.now().duration_since(job.created) < APPLIED_TOGETHER
-            && live.len() > recorded.len()
-            && recorded.iter().all(|policy| live.contains(policy));
-        if let Some(walk) = walk.filter(|_| job.spec.on_policy_change == OnPolicyChange::Block && !arrived_together) {
-            let what = if recorded == *live {
-                "A pool, or a bucket's own lifecycle configuration,"
-            } else {
-                "A LifecyclePolicy"
-            };
-            let message = format!(
-                "{what} changed while bucket {} was being moved, so the move has stopped and the source is kept. \
-                     Check the change, then set resolution to Resume to go through the bucket again under it.",
-                self.route.source.name
-            );
-            let mut failure = bucket_failure(BlockerReason::PolicyChanged, &format!("{}>{hash}", walk.fence), message);
-            failure.spec.policies.clone_from(live);
-            let approved = |blocker: &LifecycleBlocker| {
-                blocker.phase() == Phase::Open && blocker.resolution() == Resolution::Resume
-            };
-            if !blockers.find(&failure).is_some_and(approved) {
-                // The policies must be held before anyone can see the blocker.
-                if !walk.stopped {
-                    tracker.update(|status| status.walk = Some(Walk { stopped: true, ..walk }));
-                    tracker.save().await?;
-                }
-                let name = blockers.raise(failure).await?;
-                blockers.supersede(BlockerReason::PolicyChanged, Some(&name)).await?;
-                let message =
-                    format!("{what} changed in the middle of the move. See `kubectl edit lifecycleblocker {name}`.");
-                return Err(Stop::stalled(Reason::PolicyChanged, message));
+    let arrived_together = route.is_before_cutover()
+        && context.control.now().duration_since(job.created) < APPLIED_TOGETHER
+        && live.len() > recorded.len()
+        && recorded.iter().all(|policy| live.contains(policy));
+    if let Some(walk) = walk.filter(|_| job.spec.on_policy_change == OnPolicyChange::Block && !arrived_together) {
+        let what =
+            if recorded == *live { "A pool, or a bucket's own lifecycle configuration," } else { "A LifecyclePolicy" };
+        let message = format!(
+            "{what} changed while bucket {} was being moved, so the move has stopped and the source is kept. \
+                 Check the change, then set resolution to Resume to go through the bucket again under it.",
+            route.source.name
+        );
+        let mut failure = bucket_failure(BlockerReason::PolicyChanged, &format!("{}>{hash}", walk.fence), message);
+        failure.spec.policies.clone_from(live);
+        let approved =
+            |blocker: &LifecycleBlocker| blocker.phase() == Phase::Open && blocker.resolution() == Resolution::Resume;
+        if !blockers.find(&failure).is_some_and(approved) {
+            // The policies must be held before anyone can see the blocker.
+            if !walk.stopped {
+                tracker.update(|status| status.walk = Some(Walk { stopped: true, ..walk }));
+                tracker.save().await?;
             }
-            // No unanswered blocker may be open once the policies run again.
-            let answered = blockers.name(&failure);
-            blockers.supersede(BlockerReason::PolicyChanged, Some(&answered)).await?;
+            let name = blockers.raise(failure).await?;
+            blockers.supersede(BlockerReason::PolicyChanged, Some(&name)).await?;
+            let message =
+                format!("{what} changed in the middle of the move. See `kubectl edit lifecycleblocker {name}`.");
+            return Err(Stop::stalled(Reason::PolicyChanged, message));
         }
-        tracker.update(|status| {
-            status.walk = Some(Walk { fence: hash, stopped: false });
-            status.policies.clone_from(live);
-            status.pass = None;
-        });
-        tracker.save().await?;
-        Ok(blockers.supersede(BlockerReason::PolicyChanged, None).await?)
+        // No unanswered blocker may be open once the policies run again.
+        let answered = blockers.name(&failure);
+        blockers.supersede(BlockerReason::PolicyChanged, Some(&answered)).await?;
     }
+    tracker.update(|status| {
+        status.walk = Some(Walk { fence: hash, stopped: false });
+        status.policies.clone_from(live);
+        status.pass = None;
+    });
+    tracker.save().await?;
+    Ok(blockers.supersede(BlockerReason::PolicyChanged, None).await?)
+}
 
-    /// Whether a policy change has stopped the work. Only `enter` may end that, whatever the stage has become.
-    pub fn is_stopped(&self) -> bool {
-        self.task.tracker.read(|status| status.walk.as_ref().is_some_and(|walk| walk.stopped))
-    }
+/// Whether a policy change has stopped the work. Only `enter` may end that, whatever the stage has become.
+pub fn is_stopped(route: &Route<'_>) -> bool {
+    route.tracker.read(|status| status.walk.as_ref().is_some_and(|walk| walk.stopped))
+}
 
-    /// The work is at rest, so a change of policy stops nothing.
-    pub fn leave(&self) {
-        self.task.tracker.update(|status| (status.walk, status.pass) = (None, None));
-    }
+/// The work is at rest, so a change of policy stops nothing.
+pub fn leave(route: &Route<'_>) {
+    route.tracker.update(|status| (status.walk, status.pass) = (None, None));
 }
 
 #[async_trait]
-impl FenceCheck for MoveFence<'_> {
+impl FenceCheck for Route<'_> {
     /// Whether all that the step began with still holds. The cluster is asked last, nearest to the deletes.
     async fn check_fence(&self) -> Result<(), TaskError> {
-        let (Task { context, job, .. }, route) = (self.task, self.route);
+        let Task { context, job, .. } = self.task;
         let (rules, source_tag, target_tag, source, target) = tokio::try_join!(
             biased;
-            native_rules(job, &route.source, Some(&route.target)),
-            Tag::read(route.from, &route.source.name),
-            Tag::read(route.to, &route.target.name),
-            route.from.bucket(&route.source.name),
-            route.to.bucket(&route.target.name),
+            native_rules(job, &self.source, Some(&self.target)),
+            Tag::read(self.from, &self.source.name),
+            Tag::read(self.to, &self.target.name),
+            self.from.bucket(&self.source.name),
+            self.to.bucket(&self.target.name),
         )?;
         let ours =
-            |tag: &Tag, side| *tag == Tag::Unsupported || tag.state_in(&route.terms.move_id, side) == Some(route.state);
+            |tag: &Tag, side| *tag == Tag::Unsupported || tag.state_in(&self.terms.move_id, side) == Some(self.state);
         let unchanged = ours(&source_tag, Side::Source)
             && ours(&target_tag, Side::Target)
-            && (&rules, &source, &target) == (&route.native_rules, &route.source, &route.target)
+            && (&rules, &source, &target) == (&self.native_rules, &self.source, &self.target)
             && context.cancel.race(context.control.fence()).await?? == context.fence;
         if unchanged { Ok(()) } else { Err(FenceError::Changed.into()) }
     }

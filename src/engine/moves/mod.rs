@@ -40,10 +40,14 @@ use tracing::{Instrument, info_span};
 use self::claim::is_about_to_cut_over;
 pub use self::claim::release;
 pub use self::key_error::KeyError;
-pub use self::pair::{read_attributes, target_history};
+use self::key_error::{Cause, During};
+use self::pair::KeyPair;
+pub use self::pair::{histories, read_attributes, target_history};
+use self::route::Route;
 pub use self::route::terms;
 use self::step::{IDLE, RECHECK, REST_FACTOR, Step, Stop, may_close_itself};
 use self::task::Task;
+use self::tracker::Tracker;
 use crate::api::decommission::{BucketStatus, DecommissionSpec, MovePhase, Stage};
 use crate::api::reason::Reason;
 use crate::core::history::Attributes;
@@ -127,18 +131,18 @@ async fn step(task: &Task, blockers: &mut Blockers) -> Result<Step, Stop> {
     };
     let span = |stage: Stage| info_span!("stage", ?stage);
     let ended = if route.is_before_cutover() {
-        settings::fit_target(task, &mut route).await?;
+        settings::fit_target(&mut route).await?;
         let copied_once = tracker.read(|status| status.last_pass.is_some());
         if job.spec.stage >= Stage::Cutover && copied_once && task.may_begin(Stage::Cutover).is_ok() {
-            cutover::run(task, &route, blockers).instrument(span(Stage::Cutover)).await
+            cutover::run(&route, blockers).instrument(span(Stage::Cutover)).await
         } else {
-            copy::run(task, &route, blockers).instrument(span(Stage::Copy)).await
+            copy::run(&route, blockers).instrument(span(Stage::Copy)).await
         }
     } else if job.spec.stage == Stage::Drain {
         task.may_begin(Stage::Drain)?;
-        drain::run(task, &mut route, blockers).instrument(span(Stage::Drain)).await
+        drain::run(&mut route, blockers).instrument(span(Stage::Drain)).await
     } else {
-        drain::watch::run(task, &route, blockers).instrument(span(Stage::Cutover)).await
+        drain::watch::run(&route, blockers).instrument(span(Stage::Cutover)).await
     };
     match ended {
         // A blocker's cause may go away with no answer, so it is looked for, at a pace that the store hardly feels.

@@ -8,10 +8,10 @@ use super::cutover::hidden::blind_pool;
 use super::fence::native_rules;
 use super::preflight::{Survey, preflight};
 use super::report::Report;
-use super::route::{Route, terms};
+use super::route::terms;
 use super::settings::create_target;
-use super::step::{IDLE, Step, Stop, bucket_failure};
-use super::task::Task;
+use super::step::{IDLE, bucket_failure};
+use super::{Route, Step, Stop, Task};
 use crate::api::blocker::{BlockerReason, Resolution};
 use crate::api::decommission::MovePhase;
 use crate::api::reason::Reason;
@@ -106,7 +106,7 @@ pub async fn open<'a>(task: &'a Task, blockers: &mut Blockers) -> Result<Control
     let state = state.unwrap_or(State::Copying);
     let (from, to) = (job.source.as_ref(), job.target.as_ref());
     let terms = tracker.read(|status| terms(&id, (from, &source), (to, &target), &job.spec, status));
-    Ok(ControlFlow::Continue(Route { from, to, source, target, report, state, terms, native_rules }))
+    Ok(ControlFlow::Continue(Route { task, tracker, from, to, source, target, report, state, terms, native_rules }))
 }
 
 fn claim_failure(message: String) -> Failure {

@@ -1,12 +1,11 @@
 //! Both sides of one key, and the reads that complete a history.
 
-use super::concurrently;
-use super::key_error::{During, KeyError};
+use super::{During, KeyError, concurrently};
 use crate::api::blocker::BlockerReason;
 use crate::api::decommission::KeySpan;
 use crate::core::history::{Doubt, Entry, History, NULL_ID, Versioning};
 use crate::core::migration::pairing::{Equal, copy_id};
-use crate::store::{Bucket, KeyRange, Store};
+use crate::store::{self, Bucket, KeyRange, Store};
 
 /// Requests at once for the versions of one key.
 const READS_PER_KEY: usize = 8;
@@ -84,6 +83,15 @@ fn certain(history: &History, side: &str) -> Result<(), KeyError> {
     }
 }
 
+/// A fresh listing of any number of keys, given in byte order, with one history for each.
+pub async fn histories(store: &dyn Store, bucket: &Bucket, keys: &[String]) -> store::Result<Vec<History>> {
+    let mut histories = Vec::with_capacity(keys.len());
+    for keys in keys.chunks(store::MAX_BATCH) {
+        histories.extend(store.histories(bucket, keys).await?);
+    }
+    Ok(histories)
+}
+
 /// Reads the attributes that the listing did not give, for the versions from position `first` up.
 pub async fn read_attributes(
     store: &dyn Store,
@@ -91,9 +99,8 @@ pub async fn read_attributes(
     history: &mut History,
     first: usize,
 ) -> Result<(), KeyError> {
+    let unread: Vec<usize> = history.unread_versions().filter(|&at| at >= first).collect();
     let (key, entries) = (&history.key, &mut history.entries);
-    let unread: Vec<usize> =
-        (first..entries.len()).filter(|&at| !entries[at].is_marker() && entries[at].attributes.is_none()).collect();
     let found =
         concurrently(0..unread.len(), READS_PER_KEY, |index| store.entry(bucket, key, &entries[unread[index]].id))
             .await;
@@ -102,16 +109,11 @@ pub async fn read_attributes(
         // A store may not give the ETag of a version that it cannot decrypt.
         let same =
             |live: &Entry| !live.is_marker() && (live.etag == entry.etag || live.etag.is_empty() || !entry.is_null());
-        entry.attributes = found
-            .during(store, "read this version's attributes", &entry.id)?
-            .filter(same)
-            .and_then(|live| live.attributes);
+        let live = found.during(store, "read this version's attributes", &entry.id)?.filter(same);
+        entry.attributes = live.and_then(|live| live.attributes);
         if entry.attributes.is_none() {
-            return Err(KeyError::Stale(format!(
-                "pool {} lists version {:?} and does not serve it",
-                store.name(),
-                entry.id
-            )));
+            let why = format!("pool {} lists version {:?} and does not serve it", store.name(), entry.id);
+            return Err(KeyError::Stale(why));
         }
     }
     Ok(())
@@ -140,11 +142,8 @@ pub async fn with_unlisted_copies(
     for entry in &source.entries {
         for id in [copy_id(key, entry)].into_iter().chain(entry.is_null().then(|| NULL_ID.to_owned())) {
             if current.as_ref().is_none_or(|current| current.id != id) {
-                target.entries.extend(to.entry(bucket, key, &id).await.during(
-                    to,
-                    "read a copy's attributes",
-                    &entry.id,
-                )?);
+                let copy = to.entry(bucket, key, &id).await.during(to, "read a copy's attributes", &entry.id)?;
+                target.entries.extend(copy);
             }
         }
     }

@@ -174,13 +174,10 @@ impl Report {
                 StoreError::new(ErrorKind::BadResponse, format!("line {} is not a record", error.line()))
             };
             let records = records.map_err(garbled)?;
-            match records.iter().find(|record| record.format != FORMAT) {
-                Some(record) => Err(unreadable(format!(
-                    "it has format {}, and this version of Sluice reads {FORMAT}",
-                    record.format
-                ))),
-                None => Ok(records),
+            if let Some(format) = records.iter().map(|record| record.format).find(|format| *format != FORMAT) {
+                return Err(unreadable(format!("it has format {format}, and this version of Sluice reads {FORMAT}")));
             }
+            Ok(records)
         };
         read.await.map_err(|error| self.locate(name, error))
     }

@@ -1,11 +1,10 @@
-//! The two buckets as a step found and claimed them, and where their report goes. Every part reads it.
+//! The two buckets as a step found and claimed them, where their report goes, and their task. Every part reads it.
 
 use jiff::Timestamp;
 
-use super::concurrently;
-use super::key_error::{During, KeyError};
-use super::pair::{KeyPair, with_unlisted_copies};
+use super::pair::with_unlisted_copies;
 use super::report::Report;
+use super::{During, KeyError, KeyPair, Task, Tracker, concurrently};
 use crate::api::blocker::BlockerReason;
 use crate::api::decommission::{BucketStatus, DecommissionSpec, FindingName};
 use crate::core::history::{Doubt, Entry};
@@ -16,6 +15,8 @@ use crate::engine::bytes::VersionBytes;
 use crate::store::{self, Bucket, Store};
 
 pub struct Route<'a> {
+    pub task: &'a Task,
+    pub tracker: &'a Tracker,
     pub from: &'a dyn Store,
     pub to: &'a dyn Store,
     pub source: Bucket,

@@ -165,12 +165,8 @@ pub(super) fn work(progress: &Progress, stage: Stage) -> (f64, f64) {
     }
 }
 
-pub(super) fn percent(progress: &Progress, stage: Stage, reached: bool) -> i32 {
-    share(work(progress, stage), reached)
-}
-
 /// 100 is kept for a stage that is really reached.
-fn share(work: (f64, f64), reached: bool) -> i32 {
+pub(super) fn percent(work: (f64, f64), reached: bool) -> i32 {
     match work {
         _ if reached => 100,
         (done, total) if total > 0.0 => ((100.0 * done / total) as i32).clamp(0, 99),
@@ -244,7 +240,7 @@ pub fn summarize(spec: &DecommissionSpec, generation: i64, status: &mut Decommis
             let each = buckets.iter().filter_map(|one| Some(work(one.progress.as_ref()?, spec.stage_of(&one.name))));
             let all_begun = buckets.iter().all(|one| spec.stage_of(&one.name) > Stage::Plan);
             let whole = each.fold((0.0, 0.0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
-            sum.percent = share(whole, health.state == State::Ready && all_begun);
+            sum.percent = percent(whole, health.state == State::Ready && all_begun);
             sum.rate = sum.bytes_per_second.map(|rate| format!("{:.1}/s", bytesize::ByteSize(rate.unsigned_abs())));
             sum
         });

@@ -1,7 +1,5 @@
 //! Sums up what a pass has seen.
 
-use jiff::Timestamp;
-
 use crate::api::decommission::Tally;
 use crate::core::history::History;
 
@@ -27,7 +25,7 @@ impl Tally {
         self.old_entries += other.old_entries;
         self.locked_keys += other.locked_keys;
         self.retained_versions += other.retained_versions;
-        self.first_release_time = earliest(self.first_release_time, other.first_release_time);
+        self.first_release_time = self.first_release_time.into_iter().chain(other.first_release_time).min();
         self.last_release_time = self.last_release_time.max(other.last_release_time);
         self.deferred_because = other.deferred_because.or(self.deferred_because.take());
     }
@@ -39,15 +37,10 @@ impl Tally {
     }
 
     pub(super) fn of(history: &History) -> Self {
-        let versions = || history.entries.iter().filter(|entry| !entry.is_marker());
         Self {
-            versions: versions().count() as i64,
-            bytes: versions().map(|version| version.size.cast_signed()).sum(),
+            versions: history.versions().count() as i64,
+            bytes: history.versions().map(|version| version.size.cast_signed()).sum(),
             ..Self::default()
         }
     }
-}
-
-fn earliest(a: Option<Timestamp>, b: Option<Timestamp>) -> Option<Timestamp> {
-    a.into_iter().chain(b).min()
 }

@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use super::Job;
-use super::step::Stop;
 use super::summary::{advice, outstanding};
-use super::tracker::Tracker;
+use super::{Job, Stop, Tracker};
 use crate::api::decommission::{BucketStatus, FindingName, Stage};
 use crate::api::reason::Reason;
 use crate::engine::control::{Context, StatusSink};

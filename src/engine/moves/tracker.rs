@@ -9,9 +9,8 @@ use tracing::info;
 
 use super::{Job, summary};
 use crate::api::decommission::{BucketState, BucketStatus, Finding, FindingName, MovePhase, Progress, Stage, Tally};
-use crate::cancel::{Cancellation, Cancelled};
-use crate::engine::control::{Context, Control, ControlError, Health, State, StatusSink};
-use crate::engine::in_doubt::InDoubtWrites;
+use crate::cancel::Cancelled;
+use crate::engine::control::{Context, ControlError, Health, State, StatusSink};
 use crate::store;
 
 /// A rate over less time than this says little.
@@ -20,11 +19,9 @@ const SHORTEST_SAMPLE: Duration = Duration::from_secs(1);
 pub struct Tracker {
     inner: Mutex<Inner>,
     sink: Arc<dyn StatusSink<BucketStatus>>,
-    control: Arc<dyn Control>,
+    context: Context,
     stage: Stage,
     write_timeout: Duration,
-    in_doubt: InDoubtWrites,
-    cancel: Cancellation,
     /// Held while a longer write lifetime is being stored.
     announcing: tokio::sync::Mutex<()>,
 }
@@ -39,14 +36,13 @@ impl Tracker {
     pub fn new(context: &Context, job: &Job, sink: Arc<dyn StatusSink<BucketStatus>>) -> Self {
         let write_timeout = job.target.capabilities().write_timeout.max(job.source.capabilities().write_timeout);
         let mut status = job.status.clone();
-        let in_doubt = context.in_doubt.clone();
         if status.quiet_time.is_some() {
-            in_doubt.mark();
+            context.in_doubt.mark();
             status.quiet_time = context.control.now().checked_add(write_timeout).ok();
         }
         let inner = Mutex::new(Inner { status, baseline: None });
-        let (control, cancel, announcing) = (context.control.clone(), context.cancel.clone(), Default::default());
-        Self { inner, sink, control, stage: job.spec.stage, write_timeout, in_doubt, cancel, announcing }
+        let (context, stage) = (context.clone(), job.spec.stage);
+        Self { inner, sink, context, stage, write_timeout, announcing: Default::default() }
     }
 
     pub fn read<T>(&self, view: impl FnOnce(&BucketStatus) -> T) -> T {
@@ -143,8 +139,8 @@ impl Tracker {
 
     /// Notes that a write may still land.
     pub fn mark_in_doubt(&self) {
-        self.in_doubt.mark();
-        let until = self.control.now().checked_add(self.write_lifetime()).ok();
+        self.context.in_doubt.mark();
+        let until = self.context.control.now().checked_add(self.write_lifetime()).ok();
         self.update(|status| status.quiet_time = until);
     }
 
@@ -157,14 +153,14 @@ impl Tracker {
     }
 
     pub fn is_quiet(&self) -> bool {
-        !self.in_doubt.within(self.write_lifetime())
+        !self.context.in_doubt.within(self.write_lifetime())
     }
 
     /// Waits until every earlier write under the Lease has landed or never will. No transfer may be running.
     /// A read before then could lead to a duplicate, or miss a delete.
     pub async fn quiet(&self) -> Result<(), Cancelled> {
         if !self.is_quiet() {
-            self.cancel.sleep(self.in_doubt.left_of(self.write_lifetime())).await?;
+            self.context.cancel.sleep(self.context.in_doubt.left_of(self.write_lifetime())).await?;
         }
         if self.read(|status| status.quiet_time.is_some() || status.write_lifetime_seconds.is_some()) {
             self.update(|status| (status.quiet_time, status.write_lifetime_seconds) = (None, None));
@@ -177,19 +173,19 @@ impl Tracker {
         let Some(progress) = &mut inner.status.progress else { return };
         progress.total_versions = progress.total_versions.max(progress.copied_versions + progress.expired_versions);
         progress.total_bytes = progress.total_bytes.max(progress.copied_bytes + progress.expired_bytes);
-        progress.percent = summary::percent(progress, self.stage, reached);
+        let (done, total) = summary::work(progress, self.stage);
+        progress.percent = summary::percent((done, total), reached);
         (progress.bytes_per_second, progress.estimated_completion_time) = (None, None);
         let Some((since, before)) = inner.baseline.as_ref().filter(|(since, _)| since.elapsed() >= SHORTEST_SAMPLE)
         else {
             return;
         };
         let seconds = since.elapsed().as_secs_f64();
-        let (done, total) = summary::work(progress, self.stage);
         let pace = (done - summary::work(before, self.stage).0) / seconds;
         if pace > 0.0 {
             let bytes = progress.copied_bytes + progress.removed_bytes - before.copied_bytes - before.removed_bytes;
             progress.bytes_per_second = Some((bytes as f64 / seconds) as i64);
-            let end = self.control.now().as_second().saturating_add(((total - done).max(0.0) / pace) as i64);
+            let end = self.context.control.now().as_second().saturating_add(((total - done).max(0.0) / pace) as i64);
             progress.estimated_completion_time = jiff::Timestamp::from_second(end).ok();
         }
     }

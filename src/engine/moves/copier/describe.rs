@@ -9,11 +9,7 @@ use crate::core::migration::editable::Editable;
 use crate::core::migration::etag::{self, Proof};
 use crate::core::migration::loss;
 use crate::core::migration::stamp::{Fingerprint, Original, STAMP_NAME, Stamp};
-use crate::engine::expiry_first::ExpiryFirst;
-use crate::engine::moves::Job;
-use crate::engine::moves::blank_write;
-use crate::engine::moves::key_error::{Cause, KeyError};
-use crate::engine::moves::route::Route;
+use crate::engine::moves::{Cause, KeyError, Route, blank_write};
 use crate::store::Write;
 
 /// Retention that ends this soon could be in the past on arrival, and stores refuse that.
@@ -34,63 +30,56 @@ pub fn attributes_of(version: &Entry) -> Result<&Attributes, KeyError> {
     version.attributes.as_deref().ok_or_else(|| KeyError::Stale("the version's attributes were not read".into()))
 }
 
-#[derive(Clone, Copy)]
-pub struct Describer<'a> {
-    route: &'a Route<'a>,
-    expiry: &'a dyn ExpiryFirst,
+/// The write of an entry's copy, and why the target would not take it, if so.
+pub fn describe(
+    route: &Route<'_>,
+    key: &str,
+    entry: &Entry,
+    now: Timestamp,
+) -> Result<(Write, Option<String>), KeyError> {
+    let Route { to, target, .. } = route;
+    let mut write = if entry.is_marker() { blank_write(key) } else { stamped(route, key, entry, now)? };
+    let mut objection = to.objection(target, &write, entry.size);
+    // With no room for the stamp, the copy is known by its bytes.
+    if objection.is_some() && write.attributes.metadata.remove(STAMP_NAME).is_some() {
+        objection = to.objection(target, &write, entry.size);
+    }
+    Ok((write, objection))
 }
 
-impl<'a> Describer<'a> {
-    pub fn new(job: &'a Job, route: &'a Route<'a>) -> Self {
-        Self { route, expiry: job.expiry.as_ref() }
-    }
+pub fn has_room_for_stamp(route: &Route<'_>, key: &str, version: &Entry) -> bool {
+    let described = describe(route, key, version, Timestamp::UNIX_EPOCH).ok();
+    described.is_none_or(|(write, _)| write.attributes.metadata.contains_key(STAMP_NAME))
+}
 
-    /// The write of an entry's copy, and why the target would not take it, if so.
-    pub fn describe(&self, key: &str, entry: &Entry, now: Timestamp) -> Result<(Write, Option<String>), KeyError> {
-        let Route { to, target, .. } = self.route;
-        let mut write = if entry.is_marker() { blank_write(key) } else { self.stamped(key, entry, now)? };
-        let mut objection = to.objection(target, &write, entry.size);
-        // With no room for the stamp, the copy is known by its bytes.
-        if objection.is_some() && write.attributes.metadata.remove(STAMP_NAME).is_some() {
-            objection = to.objection(target, &write, entry.size);
+fn stamped(route: &Route<'_>, key: &str, version: &Entry, now: Timestamp) -> Result<Write, KeyError> {
+    let terms = &route.terms;
+    let mut attributes = fitted(route, key, version)?;
+    attributes.encryption = match attributes.encryption.take() {
+        Some(Encryption::CustomerKey) => {
+            let message = "This version is encrypted with a key that only its client has (SSE-C), so it cannot be read. \
+                           Have the client copy it and delete it from the source, then set resolution to Retry.";
+            return Err(KeyError::blocked(BlockerReason::Rejected, &version.id, message.into()));
         }
-        Ok((write, objection))
-    }
-
-    pub fn has_room_for_stamp(&self, key: &str, version: &Entry) -> bool {
-        let described = self.describe(key, version, Timestamp::UNIX_EPOCH).ok();
-        described.is_none_or(|(write, _)| write.attributes.metadata.contains_key(STAMP_NAME))
-    }
-
-    fn stamped(&self, key: &str, version: &Entry, now: Timestamp) -> Result<Write, KeyError> {
-        let (route, terms) = (self.route, &self.route.terms);
-        let mut attributes = fitted(route, key, version)?;
-        attributes.encryption = match attributes.encryption.take() {
-            Some(Encryption::CustomerKey) => {
-                let message = "This version is encrypted with a key that only its client has (SSE-C), so it cannot be read. \
-                               Have the client copy it and delete it from the source, then set resolution to Retry.";
-                return Err(KeyError::blocked(BlockerReason::Rejected, &version.id, message.into()));
-            }
-            _ if route.accepts(FindingName::EncryptionNotSupported) => None,
-            Some(Encryption::Kms { .. }) if terms.source != terms.target => Some(Encryption::Kms { key_id: None }),
-            other => other,
-        };
-        attributes.retention = retention_to_carry(route, &attributes, now);
-        attributes.legal_hold &= route.target.object_lock;
-        attributes.replication_owed = false;
-        let md5 = match etag::proof(version, terms.source) {
-            Proof::Whole(md5) => Some(md5),
-            _ => None,
-        };
-        let stamp = Stamp {
-            move_id: terms.move_id.clone(),
-            fingerprint: Fingerprint::of(key, version),
-            first_written: self.expiry.first_written(key, version),
-            source_id: version.id.clone(),
-        };
-        let original = Original { size: version.size, md5, editable: Editable::of(attributes_of(version)?) };
-        attributes.metadata.insert(STAMP_NAME.to_owned(), stamp.with(original));
-        let class = version.storage_class.clone().filter(|class| loss::keeps_class(terms.source, terms.target, class));
-        Ok(Write { attributes, storage_class: class, ..blank_write(key) })
-    }
+        _ if route.accepts(FindingName::EncryptionNotSupported) => None,
+        Some(Encryption::Kms { .. }) if terms.source != terms.target => Some(Encryption::Kms { key_id: None }),
+        other => other,
+    };
+    attributes.retention = retention_to_carry(route, &attributes, now);
+    attributes.legal_hold &= route.target.object_lock;
+    attributes.replication_owed = false;
+    let md5 = match etag::proof(version, terms.source) {
+        Proof::Whole(md5) => Some(md5),
+        _ => None,
+    };
+    let stamp = Stamp {
+        move_id: terms.move_id.clone(),
+        fingerprint: Fingerprint::of(key, version),
+        first_written: route.task.job.expiry.first_written(key, version),
+        source_id: version.id.clone(),
+    };
+    let original = Original { size: version.size, md5, editable: Editable::of(attributes_of(version)?) };
+    attributes.metadata.insert(STAMP_NAME.to_owned(), stamp.with(original));
+    let class = version.storage_class.clone().filter(|class| loss::keeps_class(terms.source, terms.target, class));
+    Ok(Write { attributes, storage_class: class, ..blank_write(key) })
 }

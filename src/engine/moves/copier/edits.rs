@@ -8,8 +8,7 @@ use crate::core::history::{Attributes, Entry};
 use crate::core::migration::editable::{self, Edit, Editable};
 use crate::core::migration::stamp::Original;
 use crate::core::migration::verified::Item;
-use crate::engine::moves::route::Route;
-use crate::engine::moves::tracker::Tracker;
+use crate::engine::moves::Route;
 
 /// Keeps status small. Past it, a client's edit of a copy that Cutover had edited too is a conflict.
 pub const MAX_CARRIED_EDITS: usize = 32;
@@ -36,13 +35,13 @@ pub fn resets_type(route: &Route<'_>, version: &Entry, edit: &Edit) -> bool {
         && version.attributes.as_ref().is_some_and(|own| own.headers.contains_key("content-type"))
 }
 
-pub fn note_type_reset(route: &Route<'_>, tracker: &Tracker, key: &str) {
+pub fn note_type_reset(route: &Route<'_>, key: &str) {
     let message = format!(
         "Pool {} forgets a version's Content-Type when its lock is edited. That has happened to copies that could not be \
              made anew, such as that of key {key:?}.",
         route.to.name()
     );
-    tracker.note(FindingName::ContentTypeReset, message);
+    route.tracker.note(FindingName::ContentTypeReset, message);
 }
 
 fn stamped_with(route: &Route<'_>, key: &str, copy: &Entry) -> Option<Editable> {
@@ -56,8 +55,8 @@ pub fn carried(route: &Route<'_>, key: &str, version: &Entry, copy: &Entry) -> O
 }
 
 /// The version's tags and lock at cutover, if they are known.
-pub fn baseline(route: &Route<'_>, tracker: &Tracker, key: &str, version: &Entry, copy: &Entry) -> Option<Editable> {
+pub fn baseline(route: &Route<'_>, key: &str, version: &Entry, copy: &Entry) -> Option<Editable> {
     let name = format!("{}:", Item::of(key, version));
     let parse = |item: &String| item.strip_prefix(&name)?.parse().ok();
-    tracker.read(|status| status.carried_edits.iter().find_map(parse)).or_else(|| stamped_with(route, key, copy))
+    route.tracker.read(|status| status.carried_edits.iter().find_map(parse)).or_else(|| stamped_with(route, key, copy))
 }

@@ -12,23 +12,18 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 
 use self::bundler::Bundler;
-use self::describe::{Describer, fitted, retention_to_carry};
-use super::concurrently;
-use super::key_error::{Cause, During, KeyError, KeyFailure};
-use super::pair::KeyPair;
-use super::route::Route;
-use super::task::Task;
-use super::tracker::Tracker;
+use self::describe::{describe, fitted, retention_to_carry};
+use super::key_error::KeyFailure;
+use super::{Cause, During, KeyError, KeyPair, Route, concurrently};
 use crate::api::blocker::BlockerReason;
 use crate::api::decommission::{OwnUpload, Tally};
-use crate::cancel::Cancellation;
 use crate::core::history::{Entry, History, NULL_ID, Upload, Versioning};
 use crate::core::migration::drain::{Place, TICK};
 use crate::core::migration::editable::Edit;
 use crate::core::migration::etag::{self, Proof};
 use crate::core::migration::pairing::copy_id;
 use crate::core::migration::stamp::STAMP_NAME;
-use crate::engine::bytes::{Buffers, VersionBytes, ranges};
+use crate::engine::bytes::{VersionBytes, ranges};
 use crate::engine::deleter::{Fenced, OwnCopy};
 use crate::store::{self, Body, Content, ErrorKind, Expect, Hiding, Identity, Md5, Part, Write, Written};
 
@@ -43,270 +38,255 @@ const PARTS_AT_ONCE: usize = 4;
 /// What we know of a store's clock lags by up to a second, so a time this far ahead of it is waited for.
 pub const CLOCK_SLACK: SignedDuration = SignedDuration::from_secs(2);
 
-/// How versions travel to the target.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Transport {
-    Single,
-    /// With other keys' versions, where the target can take them so.
-    Bundled,
-}
-
-pub struct Copier<'a> {
-    route: &'a Route<'a>,
-    tracker: &'a Tracker,
-    cancel: &'a Cancellation,
-    buffers: &'a Buffers,
-    pub describer: Describer<'a>,
-    pub bundler: Bundler,
-}
-
-impl<'a> Copier<'a> {
-    pub fn new(Task { context, job, tracker, .. }: &'a Task, route: &'a Route<'a>) -> Self {
-        let (describer, bundler) = (Describer::new(job, route), Bundler::default());
-        Self { route, tracker, cancel: &context.cancel, buffers: &job.buffers, describer, bundler }
+/// Copies the source's entries at these positions, in order. Their attributes must have been read.
+/// With a `bundler`, versions travel with other keys' where the target can take them so.
+pub async fn transfer(
+    route: &Route<'_>,
+    source: &History,
+    places: &[(usize, Place)],
+    target: &History,
+    bundler: Option<&Bundler>,
+) -> Result<Tally, KeyError> {
+    let (to, key) = (route.to, source.key.as_str());
+    if places.is_empty() {
+        return Ok(Tally::default());
     }
-
-    /// Copies the source's entries at these positions, in order. Their attributes must have been read.
-    pub async fn transfer(
-        &self,
-        source: &History,
-        places: &[(usize, Place)],
-        target: &History,
-        transport: Transport,
-    ) -> Result<Tally, KeyError> {
-        let (to, key) = (self.route.to, source.key.as_str());
-        if places.is_empty() {
-            return Ok(Tally::default());
+    // Nothing of a key is written unless the target can hold all of it. A marker alone could land on another key.
+    let now = route.target_now().await.during(to, "tell its time", "")?;
+    let mut writes = Vec::with_capacity(places.len());
+    for entry in places.iter().map(|&(index, _)| &source.entries[index]) {
+        let (write, objection) = describe(route, key, entry, now)?;
+        if let Some(objection) = objection {
+            let message = format!(
+                "Pool {} cannot hold this key as it is: {objection}. Change it on the source, then set resolution to Retry.",
+                to.name()
+            );
+            return Err(KeyError::blocked(BlockerReason::Rejected, &entry.id, message));
         }
-        // Nothing of a key is written unless the target can hold all of it. A marker alone could land on another key.
-        let now = self.route.target_now().await.during(to, "tell its time", "")?;
-        let mut writes = Vec::with_capacity(places.len());
-        for entry in places.iter().map(|&(index, _)| &source.entries[index]) {
-            let (write, objection) = self.describer.describe(key, entry, now)?;
-            if let Some(objection) = objection {
-                let message = format!(
-                    "Pool {} cannot hold this key as it is: {objection}. Change it on the source, then set resolution to Retry.",
-                    to.name()
-                );
-                return Err(KeyError::blocked(BlockerReason::Rejected, &entry.id, message));
-            }
-            writes.push(write);
-        }
-        let mut tally = Tally::default();
-        let mut top = target.current().cloned();
-        let null_is_free = target.entry(NULL_ID).is_none();
-        for (&(index, place), mut write) in places.iter().zip(writes) {
-            let entry = &source.entries[index];
-            let identity = match self.route.terms.keeps_identity {
-                false => None,
-                true => {
-                    // On a versioned source, nothing can take the null slot again.
-                    let keeps_null = entry.is_null()
-                        && !entry.is_marker()
-                        && source.versioning == Versioning::Enabled
-                        && null_is_free;
-                    let versioned = target.versioning == Versioning::Enabled;
-                    let id = if keeps_null || !versioned { NULL_ID.to_owned() } else { copy_id(key, entry) };
-                    let time = match place {
-                        Place::At(time) => time,
-                        Place::OnTop => self.time_above(entry, top.as_ref().filter(|_| versioned)).await?,
-                    };
-                    Some(Identity { id, time })
-                }
-            };
-            let time = identity.as_ref().map(|identity| identity.time).unwrap_or_default();
-            let written = if entry.is_marker() {
-                self.mark(key, identity.as_ref(), top.as_ref()).await.during(to, "write this marker", &entry.id)?
-            } else {
-                let expect = match top.as_ref().filter(|top| !top.is_marker()) {
-                    Some(top) => Expect::Etag(top.etag.clone()),
-                    None => Expect::NoVersion,
+        writes.push(write);
+    }
+    let mut tally = Tally::default();
+    let mut top = target.current().cloned();
+    let null_is_free = target.entry(NULL_ID).is_none();
+    for (&(index, place), mut write) in places.iter().zip(writes) {
+        let entry = &source.entries[index];
+        let identity = match route.terms.keeps_identity {
+            false => None,
+            true => {
+                // On a versioned source, nothing can take the null slot again.
+                let keeps_null =
+                    entry.is_null() && !entry.is_marker() && source.versioning == Versioning::Enabled && null_is_free;
+                let versioned = target.versioning == Versioning::Enabled;
+                let id = if keeps_null || !versioned { NULL_ID.to_owned() } else { copy_id(key, entry) };
+                let time = match place {
+                    Place::At(time) => time,
+                    Place::OnTop => time_above(route, entry, top.as_ref().filter(|_| versioned)).await?,
                 };
-                // Its retention may have run out while the versions before it were copied.
-                let now = self.route.target_now().await.during(to, "tell its time", "")?;
-                write.attributes.retention = retention_to_carry(self.route, &write.attributes, now);
-                (write.identity, write.expect) = (identity, expect);
-                let written = self.send(entry, &write, transport).await?;
-                if !key.ends_with('/') && !write.attributes.metadata.contains_key(STAMP_NAME) {
-                    tally.newest_adopted_time = Some(Timestamp::MAX);
-                }
-                tally.copied_versions += 1;
-                tally.copied_bytes += entry.size.cast_signed();
-                self.tracker.count(|progress| {
-                    progress.copied_versions += 1;
-                    progress.copied_bytes += entry.size.cast_signed();
-                });
-                written
+                Some(Identity { id, time })
+            }
+        };
+        let time = identity.as_ref().map(|identity| identity.time).unwrap_or_default();
+        let written = if entry.is_marker() {
+            mark(route, key, identity.as_ref(), top.as_ref()).await.during(to, "write this marker", &entry.id)?
+        } else {
+            let expect = match top.as_ref().filter(|top| !top.is_marker()) {
+                Some(top) => Expect::Etag(top.etag.clone()),
+                None => Expect::NoVersion,
             };
-            if place == Place::OnTop {
-                top = Some(Entry { id: written.id, kind: entry.kind, time, etag: written.etag, ..Entry::default() });
+            // Its retention may have run out while the versions before it were copied.
+            let now = route.target_now().await.during(to, "tell its time", "")?;
+            write.attributes.retention = retention_to_carry(route, &write.attributes, now);
+            (write.identity, write.expect) = (identity, expect);
+            let written = send(route, entry, &write, bundler).await?;
+            if !key.ends_with('/') && !write.attributes.metadata.contains_key(STAMP_NAME) {
+                tally.newest_adopted_time = Some(Timestamp::MAX);
             }
-        }
-        Ok(tally)
-    }
-
-    /// Where the target takes a condition, the marker goes above `top` and nothing else.
-    async fn mark(&self, key: &str, identity: Option<&Identity>, top: Option<&Entry>) -> store::Result<Written> {
-        let to = self.route.to;
-        let Some(top) =
-            top.filter(|top| !top.is_marker() && identity.is_none() && to.capabilities().conditional_delete)
-        else {
-            return self.tracker.wrote(to.put_marker(&self.route.target, key, identity).await);
+            tally.copied_versions += 1;
+            tally.copied_bytes += entry.size.cast_signed();
+            route.tracker.count(|progress| {
+                progress.copied_versions += 1;
+                progress.copied_bytes += entry.size.cast_signed();
+            });
+            written
         };
-        let hiding = Hiding { key: key.to_owned(), etag: top.etag.clone(), time: top.time };
-        self.tracker.wrote(to.put_marker_above(&self.route.target, hiding).await)?;
-        Ok(Written { id: String::new(), etag: String::new(), encryption: None })
+        if place == Place::OnTop {
+            top = Some(Entry { id: written.id, kind: entry.kind, time, etag: written.etag, ..Entry::default() });
+        }
     }
+    Ok(tally)
+}
 
-    /// The entry's own time, if that is above `top` and not in the future: a future time would stay current over clients' writes.
-    async fn time_above(&self, entry: &Entry, top: Option<&Entry>) -> Result<Timestamp, KeyError> {
-        let now = self.route.target_now().await.during(self.route.to, "tell its time", "")?;
-        let own = if entry.time.duration_since(now) > CLOCK_SLACK { now } else { entry.time };
-        let time = top.and_then(|top| top.time.checked_add(TICK).ok()).map_or(own, |least| own.max(least));
-        let ahead = time.duration_since(now);
-        if ahead > CLOCK_SLACK {
-            return Err(KeyError::Deferred("the target holds an entry of it that is dated in the future.".into()));
-        }
-        if let Ok(wait) = Duration::try_from(ahead) {
-            self.cancel.sleep(wait).await?;
-        }
-        Ok(time)
-    }
+/// Where the target takes a condition, the marker goes above `top` and nothing else.
+async fn mark(
+    route: &Route<'_>,
+    key: &str,
+    identity: Option<&Identity>,
+    top: Option<&Entry>,
+) -> store::Result<Written> {
+    let to = route.to;
+    let Some(top) = top.filter(|top| !top.is_marker() && identity.is_none() && to.capabilities().conditional_delete)
+    else {
+        return route.tracker.wrote(to.put_marker(&route.target, key, identity).await);
+    };
+    let hiding = Hiding { key: key.to_owned(), etag: top.etag.clone(), time: top.time };
+    route.tracker.wrote(to.put_marker_above(&route.target, hiding).await)?;
+    Ok(Written { id: String::new(), etag: String::new(), encryption: None })
+}
 
-    async fn send(&self, version: &Entry, write: &Write, transport: Transport) -> Result<Written, KeyError> {
-        let (from, to) = (self.route.from, self.route.to);
-        let reader = self.route.source_bytes(&write.key, version);
-        let legal = |parts: &Vec<Range<u64>>| parts.iter().rev().skip(1).all(|part| part.end - part.start >= MIN_PART);
-        if let Some(parts) = reader.parts().await.during(from, "list this version's parts", &version.id)?.filter(legal)
-        {
-            return Box::pin(self.send_parts(reader, write, &parts, reader.proof() != Proof::Nothing)).await;
-        }
-        if version.size > MAX_PUT {
-            let part = OWN_PART.max(version.size.div_ceil(MAX_PARTS));
-            let sizes = (0..version.size.div_ceil(part)).map(|index| part.min(version.size - index * part));
-            return Box::pin(self.send_parts(reader, write, &ranges(sizes), false)).await;
-        }
-        let md5 = match reader.proof() {
-            Proof::Whole(md5) => Some(md5),
-            _ => first_reading(reader, reader.whole()).await?,
-        };
-        self.tracker.expect_write(to.write_lifetime(version.size)).await?;
-        let read = reader.body(reader.whole(), md5, self.buffers).await;
-        let (body, _piece) = read.during(from, "read this version", &version.id)?;
-        let bundled = transport == Transport::Bundled
-            && self.bundler.works()
-            && to.fits_bundle(&self.route.target, write, version.size);
-        let written = match (&body, &write.identity) {
-            (Body { content: Content::Whole(bytes), md5: Some(md5) }, Some(Identity { id, .. })) if bundled => {
-                let sent = self.bundler.put(to, &self.route.target, write.clone(), bytes.clone()).await;
-                sent.map(|()| Written { id: id.clone(), etag: hex::encode(md5), encryption: None })
-            }
-            _ => to.put(&self.route.target, write, body).await,
-        };
-        self.outcome(written, write, version)
+/// The entry's own time, if that is above `top` and not in the future: a future time would stay current over clients' writes.
+async fn time_above(route: &Route<'_>, entry: &Entry, top: Option<&Entry>) -> Result<Timestamp, KeyError> {
+    let now = route.target_now().await.during(route.to, "tell its time", "")?;
+    let own = if entry.time.duration_since(now) > CLOCK_SLACK { now } else { entry.time };
+    let time = top.and_then(|top| top.time.checked_add(TICK).ok()).map_or(own, |least| own.max(least));
+    let ahead = time.duration_since(now);
+    if ahead > CLOCK_SLACK {
+        return Err(KeyError::Deferred("the target holds an entry of it that is dated in the future.".into()));
     }
+    if let Ok(wait) = Duration::try_from(ahead) {
+        route.task.context.cancel.sleep(wait).await?;
+    }
+    Ok(time)
+}
 
-    /// With `by_etag`, the parts' MD5s must add up to the source's ETag before the upload is completed.
-    async fn send_parts(
-        &self,
-        reader: VersionBytes<'_>,
-        write: &Write,
-        parts: &[Range<u64>],
-        by_etag: bool,
-    ) -> Result<Written, KeyError> {
-        let (tracker, version) = (self.tracker, reader.version);
-        // Stored first, so that an upload left by a crash is found and aborted.
-        tracker.update(|status| status.uploading.push(OwnUpload { key: write.key.clone(), id: None }));
-        tracker.save().await?;
-        let upload = self.outcome(self.route.to.create_upload(&self.route.target, write).await, write, version)?;
-        tracker.update(|status| {
-            let unnamed = status.uploading.iter_mut().rfind(|own| own.key == write.key);
-            unnamed.into_iter().for_each(|own| own.id = Some(upload.id.clone()));
-        });
-        let failed = AtomicBool::new(false);
-        let (upload, failed) = (&upload, &failed);
-        let sent = concurrently(0..parts.len(), PARTS_AT_ONCE, |index| async move {
-            if failed.load(Ordering::Relaxed) {
-                return None;
-            }
-            let sent = self.send_part(reader, upload, index, parts[index].clone(), by_etag).await;
-            failed.fetch_or(sent.is_err(), Ordering::Relaxed);
-            Some(sent)
-        });
-        let (parts, hashes): (Vec<Part>, Vec<Md5>) = sent.await.into_iter().flatten().collect::<Result<_, _>>()?;
-        if by_etag && !etag::of_parts(&hashes).eq_ignore_ascii_case(&version.etag) {
-            return Err(KeyError::corrupt(&version.id, "the parts read do not add up to its ETag".into()));
+async fn send(
+    route: &Route<'_>,
+    version: &Entry,
+    write: &Write,
+    bundler: Option<&Bundler>,
+) -> Result<Written, KeyError> {
+    let (from, to) = (route.from, route.to);
+    let reader = route.source_bytes(&write.key, version);
+    let legal = |parts: &Vec<Range<u64>>| parts.iter().rev().skip(1).all(|part| part.end - part.start >= MIN_PART);
+    if let Some(parts) = reader.parts().await.during(from, "list this version's parts", &version.id)?.filter(legal) {
+        return Box::pin(send_parts(route, reader, write, &parts, reader.proof() != Proof::Nothing)).await;
+    }
+    if version.size > MAX_PUT {
+        let part = OWN_PART.max(version.size.div_ceil(MAX_PARTS));
+        let sizes = (0..version.size.div_ceil(part)).map(|index| part.min(version.size - index * part));
+        return Box::pin(send_parts(route, reader, write, &ranges(sizes), false)).await;
+    }
+    let md5 = match reader.proof() {
+        Proof::Whole(md5) => Some(md5),
+        _ => first_reading(reader, reader.whole()).await?,
+    };
+    route.tracker.expect_write(to.write_lifetime(version.size)).await?;
+    let read = reader.body(reader.whole(), md5, &route.task.job.buffers).await;
+    let (body, _piece) = read.during(from, "read this version", &version.id)?;
+    let bundler = bundler.filter(|bundler| bundler.works() && to.fits_bundle(&route.target, write, version.size));
+    let written = match (bundler, &body, &write.identity) {
+        (Some(bundler), Body { content: Content::Whole(bytes), md5: Some(md5) }, Some(Identity { id, .. })) => {
+            let sent = bundler.put(to, &route.target, write.clone(), bytes.clone()).await;
+            sent.map(|()| Written { id: id.clone(), etag: hex::encode(md5), encryption: None })
         }
-        let completed = self.route.to.complete_upload(&self.route.target, write, upload, &parts).await;
-        let written = self.outcome(completed, write, version)?;
-        tracker.update(|status| status.uploading.retain(|own| own.id.as_ref() != Some(&upload.id)));
-        Ok(written)
-    }
+        _ => to.put(&route.target, write, body).await,
+    };
+    outcome(route, written, write, version)
+}
 
-    async fn send_part(
-        &self,
-        reader: VersionBytes<'_>,
-        upload: &Upload,
-        index: usize,
-        range: Range<u64>,
-        by_etag: bool,
-    ) -> Result<(Part, Md5), KeyError> {
-        let (to, id) = (self.route.to, &reader.version.id);
-        let known = if by_etag { None } else { first_reading(reader, range.clone()).await? };
-        let (body, piece) =
-            reader.body(range, known, self.buffers).await.during(reader.store, "read this version", id)?;
-        let number = index as i32 + 1;
-        let written = to.put_part(&self.route.target, upload, number, body).await;
-        let written = written.during(to, "write a part of this version", id)?;
-        let md5 = known.unwrap_or_else(|| piece.md5());
-        // A streamed part has no Content-MD5, so the target's own hash of it stands in.
-        let comparable = !etag::hides_md5(written.encryption.as_ref(), to.capabilities().flavor);
-        if comparable && matches!(etag::shape(&written.etag), Proof::Whole(theirs) if theirs != md5) {
-            return Err(KeyError::corrupt(id, format!("part {number} arrived with another MD5 than was sent")));
+/// With `by_etag`, the parts' MD5s must add up to the source's ETag before the upload is completed.
+async fn send_parts(
+    route: &Route<'_>,
+    reader: VersionBytes<'_>,
+    write: &Write,
+    parts: &[Range<u64>],
+    by_etag: bool,
+) -> Result<Written, KeyError> {
+    let (tracker, version) = (route.tracker, reader.version);
+    // Stored first, so that an upload left by a crash is found and aborted.
+    tracker.update(|status| status.uploading.push(OwnUpload { key: write.key.clone(), id: None }));
+    tracker.save().await?;
+    let upload = outcome(route, route.to.create_upload(&route.target, write).await, write, version)?;
+    tracker.update(|status| {
+        let unnamed = status.uploading.iter_mut().rfind(|own| own.key == write.key);
+        unnamed.into_iter().for_each(|own| own.id = Some(upload.id.clone()));
+    });
+    let failed = AtomicBool::new(false);
+    let (upload, failed) = (&upload, &failed);
+    let sent = concurrently(0..parts.len(), PARTS_AT_ONCE, |index| async move {
+        if failed.load(Ordering::Relaxed) {
+            return None;
         }
-        Ok((Part { number, etag: written.etag }, md5))
+        let sent = send_part(route, reader, upload, index, parts[index].clone(), by_etag).await;
+        failed.fetch_or(sent.is_err(), Ordering::Relaxed);
+        Some(sent)
+    });
+    let (parts, hashes): (Vec<Part>, Vec<Md5>) = sent.await.into_iter().flatten().collect::<Result<_, _>>()?;
+    if by_etag && !etag::of_parts(&hashes).eq_ignore_ascii_case(&version.etag) {
+        return Err(KeyError::corrupt(&version.id, "the parts read do not add up to its ETag".into()));
     }
+    let completed = route.to.complete_upload(&route.target, write, upload, &parts).await;
+    let written = outcome(route, completed, write, version)?;
+    tracker.update(|status| status.uploading.retain(|own| own.id.as_ref() != Some(&upload.id)));
+    Ok(written)
+}
 
-    /// What a write's result means for its key. A target that cannot encrypt is never sent the plain bytes
-    /// without a person's word.
-    fn outcome<T>(&self, result: store::Result<T>, write: &Write, version: &Entry) -> Result<T, KeyError> {
-        let error = match self.tracker.wrote(result) {
-            Err(error) if write.attributes.encryption.is_some() => error,
-            result => return result.during(self.route.to, "write this version", &version.id),
-        };
-        if matches!(error.kind, ErrorKind::NotImplemented | ErrorKind::EncryptionUnavailable) {
-            return Err(KeyError::Common(Cause::Encryption, error.detail));
-        }
-        // A store with no KMS may only say that it has failed.
-        let suspect = (error.kind == ErrorKind::Unavailable && error.outcome_unknown).then_some(Cause::Encryption);
-        let error =
-            KeyError::from_store(error, self.route.to.name(), "write this encrypted version", Some(&version.id));
-        let KeyError::Transient(failure) = error else { return Err(error) };
-        Err(KeyError::Transient(Box::new(KeyFailure { suspect, ..*failure })))
+async fn send_part(
+    route: &Route<'_>,
+    reader: VersionBytes<'_>,
+    upload: &Upload,
+    index: usize,
+    range: Range<u64>,
+    by_etag: bool,
+) -> Result<(Part, Md5), KeyError> {
+    let (to, id) = (route.to, &reader.version.id);
+    let known = if by_etag { None } else { first_reading(reader, range.clone()).await? };
+    let (body, piece) =
+        reader.body(range, known, &route.task.job.buffers).await.during(reader.store, "read this version", id)?;
+    let number = index as i32 + 1;
+    let written = to.put_part(&route.target, upload, number, body).await;
+    let written = written.during(to, "write a part of this version", id)?;
+    let md5 = known.unwrap_or_else(|| piece.md5());
+    // A streamed part has no Content-MD5, so the target's own hash of it stands in.
+    let comparable = !etag::hides_md5(written.encryption.as_ref(), to.capabilities().flavor);
+    if comparable && matches!(etag::shape(&written.etag), Proof::Whole(theirs) if theirs != md5) {
+        return Err(KeyError::corrupt(id, format!("part {number} arrived with another MD5 than was sent")));
     }
+    Ok((Part { number, etag: written.etag }, md5))
+}
 
-    pub async fn edit(&self, pair: &KeyPair, version: &Entry, copy: &Entry, edit: &Edit) -> Result<(), KeyError> {
-        let (to, bucket, key) = (self.route.to, &self.route.target, pair.key());
-        fitted(self.route, key, version)?;
-        let edited = match edit {
-            Edit::Tags(tags) => to.put_tags(bucket, key, &copy.id, tags).await,
-            Edit::Retention(retention) => to.put_retention(bucket, key, &copy.id, *retention).await,
-            Edit::LegalHold(on) => to.put_legal_hold(bucket, key, &copy.id, *on).await,
-        };
-        self.tracker.wrote(edited).during(to, "bring a copy's tags or lock up to date", &copy.id)
+/// What a write's result means for its key. A target that cannot encrypt is never sent the plain bytes
+/// without a person's word.
+fn outcome<T>(route: &Route<'_>, result: store::Result<T>, write: &Write, version: &Entry) -> Result<T, KeyError> {
+    let error = match route.tracker.wrote(result) {
+        Err(error) if write.attributes.encryption.is_some() => error,
+        result => return result.during(route.to, "write this version", &version.id),
+    };
+    if matches!(error.kind, ErrorKind::NotImplemented | ErrorKind::EncryptionUnavailable) {
+        return Err(KeyError::Common(Cause::Encryption, error.detail));
     }
+    // A store with no KMS may only say that it has failed.
+    let suspect = (error.kind == ErrorKind::Unavailable && error.outcome_unknown).then_some(Cause::Encryption);
+    let error = KeyError::from_store(error, route.to.name(), "write this encrypted version", Some(&version.id));
+    let KeyError::Transient(failure) = error else { return Err(error) };
+    Err(KeyError::Transient(Box::new(KeyFailure { suspect, ..*failure })))
+}
 
-    /// For a marker, or a copy that the source has no use for.
-    pub async fn remove_spare(&self, target: Fenced<'_>, pair: &KeyPair, position: usize) -> Result<(), KeyError> {
-        let (to, spare) = (self.route.to, &pair.target.entries[position]);
-        let own = OwnCopy::at(&self.route.pairing(pair), position);
-        let own = own.ok_or_else(|| KeyError::Stale(format!("the target's version {:?} is not a copy", spare.id)))?;
-        if spare.attributes.as_ref().is_some_and(|attributes| attributes.legal_hold) {
-            let released = to.put_legal_hold(&self.route.target, pair.key(), &spare.id, false).await;
-            self.tracker.wrote(released).during(to, "release a spare copy's legal hold", &spare.id)?;
-        }
-        self.tracker.wrote(target.delete_one(&own).await).during(to, "remove a spare copy", &spare.id)
+pub async fn edit(route: &Route<'_>, key: &str, version: &Entry, copy: &Entry, edit: &Edit) -> Result<(), KeyError> {
+    let (to, bucket) = (route.to, &route.target);
+    fitted(route, key, version)?;
+    let edited = match edit {
+        Edit::Tags(tags) => to.put_tags(bucket, key, &copy.id, tags).await,
+        Edit::Retention(retention) => to.put_retention(bucket, key, &copy.id, *retention).await,
+        Edit::LegalHold(on) => to.put_legal_hold(bucket, key, &copy.id, *on).await,
+    };
+    route.tracker.wrote(edited).during(to, "bring a copy's tags or lock up to date", &copy.id)
+}
+
+/// For a marker, or a copy that the source has no use for.
+pub async fn remove_spare(
+    route: &Route<'_>,
+    target: Fenced<'_>,
+    pair: &KeyPair,
+    position: usize,
+) -> Result<(), KeyError> {
+    let (to, spare) = (route.to, &pair.target.entries[position]);
+    let own = OwnCopy::at(&route.pairing(pair), position);
+    let own = own.ok_or_else(|| KeyError::Stale(format!("the target's version {:?} is not a copy", spare.id)))?;
+    if spare.attributes.as_ref().is_some_and(|attributes| attributes.legal_hold) {
+        let released = to.put_legal_hold(&route.target, pair.key(), &spare.id, false).await;
+        route.tracker.wrote(released).during(to, "release a spare copy's legal hold", &spare.id)?;
     }
+    route.tracker.wrote(target.delete_one(&own).await).during(to, "remove a spare copy", &spare.id)
 }
 
 /// Where the ETag proves nothing, the bytes are read twice: the first reading's MD5 goes with the second as its Content-MD5.

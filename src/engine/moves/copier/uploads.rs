@@ -5,13 +5,11 @@ use crate::core::history::{Entry, Upload};
 use crate::core::migration::etag::{self, Proof};
 use crate::engine::TaskError;
 use crate::engine::deleter::OwnCopy;
-use crate::engine::moves::fence::MoveFence;
-use crate::engine::moves::route::Route;
-use crate::engine::moves::task::Task;
+use crate::engine::moves::{Route, fence};
 
 /// Aborts the uploads that a failure or a crash left open. No transfer may be running.
-pub async fn abort_own(task: &Task, route: &Route<'_>) -> Result<(), TaskError> {
-    let tracker = &task.tracker;
+pub async fn abort_own(route: &Route<'_>) -> Result<(), TaskError> {
+    let tracker = route.tracker;
     for own in tracker.read(|status| status.uploading.clone()) {
         let key = &own.key;
         // One whose request got no answer can still come into being, so it is looked for again later.
@@ -19,7 +17,7 @@ pub async fn abort_own(task: &Task, route: &Route<'_>) -> Result<(), TaskError> 
         // Without its id, an upload is known to be ours only while the target is not the clients'.
         let is_ours = |upload: &Upload| own.id.as_ref().map_or(route.is_before_cutover(), |id| *id == upload.id);
         for upload in route.to.uploads(&route.target, Some(key), None).await?.uploads.into_iter().filter(is_ours) {
-            MoveFence::new(task, route).target().await?.delete_one(&OwnCopy::upload(&upload)).await?;
+            fence::on_target(route).await?.delete_one(&OwnCopy::upload(&upload)).await?;
         }
         if is_certain {
             tracker.update(|status| status.uploading.retain(|other| *other != own));
@@ -30,7 +28,7 @@ pub async fn abort_own(task: &Task, route: &Route<'_>) -> Result<(), TaskError> 
 
 /// Before cutover: aborts the uploads that the move may have lost track of with its status. They are those
 /// of keys that the source holds in parts, and one that is left open could still be completed by a late request.
-pub async fn abort_lost(task: &Task, route: &Route<'_>) -> Result<(), TaskError> {
+pub async fn abort_lost(route: &Route<'_>) -> Result<(), TaskError> {
     let mut next = None;
     loop {
         let page = route.to.uploads(&route.target, None, next.as_deref()).await?;
@@ -39,7 +37,7 @@ pub async fn abort_lost(task: &Task, route: &Route<'_>) -> Result<(), TaskError>
             let goes_in_parts =
                 |entry: &Entry| entry.size > MAX_PUT || matches!(etag::shape(&entry.etag), Proof::Parts(_));
             if history.entries.iter().any(goes_in_parts) {
-                MoveFence::new(task, route).target().await?.delete_one(&OwnCopy::upload(upload)).await?;
+                fence::on_target(route).await?.delete_one(&OwnCopy::upload(upload)).await?;
             }
         }
         next = page.next;

@@ -9,17 +9,10 @@ use crate::core::history::History;
 use crate::core::migration::sync;
 use crate::engine::TaskError;
 use crate::engine::deleter::FenceCheck;
-use crate::engine::moves::copier::bundler::BUNDLE;
-use crate::engine::moves::copier::{Copier, Transport};
+use crate::engine::moves::copier::bundler::{BUNDLE, Bundler};
 use crate::engine::moves::expirer::Expirer;
-use crate::engine::moves::fence::MoveFence;
-use crate::engine::moves::key_error::KeyError;
-use crate::engine::moves::pair::{KeyPair, read_attributes};
 use crate::engine::moves::pass::{Handler, Outcome};
-use crate::engine::moves::reader::PairReader;
-use crate::engine::moves::route::Route;
-use crate::engine::moves::task::Task;
-use crate::engine::moves::{adoption, concurrently};
+use crate::engine::moves::{KeyError, KeyPair, Route, adoption, concurrently, copier, read_attributes, reader};
 use crate::store::MAX_BUNDLED_BYTES;
 
 /// A key's versions go one after the other, so a longer history would wait for many bundles to fill.
@@ -33,11 +26,9 @@ fn is_small(history: &History) -> bool {
 }
 
 pub struct CopyHandler<'a> {
-    task: &'a Task,
     route: &'a Route<'a>,
-    reader: PairReader<'a>,
     expirer: Expirer<'a>,
-    copier: Copier<'a>,
+    bundler: Bundler,
 }
 
 #[async_trait]
@@ -51,7 +42,7 @@ impl Handler for CopyHandler<'_> {
     }
 
     async fn handle(&self, mut pairs: Vec<KeyPair>) -> Result<Vec<Outcome>, TaskError> {
-        let (route, context, bundler) = (self.route, &self.task.context, &self.copier.bundler);
+        let (route, context, bundler) = (self.route, &self.route.task.context, &self.bundler);
         let now = route.target_now().await?;
         if let Some(all) = pairs.iter().map(|pair| self.plainly_in_sync(pair, now).map(Ok)).collect() {
             return Ok(all);
@@ -64,11 +55,11 @@ impl Handler for CopyHandler<'_> {
             }
             Err(error) => return Err(error),
         };
-        MoveFence::new(self.task, route).check_fence().await?;
-        let copy = |(index, pair): (usize, KeyPair), transport| async move {
+        route.check_fence().await?;
+        let copy = |(index, pair): (usize, KeyPair), bundler| async move {
             match held {
                 Some(error) if pair.target.entries.is_empty() => (index, Err(error.clone())),
-                _ => (index, Box::pin(self.copy_key(pair, transport, now)).await),
+                _ => (index, Box::pin(self.copy_key(pair, bundler, now)).await),
             }
         };
         let stripe = pairs.len().div_ceil(STRIPES);
@@ -76,23 +67,22 @@ impl Handler for CopyHandler<'_> {
             pairs.into_iter().enumerate().partition(|(_, pair)| is_small(&pair.source));
         small.sort_by_cached_key(|(index, _)| index % stripe);
         // A small version is read and then written, so twice as many keys keep both pools busy.
-        let (transport, at_once) = match self.should_bundle(&small) {
-            true => (Transport::Bundled, 2 * (route.concurrency() + BUNDLE)),
-            false => (Transport::Single, 2 * route.concurrency()),
+        let (bundling, at_once) = match self.should_bundle(&small) {
+            true => (Some(bundler), 2 * (route.concurrency() + BUNDLE)),
+            false => (None, 2 * route.concurrency()),
         };
         bundler.expect(small.len());
         let mut outcomes =
-            concurrently(small, at_once, |key| copy(key, transport).inspect(|_| bundler.key_ended())).await;
-        outcomes.extend(route.each(large, |key| copy(key, Transport::Single)).await);
+            concurrently(small, at_once, |key| copy(key, bundling).inspect(|_| bundler.key_ended())).await;
+        outcomes.extend(route.each(large, |key| copy(key, None)).await);
         outcomes.sort_by_key(|(index, _)| *index);
         Ok(outcomes.into_iter().map(|(_, outcome)| outcome).collect())
     }
 }
 
 impl<'a> CopyHandler<'a> {
-    pub fn new(task: &'a Task, route: &'a Route<'a>) -> Self {
-        let (reader, expirer) = (PairReader::new(&task.job, route), Expirer::new(task, route));
-        Self { task, route, reader, expirer, copier: Copier::new(task, route) }
+    pub fn new(route: &'a Route<'a>) -> Self {
+        Self { route, expirer: Expirer::new(route), bundler: Bundler::default() }
     }
 
     /// Only the first pass bundles. A bundle takes no condition, so every later pass would write a copy
@@ -100,7 +90,7 @@ impl<'a> CopyHandler<'a> {
     fn should_bundle(&self, small: &[(usize, KeyPair)]) -> bool {
         let new = small.iter().filter(|(_, pair)| !pair.exact && pair.target.entries.is_empty());
         self.route.terms.keeps_identity
-            && self.task.tracker.read(|status| status.last_pass.is_none())
+            && self.route.tracker.read(|status| status.last_pass.is_none())
             && new.count() > 2 * self.route.to.concurrency()
     }
 
@@ -113,7 +103,7 @@ impl<'a> CopyHandler<'a> {
         let (pairing, versions) = (self.route.pairing(pair), || pair.target.versions());
         let stamps_listed = versions().all(|version| version.attributes.is_some());
         let (has_passed, has_adopted) =
-            self.task.tracker.read(|status| (status.last_pass.is_some(), status.adopted_versions > 0));
+            self.route.tracker.read(|status| (status.last_pass.is_some(), status.adopted_versions > 0));
         // Who wrote each version matters until a pass has shown that the target has nothing of its own.
         let is_settled = !has_adopted || self.route.terms.adopted_time.is_some();
         let needs_nothing = if pair.source.entries.is_empty() {
@@ -128,19 +118,19 @@ impl<'a> CopyHandler<'a> {
         needs_nothing.then(|| adoption::tally(&pairing))
     }
 
-    async fn copy_key(&self, mut pair: KeyPair, transport: Transport, now: Timestamp) -> Outcome {
+    async fn copy_key(&self, mut pair: KeyPair, bundler: Option<&Bundler>, now: Timestamp) -> Outcome {
         let route = self.route;
         if let Some(tally) = self.plainly_in_sync(&pair, now) {
             return Ok(tally);
         }
-        if self.reader.is_torn(&mut pair).await? {
+        if reader::is_torn(route, &mut pair).await? {
             return Err(KeyError::Behind(OUT_OF_ORDER.into()));
         }
         pair.certain()?;
         read_attributes(route.to, &route.target, &mut pair.target, 0).await?;
         let mut pairing = route.pairing(&pair);
         if !pairing.foreign.is_empty() || !pairing.mirrored.is_empty() {
-            self.reader.read_all_attributes(&mut pair).await?;
+            reader::read_all_attributes(route, &mut pair).await?;
             pairing = route.pairing(&pair);
         }
         let mut tally = adoption::tally(&pairing);
@@ -152,7 +142,7 @@ impl<'a> CopyHandler<'a> {
             return Err(KeyError::Behind(OUT_OF_ORDER.into()));
         }
         read_attributes(route.from, &route.source, &mut pair.source, plan.copies.len()).await?;
-        tally.add(self.copier.transfer(&pair.source, &plan.writes, &pair.target, transport).await?);
+        tally.add(copier::transfer(route, &pair.source, &plan.writes, &pair.target, bundler).await?);
         Ok(tally)
     }
 }

@@ -7,20 +7,16 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use self::handler::CopyHandler;
-use super::adoption;
-use super::fence::MoveFence;
 use super::pass::PassRunner;
 use super::pass::answers::review_conflicts;
-use super::route::Route;
-use super::step::{MIN_PAUSE, RECHECK, REST_FACTOR, Step, Stop, blocked_health, may_close_itself};
-use super::task::Task;
+use super::step::{MIN_PAUSE, RECHECK, REST_FACTOR, blocked_health, may_close_itself};
+use super::{Route, Step, Stop, Task, adoption, fence};
 use crate::api::decommission::{LastPass, MovePhase, Pass, Stage};
 use crate::api::reason::Reason;
 use crate::engine::blockers::Blockers;
 
-pub async fn run(task: &Task, route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Stop> {
-    let Task { context, job, tracker, .. } = task;
-    let fence = MoveFence::new(task, route);
+pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Stop> {
+    let Task { context, job, tracker, .. } = route.task;
     let interval = job.spec.catch_up_interval.duration().max(MIN_PAUSE);
     let (last, under_way) = tracker.read(|status| (status.last_pass.clone(), status.pass.is_some()));
     let since = last.as_ref().map_or(Duration::MAX, |last| {
@@ -29,26 +25,26 @@ pub async fn run(task: &Task, route: &Route<'_>, blockers: &mut Blockers) -> Res
     // What a finding stops Cutover for may have been put right, and only a pass shows that.
     let is_held = |blockers: &Blockers| job.spec.stage > Stage::Copy || may_close_itself(blockers);
     let mut wait = if is_held(blockers) { interval.min(RECHECK) } else { interval }.saturating_sub(since);
-    if under_way || wait.is_zero() || blockers.unresolved().any(|blocker| blocker.is_answered()) || fence.is_stopped() {
-        fence.enter(blockers).await?;
+    let is_answered = blockers.unresolved().any(|blocker| blocker.is_answered());
+    if under_way || wait.is_zero() || is_answered || fence::is_stopped(route) {
+        fence::enter(route, blockers).await?;
         if last.is_none() {
             tracker.working(MovePhase::Copying, "Copying; clients still use the source.");
         }
-        let handler = CopyHandler::new(task, route);
-        let runner = PassRunner::new(task, route, &handler);
-        review_conflicts(&runner.retrier, blockers).await?;
+        let runner = PassRunner { route, handler: &CopyHandler::new(route) };
+        review_conflicts(&runner, blockers).await?;
         let began = Instant::now();
-        catch_up(task, &runner, blockers).await?;
-        if job.spec.stage > Stage::Copy && task.may_begin(Stage::Cutover).is_ok() {
+        catch_up(&runner, blockers).await?;
+        if job.spec.stage > Stage::Copy && route.task.may_begin(Stage::Cutover).is_ok() {
             return Ok(Step::Next);
         }
         wait = if is_held(blockers) { interval.min(RECHECK.max(began.elapsed() * REST_FACTOR)) } else { interval };
     }
-    fence.leave();
+    fence::leave(route);
     if let Some(health) = blocked_health(blockers) {
         return Err(Stop::Blocked(health, wait));
     }
-    if let Err(Stop::Blocked(health, _)) = task.may_begin(Stage::Cutover)
+    if let Err(Stop::Blocked(health, _)) = route.task.may_begin(Stage::Cutover)
         && job.spec.stage > Stage::Copy
     {
         return Err(Stop::Blocked(health, wait));
@@ -66,8 +62,8 @@ pub async fn run(task: &Task, route: &Route<'_>, blockers: &mut Blockers) -> Res
 }
 
 /// Does a pass, or two if the first leaves copies to adopt, and sets `status.lastPass`.
-async fn catch_up(task: &Task, runner: &PassRunner<'_>, blockers: &mut Blockers) -> Result<(), Stop> {
-    let Task { context, tracker, .. } = task;
+async fn catch_up(runner: &PassRunner<'_>, blockers: &mut Blockers) -> Result<(), Stop> {
+    let Task { context, tracker, .. } = runner.route.task;
     let mut pass = runner.run(blockers).await?;
     if adoption::adopt(tracker, &pass) {
         context.cancel.sleep(2 * MIN_PAUSE).await?;

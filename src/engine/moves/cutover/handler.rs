@@ -16,17 +16,14 @@ use crate::core::migration::sync::SyncPlan;
 use crate::core::migration::verified::CutoverRecord;
 use crate::engine::TaskError;
 use crate::engine::deleter::Fenced;
-use crate::engine::moves::adoption;
+use crate::engine::moves::copier::CLOCK_SLACK;
+use crate::engine::moves::copier::describe::describe;
 use crate::engine::moves::copier::edits::{self, MAX_CARRIED_EDITS};
-use crate::engine::moves::copier::{CLOCK_SLACK, Copier, Transport};
 use crate::engine::moves::expirer::Expirer;
-use crate::engine::moves::fence::MoveFence;
-use crate::engine::moves::key_error::{During, KeyError};
-use crate::engine::moves::pair::{KeyPair, read_attributes, target_history};
 use crate::engine::moves::pass::{Handler, Outcome};
-use crate::engine::moves::reader::PairReader;
-use crate::engine::moves::route::Route;
-use crate::engine::moves::task::Task;
+use crate::engine::moves::{
+    During, KeyError, KeyPair, Route, adoption, copier, fence, read_attributes, reader, target_history,
+};
 
 /// A copy's retention can outlast its source's by a rounding, and by what the two clocks differ.
 const SOON: SignedDuration = SignedDuration::from_mins(5);
@@ -66,11 +63,8 @@ enum Need {
 }
 
 pub struct CutoverHandler<'a> {
-    task: &'a Task,
     route: &'a Route<'a>,
-    reader: PairReader<'a>,
     expirer: Expirer<'a>,
-    copier: Copier<'a>,
     evidence: Mutex<Evidence>,
     /// How many of the report's objects this pass has written.
     parts: AtomicU64,
@@ -94,10 +88,10 @@ impl Handler for CutoverHandler<'_> {
     }
 
     async fn handle(&self, pairs: Vec<KeyPair>) -> Result<Vec<Outcome>, TaskError> {
-        let (route, fence) = (self.route, MoveFence::new(self.task, self.route));
+        let route = self.route;
         let (now, here) = (route.target_now().await?, route.source_now().await?);
         let assessing = route.each(0..pairs.len(), |index| self.assess(pairs[index].clone(), here, now));
-        let (mut needs, hiding) = tokio::join!(biased; assessing, hiding_keys(self.task, route, &pairs));
+        let (mut needs, hiding) = tokio::join!(biased; assessing, hiding_keys(route, &pairs));
         for (index, error) in hiding? {
             // What hides keys on the target may be about to go, and the next pass then lists them.
             if !matches!((&error, &needs[index]), (KeyError::Common(..), Ok(Need::Work(_)) | Err(_))) {
@@ -111,10 +105,10 @@ impl Handler for CutoverHandler<'_> {
         let mut results = Vec::new();
         if !works.is_empty() {
             self.expirer.prepare().await?;
-            let mut target = fence.target().await?;
+            let mut target = fence::on_target(route).await?;
             let added = route.each(0..works.len(), |index| self.add(works[index])).await;
             if works.iter().any(|work| !work.plan.extras.is_empty()) {
-                target = fence.target().await?;
+                target = fence::on_target(route).await?;
             }
             let (works, added) = (&works, &added);
             let trim = |index: usize| async move { self.trim(target, works[index], added[index].clone()?, now).await };
@@ -139,12 +133,12 @@ impl Handler for CutoverHandler<'_> {
         if !records.is_empty() {
             records.sort_by(|a, b| a.key.cmp(&b.key));
             let part = self.parts.fetch_add(1, Ordering::Relaxed);
-            self.task.with_retries(|| report.record_copies(part, &records)).await?;
+            self.route.task.with_retries(|| report.record_copies(part, &records)).await?;
         }
         if is_last {
             let parts = self.parts.load(Ordering::Relaxed);
-            self.task.with_retries(|| report.end_copies(parts)).await?;
-            self.task.tracker.update(|status| status.report_parts = parts.cast_signed());
+            self.route.task.with_retries(|| report.end_copies(parts)).await?;
+            self.route.tracker.update(|status| status.report_parts = parts.cast_signed());
         }
         Ok(())
     }
@@ -152,10 +146,8 @@ impl Handler for CutoverHandler<'_> {
 
 impl<'a> CutoverHandler<'a> {
     /// It is for one pass.
-    pub fn new(task: &'a Task, route: &'a Route<'a>) -> Self {
-        let (reader, expirer) = (PairReader::new(&task.job, route), Expirer::new(task, route));
-        let (evidence, parts) = Default::default();
-        Self { task, route, reader, expirer, copier: Copier::new(task, route), evidence, parts }
+    pub fn new(route: &'a Route<'a>) -> Self {
+        Self { route, expirer: Expirer::new(route), evidence: Mutex::default(), parts: AtomicU64::new(0) }
     }
 
     pub fn take_evidence(&self) -> Evidence {
@@ -177,11 +169,11 @@ impl<'a> CutoverHandler<'a> {
                 return Ok(Need::Nothing(Box::new((Tally::of(&pair.source), Evidence::default()))));
             }
         }
-        let is_torn = self.reader.is_torn(&mut pair).await?;
+        let is_torn = reader::is_torn(self.route, &mut pair).await?;
         if !is_torn {
             pair.certain()?;
         }
-        self.reader.read_all_attributes(&mut pair).await?;
+        reader::read_all_attributes(self.route, &mut pair).await?;
         let pairing = self.route.pairing(&pair);
         let mut plan =
             if is_torn { SyncPlan::rebuild(&pair.source, &pair.target) } else { self.route.plan(&pairing, now)? };
@@ -196,14 +188,14 @@ impl<'a> CutoverHandler<'a> {
             let is_retained =
                 |held: &Entry| held.attributes.as_ref().is_some_and(|own| own.retention_at(now).is_some());
             match pair.target.entries.iter().any(is_retained) {
-                true => edits::note_type_reset(self.route, &self.task.tracker, pair.key()),
+                true => edits::note_type_reset(self.route, pair.key()),
                 false => plan = SyncPlan::rebuild(&pair.source, &pair.target),
             }
         }
         if plan.rebuild {
             // Nothing is removed that could not be written again.
             for entry in &pair.source.entries {
-                self.copier.describer.describe(pair.key(), entry, now)?;
+                describe(self.route, pair.key(), entry, now)?;
             }
         }
         for extra in plan.extras.iter().map(|&position| &pair.target.entries[position]) {
@@ -214,7 +206,7 @@ impl<'a> CutoverHandler<'a> {
 
     /// For a key that is equal on both sides.
     fn witness(&self, pair: &KeyPair, plan: &SyncPlan, here: Timestamp) -> Evidence {
-        let (key, source, mut evidence) = (pair.key(), self.task.context.source, Evidence::default());
+        let (key, source, mut evidence) = (pair.key(), self.route.task.context.source, Evidence::default());
         for (entry, copy) in pair.source.entries.iter().zip(plan.copies.iter().map(|&at| &pair.target.entries[at])) {
             // An entry that is dated in the future would make later writes look old.
             if entry.time.duration_since(here) <= CLOCK_SLACK {
@@ -255,12 +247,10 @@ impl<'a> CutoverHandler<'a> {
         }
         let Some(stamp) = stamp.filter(|stamp| pair.source.entry(&stamp.source_id).is_none()) else { return Ok(()) };
         let asked = self.route.from.entry(&self.route.source, pair.key(), &stamp.source_id).await;
-        match asked.during(self.route.from, "say whether this version is gone", &stamp.source_id)? {
-            None => Ok(()),
-            Some(_) => {
-                Err(KeyError::Stale(format!("the source serves version {:?} and does not list it", stamp.source_id)))
-            }
+        if asked.during(self.route.from, "say whether this version is gone", &stamp.source_id)?.is_none() {
+            return Ok(());
         }
+        Err(KeyError::Stale(format!("the source serves version {:?} and does not list it", stamp.source_id)))
     }
 
     fn pending_edits(&self, pair: &KeyPair, plan: &SyncPlan, now: Timestamp) -> Vec<(usize, Edit)> {
@@ -278,9 +268,9 @@ impl<'a> CutoverHandler<'a> {
         }
         for (index, edit) in edits {
             let (version, copy) = (&pair.source.entries[*index], &pair.target.entries[plan.copies[*index]]);
-            self.copier.edit(pair, version, copy, edit).await?;
+            copier::edit(self.route, pair.key(), version, copy, edit).await?;
         }
-        self.copier.transfer(&pair.source, &plan.writes, &pair.target, Transport::Single).await
+        copier::transfer(self.route, &pair.source, &plan.writes, &pair.target, None).await
     }
 
     /// Removes the extras, oldest first and one at a time, and reads the key back.
@@ -293,15 +283,15 @@ impl<'a> CutoverHandler<'a> {
     ) -> Outcome {
         let (to, key) = (self.route.to, pair.key());
         for &position in &plan.extras {
-            self.copier.remove_spare(target, pair, position).await?;
+            copier::remove_spare(self.route, target, pair, position).await?;
         }
         if plan.rebuild {
             let emptied = History::empty(key, pair.target.versioning);
-            tally.add(self.copier.transfer(&pair.source, &plan.writes, &emptied, Transport::Single).await?);
+            tally.add(copier::transfer(self.route, &pair.source, &plan.writes, &emptied, None).await?);
         }
         let mut after = KeyPair { target: target_history(to, &self.route.target, &pair.source).await?, ..pair.clone() };
         after.certain()?;
-        self.reader.read_all_attributes(&mut after).await?;
+        reader::read_all_attributes(self.route, &mut after).await?;
         let pairing = self.route.pairing(&after);
         let plan = self.route.plan(&pairing, now)?;
         // Putting a history under versions that the target had can leave their tags and locks for the next pass.

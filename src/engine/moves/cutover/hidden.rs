@@ -4,10 +4,7 @@ use crate::api::blocker::BlockerReason;
 use crate::api::decommission::{FindingName, Stage};
 use crate::core::history::History;
 use crate::engine::TaskError;
-use crate::engine::moves::key_error::{Cause, KeyError};
-use crate::engine::moves::pair::KeyPair;
-use crate::engine::moves::route::Route;
-use crate::engine::moves::task::Task;
+use crate::engine::moves::{Cause, KeyError, KeyPair, Route, Task};
 use crate::store::{self, Bucket, Store};
 
 /// The finding for a pool that cannot be asked for hidden keys.
@@ -34,18 +31,14 @@ pub async fn blind_pool(task: &Task) -> store::Result<Option<&str>> {
 }
 
 /// The keys that hide others on either pool, each with what it holds Cutover up with.
-pub async fn hiding_keys(
-    task: &Task,
-    route: &Route<'_>,
-    pairs: &[KeyPair],
-) -> Result<Vec<(usize, KeyError)>, TaskError> {
+pub async fn hiding_keys(route: &Route<'_>, pairs: &[KeyPair]) -> Result<Vec<(usize, KeyError)>, TaskError> {
     let unless = |finding| if route.accepts(finding) { &[] } else { pairs };
     let sources = unless(FindingName::UnlistableKeys).iter().map(|pair| &pair.source).collect();
     let targets = unless(FindingName::UnlistableOnTarget).iter().map(|pair| &pair.target).collect();
     let (on_source, on_target) = tokio::join!(
         biased;
-        hiding_on(task, route.from, &route.source, sources),
-        hiding_on(task, route.to, &route.target, targets)
+        hiding_on(route.task, route.from, &route.source, sources),
+        hiding_on(route.task, route.to, &route.target, targets)
     );
     let (on_source, on_target) = (on_source?, on_target?);
     let error = |pair: &KeyPair| match [&on_source, &on_target].map(|keys| keys.contains(&pair.source.key)) {

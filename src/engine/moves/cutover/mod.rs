@@ -6,31 +6,27 @@ pub mod hidden;
 use jiff::{SignedDuration, Timestamp};
 
 use self::handler::CutoverHandler;
-use super::adoption;
 use super::claim::Claimant;
 use super::copier::{CLOCK_SLACK, uploads};
-use super::fence::MoveFence;
 use super::pass::PassRunner;
 use super::pass::answers::{apply_answers, review_conflicts};
-use super::route::Route;
-use super::step::{MIN_PAUSE, RECHECK, Step, Stop, stop_if_blocked};
-use super::task::Task;
+use super::step::{MIN_PAUSE, RECHECK, stop_if_blocked};
+use super::{Route, Step, Stop, Task, adoption, fence};
 use crate::api::decommission::{MovePhase, Stage};
 use crate::api::reason::Reason;
-use crate::cancel::Cancellation;
 use crate::core::migration::claim::State;
 use crate::core::migration::drain::TICK;
 use crate::engine::blockers::Blockers;
 use crate::engine::deleter::FenceCheck;
 
-pub async fn run(task: &Task, route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Stop> {
-    let Task { context, tracker, .. } = task;
-    let (fence, handler) = (MoveFence::new(task, route), CutoverHandler::new(task, route));
-    let runner = PassRunner::new(task, route, &handler);
-    fence.enter(blockers).await?;
+pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Stop> {
+    let Task { context, tracker, .. } = route.task;
+    let handler = CutoverHandler::new(route);
+    let runner = PassRunner { route, handler: &handler };
+    fence::enter(route, blockers).await?;
     let _turn = context.cancel.race(context.control.admit()).await?;
-    apply_answers(&runner.retrier, blockers).await?;
-    review_conflicts(&runner.retrier, blockers).await?;
+    apply_answers(&runner, blockers).await?;
+    review_conflicts(&runner, blockers).await?;
     // Clients must not be sent to a target that lacks a key, unless a person has set that key aside.
     if blockers.open().any(|blocker| blocker.spec.key.is_some()) {
         stop_if_blocked(blockers)?;
@@ -43,7 +39,7 @@ pub async fn run(task: &Task, route: &Route<'_>, blockers: &mut Blockers) -> Res
     let tally = runner.run(blockers).await?.tally;
     stop_if_blocked(blockers)?;
     adoption::note_target_only_keys(tracker, &tally);
-    task.may_begin(Stage::Cutover)?;
+    route.task.may_begin(Stage::Cutover)?;
     if let Some(why) = tally.deferred_because {
         return Ok(Step::waiting(MovePhase::CuttingOver, Reason::WaitingForSource, why, RECHECK));
     }
@@ -53,18 +49,17 @@ pub async fn run(task: &Task, route: &Route<'_>, blockers: &mut Blockers) -> Res
         return Ok(Step::waiting(MovePhase::CuttingOver, Reason::CuttingOver, message, MIN_PAUSE));
     }
     tracker.recount(&tally);
-    uploads::abort_lost(task, route).await?;
+    uploads::abort_lost(route).await?;
     let evidence = handler.take_evidence();
-    let (at_target, at_source) =
-        (after_every_copy(route, &context.cancel, evidence.newest_copy).await?, route.source_now().await?);
+    let (at_target, at_source) = (after_every_copy(route, evidence.newest_copy).await?, route.source_now().await?);
     tracker.update(|status| {
         status.copied = tally.skipped_keys == 0;
         (status.cutover_time, status.source_cutover_time) = (Some(at_target), Some(at_source));
         (status.verified, status.carried_edits) = (Some(evidence.verified.to_string()), evidence.carried_edits);
     });
     tracker.save().await?;
-    fence.check_fence().await?;
-    let advanced = Claimant::new(task).advance(&route.terms.move_id, State::CutOver).await;
+    route.check_fence().await?;
+    let advanced = Claimant::new(route.task).advance(&route.terms.move_id, State::CutOver).await;
     if advanced.is_err() {
         // The tag may still land, so the policies must still wait at the bucket lock.
         tracker.quiet().await?;
@@ -75,14 +70,10 @@ pub async fn run(task: &Task, route: &Route<'_>, blockers: &mut Blockers) -> Res
 }
 
 /// A time on the target's clock by which every copy was written, and which has passed when this returns.
-async fn after_every_copy(
-    route: &Route<'_>,
-    cancel: &Cancellation,
-    newest: Option<Timestamp>,
-) -> Result<Timestamp, Stop> {
+async fn after_every_copy(route: &Route<'_>, newest: Option<Timestamp>) -> Result<Timestamp, Stop> {
     let now = route.target_now().await?;
     let ahead = newest.map(|time| time.duration_since(now)).unwrap_or_default();
     let ahead = ahead.clamp(SignedDuration::ZERO, CLOCK_SLACK + CLOCK_SLACK);
-    cancel.sleep((ahead + TICK + TICK).unsigned_abs()).await?;
+    route.task.context.cancel.sleep((ahead + TICK + TICK).unsigned_abs()).await?;
     Ok(now.checked_add(ahead).unwrap_or(now))
 }

@@ -11,11 +11,8 @@ use crate::core::migration::claim::State;
 use crate::engine::control::{self, Health};
 use crate::engine::deleter::FenceCheck;
 use crate::engine::moves::claim::Claimant;
-use crate::engine::moves::fence::MoveFence;
-use crate::engine::moves::route::Route;
-use crate::engine::moves::step::{IDLE, MIN_PAUSE, RECHECK, REST_FACTOR, Step, Stop};
-use crate::engine::moves::task::Task;
-use crate::engine::moves::{Job, Tier};
+use crate::engine::moves::step::{IDLE, MIN_PAUSE, RECHECK, REST_FACTOR};
+use crate::engine::moves::{Job, Route, Step, Stop, Task, Tier, fence};
 use crate::store::{self, Bucket, KeyRange, Page, Store};
 
 pub fn complete(status: &BucketStatus) -> Step {
@@ -45,8 +42,8 @@ pub async fn first_page(store: &dyn Store, bucket: &Bucket, prefix: &str) -> sto
 }
 
 /// For a source of which the last pass has left nothing.
-pub async fn finish(task: &Task, route: &Route<'_>) -> Result<Step, Stop> {
-    let Task { context, job, tracker, .. } = task;
+pub async fn finish(route: &Route<'_>) -> Result<Step, Stop> {
+    let Task { context, job, tracker, .. } = route.task;
     if let Some(wait) = leftovers(route).await? {
         return Ok(wait);
     }
@@ -56,7 +53,7 @@ pub async fn finish(task: &Task, route: &Route<'_>) -> Result<Step, Stop> {
     if let Some(wait) = leftovers(route).await? {
         return Ok(wait);
     }
-    end_claim(task, route).await?;
+    end_claim(route).await?;
     if let Some(wait) = tier_leftovers(job).await? {
         return Ok(wait);
     }
@@ -68,8 +65,8 @@ pub async fn finish(task: &Task, route: &Route<'_>) -> Result<Step, Stop> {
 }
 
 /// For a source on which only locked and quarantined keys are left. `took` is how long the step has taken.
-pub async fn retain(task: &Task, route: &Route<'_>, tally: &Tally, took: Duration) -> Result<Step, Stop> {
-    end_claim(task, route).await?;
+pub async fn retain(route: &Route<'_>, tally: &Tally, took: Duration) -> Result<Step, Stop> {
+    end_claim(route).await?;
     let mut message = format!("{} versions stay on the source:", tally.retained_versions);
     if tally.locked_keys > 0 {
         let until = tally.last_release_time.map_or("their legal holds are released".to_owned(), |time| {
@@ -90,15 +87,14 @@ pub async fn retain(task: &Task, route: &Route<'_>, tally: &Tally, took: Duratio
     let release = tally
         .first_release_time
         .map(|time| Duration::try_from(time.duration_since(now)).unwrap_or_default() + MIN_PAUSE);
-    let wait = task.job.spec.catch_up_interval.duration().min(release.unwrap_or(Duration::MAX));
+    let wait = route.task.job.spec.catch_up_interval.duration().min(release.unwrap_or(Duration::MAX));
     Ok(Step::reached(MovePhase::Retained, message, wait.max(took * REST_FACTOR).max(MIN_PAUSE)))
 }
 
-async fn end_claim(task: &Task, route: &Route<'_>) -> Result<(), Stop> {
-    let fence = MoveFence::new(task, route);
-    fence.check_fence().await?;
-    Claimant::new(task).advance(&route.terms.move_id, State::Done).await?;
-    fence.leave();
+async fn end_claim(route: &Route<'_>) -> Result<(), Stop> {
+    route.check_fence().await?;
+    Claimant::new(route.task).advance(&route.terms.move_id, State::Done).await?;
+    fence::leave(route);
     Ok(())
 }
 

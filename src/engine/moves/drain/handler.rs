@@ -11,12 +11,8 @@ use crate::api::decommission::{Pass, Stage, Tally};
 use crate::core::history::{Entry, History, Versioning};
 use crate::engine::TaskError;
 use crate::engine::deleter::Verified;
-use crate::engine::moves::fence::MoveFence;
-use crate::engine::moves::key_error::KeyError;
-use crate::engine::moves::pair::KeyPair;
 use crate::engine::moves::pass::{Handler, Outcome};
-use crate::engine::moves::route::Route;
-use crate::engine::moves::task::Task;
+use crate::engine::moves::{KeyError, KeyPair, Route, fence};
 use crate::store::{ErrorKind, MAX_BATCH};
 
 type Keys = [Result<Draining, KeyError>];
@@ -29,7 +25,6 @@ fn last_waits(Draining { source, going, .. }: &Draining) -> bool {
 }
 
 pub struct DrainHandler<'a> {
-    pub task: &'a Task,
     pub route: &'a Route<'a>,
     pub verifier: &'a Verifier<'a>,
     pub mode: Mode,
@@ -47,7 +42,7 @@ impl Handler for DrainHandler<'_> {
     }
 
     async fn handle(&self, mut pairs: Vec<KeyPair>) -> Result<Vec<Outcome>, TaskError> {
-        let (route, context) = (self.route, &self.task.context);
+        let (route, context) = (self.route, &self.route.task.context);
         let _bucket_lock = context.cancel.race(context.bucket_lock.lock()).await?;
         let now = (route.source_now().await?, route.target_now().await?);
         if !route.from.lists_all_tags(&route.source.name).await? {
@@ -121,7 +116,7 @@ impl DrainHandler<'_> {
             let items = batch.iter().filter_map(|(.., item)| item.clone()).collect();
             checker.expect_removal(items).await?;
             let proofs: Vec<_> = batch.iter().map(|(_, verified, _)| verified).collect();
-            let results = MoveFence::new(self.task, self.route).source().await?.delete(&proofs).await;
+            let results = fence::on_source(self.route).await?.delete(&proofs).await;
             let (mut gone, mut versions, mut bytes, mut accepted) = (BTreeSet::new(), 0, 0, 0);
             for ((index, verified, item), result) in batch.into_iter().zip(results) {
                 let entry = verified.entry();
@@ -142,7 +137,7 @@ impl DrainHandler<'_> {
                 }
             }
             checker.note_removal(&gone);
-            self.task.tracker.count(|progress| {
+            self.route.tracker.count(|progress| {
                 progress.removed_versions += versions;
                 progress.removed_bytes += bytes;
                 progress.accepted_versions += accepted;

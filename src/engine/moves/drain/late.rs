@@ -9,14 +9,10 @@ use crate::core::history::{Entry, History, Versioning};
 use crate::core::migration::drain::{Place, find_copies, first_of_clients, place_missing};
 use crate::core::migration::editable::{Edit, Editable};
 use crate::engine::deleter::Fenced;
-use crate::engine::moves::copier::{Copier, Transport, edits};
-use crate::engine::moves::fence::MoveFence;
-use crate::engine::moves::key_error::{Cause, During, KeyError};
-use crate::engine::moves::pair::{Consent, KeyPair, MAY_UNDO, target_history};
-use crate::engine::moves::reader::PairReader;
-use crate::engine::moves::route::Route;
-use crate::engine::moves::task::Task;
-use crate::engine::moves::tracker::Tracker;
+use crate::engine::moves::copier::describe::describe;
+use crate::engine::moves::copier::edits;
+use crate::engine::moves::pair::{Consent, MAY_UNDO};
+use crate::engine::moves::{Cause, During, KeyError, KeyPair, Route, copier, fence, reader, target_history};
 
 /// What the source has gained since cutover, under one key.
 pub struct LateChanges {
@@ -72,128 +68,112 @@ impl LateChanges {
     }
 }
 
-pub struct LateCarrier<'a> {
-    route: &'a Route<'a>,
-    tracker: &'a Tracker,
-    fence: MoveFence<'a>,
-    reader: PairReader<'a>,
-    copier: Copier<'a>,
+/// `late` are the positions of the source entries that Cutover never saw. `None` if the source has gained nothing.
+pub fn changes(
+    route: &Route<'_>,
+    pair: &KeyPair,
+    copies: &[Option<usize>],
+    late: &[usize],
+    is_old: impl Fn(&Entry) -> bool,
+    now: Timestamp,
+) -> Option<LateChanges> {
+    let (key, mut edits, mut may_undo) = (pair.key(), Vec::new(), false);
+    for (index, position) in copies.iter().enumerate().filter_map(|(index, copy)| Some((index, (*copy)?))) {
+        let (version, copy) = (&pair.source.entries[index], &pair.target.entries[position]);
+        let (Some(ours), Some(theirs)) = (&version.attributes, &copy.attributes) else { continue };
+        for edit in edits::lacking(route, key, version, copy, now) {
+            let baseline = edits::baseline(route, key, version, copy);
+            // With no baseline, whatever the source has and the copy lacks may be either side's doing.
+            if baseline.unwrap_or_default().is_behind(Editable::of(ours), &edit) {
+                let is_untouched = |baseline: Editable| baseline.has_same_tags(Editable::of(theirs));
+                may_undo |= baseline.is_none_or(|baseline| matches!(edit, Edit::Tags(_)) && !is_untouched(baseline));
+                edits.push((index, position, edit));
+            }
+        }
+    }
+    let first = late.first().copied().or(edits.first().map(|(index, ..)| *index))?;
+    let mut places = Some(Vec::new());
+    if !late.is_empty() {
+        let pairing = route.pairing(pair);
+        // A client that restores a version by copying it leaves what passes for its copy.
+        let is_restored = |(version, at): &(&Entry, usize)| {
+            !version.is_marker() && is_old(version) && pairing.terms.is_after_cutover(&pair.target.entries[*at])
+        };
+        let mut held = pair.source.entries.iter().zip(copies).filter_map(|(version, at)| Some((version, (*at)?)));
+        let restored = held.find(is_restored).map(|(_, at)| at);
+        let below = first_of_clients(copies, &pairing).into_iter().chain(restored).min();
+        places = place_missing(late, copies, &pairing, below);
+        places.take_if(|_| pair.has_muddled_target());
+        // What a client removes leaves nothing behind to stay under.
+        let is_emptied = pair.target.versioning != Versioning::Enabled && pair.target.entries.is_empty();
+        let lost_copies = copies.iter().filter(|copy| copy.is_none()).count() > late.len();
+        let is_on_top = places.iter().flatten().any(|(_, place)| *place == Place::OnTop);
+        // Once the source's own entries are drained, nothing shows whether a client has removed the newest copy.
+        let is_versioned = pair.target.versioning == Versioning::Enabled;
+        let is_drained = is_versioned && !pair.target.entries.is_empty() && copies.iter().all(Option::is_none);
+        may_undo |= is_on_top && (is_emptied || lost_copies || is_drained);
+    }
+    let objection = late.iter().chain(edits.iter().map(|(index, ..)| index)).find_map(|&index| {
+        let entry = &pair.source.entries[index];
+        match describe(route, key, entry, now) {
+            Ok((_, objection)) => objection,
+            Err(KeyError::Common(Cause::Difference(finding), _)) => {
+                Some(format!("spec.acceptFindings lacks {finding:?}"))
+            }
+            Err(_) => Some("the version cannot be read".to_owned()),
+        }
+    });
+    Some(LateChanges { first, places, edits, may_undo, objection })
 }
 
-impl<'a> LateCarrier<'a> {
-    pub fn new(task: &'a Task, route: &'a Route<'a>) -> Self {
-        let (fence, reader) = (MoveFence::new(task, route), PairReader::new(&task.job, route));
-        Self { route, tracker: &task.tracker, fence, reader, copier: Copier::new(task, route) }
+pub async fn carry(route: &Route<'_>, pair: &mut KeyPair, changes: LateChanges) -> Result<(), KeyError> {
+    let target = fence::on_target(route).await?;
+    for (index, position, edit) in &changes.edits {
+        let (version, copy) = (&pair.source.entries[*index], &pair.target.entries[*position]);
+        copier::edit(route, pair.key(), version, copy, edit).await?;
+        if edits::resets_type(route, version, edit) {
+            edits::note_type_reset(route, pair.key());
+        }
     }
+    let places = changes.places.unwrap_or_default();
+    copier::transfer(route, &pair.source, &places, &pair.target, None).await?;
+    let before = reread_target(route, pair).await?;
+    if uncover(route, target, pair, &before, &places).await? {
+        reread_target(route, pair).await?;
+    }
+    Ok(())
+}
 
-    /// `late` are the positions of the source entries that Cutover never saw. `None` if the source has gained nothing.
-    pub fn changes(
-        &self,
-        pair: &KeyPair,
-        copies: &[Option<usize>],
-        late: &[usize],
-        is_old: impl Fn(&Entry) -> bool,
-        now: Timestamp,
-    ) -> Option<LateChanges> {
-        let (key, mut edits, mut may_undo) = (pair.key(), Vec::new(), false);
-        for (index, position) in copies.iter().enumerate().filter_map(|(index, copy)| Some((index, (*copy)?))) {
-            let (version, copy) = (&pair.source.entries[index], &pair.target.entries[position]);
-            let (Some(ours), Some(theirs)) = (&version.attributes, &copy.attributes) else { continue };
-            for edit in edits::lacking(self.route, key, version, copy, now) {
-                let baseline = edits::baseline(self.route, self.tracker, key, version, copy);
-                // With no baseline, whatever the source has and the copy lacks may be either side's doing.
-                if baseline.unwrap_or_default().is_behind(Editable::of(ours), &edit) {
-                    let is_untouched = |baseline: Editable| baseline.has_same_tags(Editable::of(theirs));
-                    may_undo |=
-                        baseline.is_none_or(|baseline| matches!(edit, Edit::Tags(_)) && !is_untouched(baseline));
-                    edits.push((index, position, edit));
-                }
-            }
-        }
-        let first = late.first().copied().or(edits.first().map(|(index, ..)| *index))?;
-        let mut places = Some(Vec::new());
-        if !late.is_empty() {
-            let pairing = self.route.pairing(pair);
-            // A client that restores a version by copying it leaves what passes for its copy.
-            let is_restored = |(version, at): &(&Entry, usize)| {
-                !version.is_marker() && is_old(version) && pairing.terms.is_after_cutover(&pair.target.entries[*at])
-            };
-            let mut held = pair.source.entries.iter().zip(copies).filter_map(|(version, at)| Some((version, (*at)?)));
-            let restored = held.find(is_restored).map(|(_, at)| at);
-            let below = first_of_clients(copies, &pairing).into_iter().chain(restored).min();
-            places = place_missing(late, copies, &pairing, below);
-            places.take_if(|_| pair.has_muddled_target());
-            // What a client removes leaves nothing behind to stay under.
-            let is_emptied = pair.target.versioning != Versioning::Enabled && pair.target.entries.is_empty();
-            let lost_copies = copies.iter().filter(|copy| copy.is_none()).count() > late.len();
-            let is_on_top = places.iter().flatten().any(|(_, place)| *place == Place::OnTop);
-            // Once the source's own entries are drained, nothing shows whether a client has removed the newest copy.
-            let is_versioned = pair.target.versioning == Versioning::Enabled;
-            let is_drained = is_versioned && !pair.target.entries.is_empty() && copies.iter().all(Option::is_none);
-            may_undo |= is_on_top && (is_emptied || lost_copies || is_drained);
-        }
-        let objection = late.iter().chain(edits.iter().map(|(index, ..)| index)).find_map(|&index| {
-            let entry = &pair.source.entries[index];
-            match self.copier.describer.describe(key, entry, now) {
-                Ok((_, objection)) => objection,
-                Err(KeyError::Common(Cause::Difference(finding), _)) => {
-                    Some(format!("spec.acceptFindings lacks {finding:?}"))
-                }
-                Err(_) => Some("the version cannot be read".to_owned()),
-            }
-        });
-        Some(LateChanges { first, places, edits, may_undo, objection })
-    }
+/// Gives the history that the pair had before.
+async fn reread_target(route: &Route<'_>, pair: &mut KeyPair) -> Result<History, KeyError> {
+    let fresh = target_history(route.to, &route.target, &pair.source).await?;
+    let before = std::mem::replace(&mut pair.target, fresh);
+    pair.certain_after_cutover()?;
+    reader::read_all_attributes(route, pair).await?;
+    Ok(before)
+}
 
-    pub async fn carry(&self, pair: &mut KeyPair, changes: LateChanges) -> Result<(), KeyError> {
-        let target = self.fence.target().await?;
-        for (index, position, edit) in &changes.edits {
-            let (version, copy) = (&pair.source.entries[*index], &pair.target.entries[*position]);
-            self.copier.edit(pair, version, copy, edit).await?;
-            if edits::resets_type(self.route, version, edit) {
-                edits::note_type_reset(self.route, self.tracker, pair.key());
-            }
+/// Not every write can carry a condition. Where ours has landed above one that a client made in that instant,
+/// clients are given back what they read. Returns whether that was so.
+async fn uncover(
+    route: &Route<'_>,
+    target: Fenced<'_>,
+    pair: &KeyPair,
+    before: &History,
+    places: &[(usize, Place)],
+) -> Result<bool, KeyError> {
+    let (held, copies) = (&pair.target.entries, find_copies(&route.pairing(pair)));
+    let ours: Vec<usize> = places.iter().filter_map(|(index, _)| copies[*index]).collect();
+    let is_new = |entry: &Entry| before.entry(&entry.id).is_none();
+    let theirs = (0..held.len()).rfind(|position| is_new(&held[*position]) && !ours.contains(position));
+    let Some(theirs) = theirs.filter(|theirs| ours.last() > Some(theirs)) else { return Ok(false) };
+    if held[theirs].is_marker() && !held[held.len() - 1].is_marker() {
+        let marked = route.to.put_marker(&route.target, pair.key(), None).await;
+        route.tracker.wrote(marked).during(route.to, "put a client's delete back on top", "")?;
+    } else if !held[theirs].is_marker() {
+        for &position in ours.iter().filter(|position| **position > theirs) {
+            copier::remove_spare(route, target, pair, position).await?;
         }
-        let places = changes.places.unwrap_or_default();
-        self.copier.transfer(&pair.source, &places, &pair.target, Transport::Single).await?;
-        let before = self.reread_target(pair).await?;
-        if self.uncover(target, pair, &before, &places).await? {
-            self.reread_target(pair).await?;
-        }
-        Ok(())
     }
-
-    /// Gives the history that the pair had before.
-    async fn reread_target(&self, pair: &mut KeyPair) -> Result<History, KeyError> {
-        let fresh = target_history(self.route.to, &self.route.target, &pair.source).await?;
-        let before = std::mem::replace(&mut pair.target, fresh);
-        pair.certain_after_cutover()?;
-        self.reader.read_all_attributes(pair).await?;
-        Ok(before)
-    }
-
-    /// Not every write can carry a condition. Where ours has landed above one that a client made in that instant,
-    /// clients are given back what they read. Returns whether that was so.
-    async fn uncover(
-        &self,
-        target: Fenced<'_>,
-        pair: &KeyPair,
-        before: &History,
-        places: &[(usize, Place)],
-    ) -> Result<bool, KeyError> {
-        let (held, copies) = (&pair.target.entries, find_copies(&self.route.pairing(pair)));
-        let ours: Vec<usize> = places.iter().filter_map(|(index, _)| copies[*index]).collect();
-        let is_new = |entry: &Entry| before.entry(&entry.id).is_none();
-        let theirs = (0..held.len()).rfind(|position| is_new(&held[*position]) && !ours.contains(position));
-        let Some(theirs) = theirs.filter(|theirs| ours.last() > Some(theirs)) else { return Ok(false) };
-        if held[theirs].is_marker() && !held[held.len() - 1].is_marker() {
-            let marked = self.route.to.put_marker(&self.route.target, pair.key(), None).await;
-            self.tracker.wrote(marked).during(self.route.to, "put a client's delete back on top", "")?;
-        } else if !held[theirs].is_marker() {
-            for &position in ours.iter().filter(|position| **position > theirs) {
-                self.copier.remove_spare(target, pair, position).await?;
-            }
-        }
-        Ok(true)
-    }
+    Ok(true)
 }

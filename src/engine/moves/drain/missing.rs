@@ -16,14 +16,9 @@ use crate::core::migration::claim::{ALL_DAMAGED, DAMAGED_TAG, State};
 use crate::core::migration::verified::Item;
 use crate::engine::blockers::{Blockers, Failure};
 use crate::engine::deleter::Absence;
-use crate::engine::in_doubt::InDoubtWrites;
-use crate::engine::moves::Job;
 use crate::engine::moves::claim::tags_or_none;
-use crate::engine::moves::key_error::{During, KeyError};
-use crate::engine::moves::route::Route;
-use crate::engine::moves::step::{Stop, bucket_failure};
-use crate::engine::moves::task::Task;
-use crate::engine::moves::tracker::Tracker;
+use crate::engine::moves::step::bucket_failure;
+use crate::engine::moves::{During, KeyError, Route, Stop};
 use crate::store::ErrorKind;
 
 /// Copies are missing in bulk from this many on, if they are also more than one in so many of the bucket's versions.
@@ -57,8 +52,6 @@ pub enum Mode {
 }
 
 pub struct MissingCopies<'a> {
-    job: &'a Job,
-    tracker: &'a Tracker,
     route: &'a Route<'a>,
     pub checker: SourceChecker<'a>,
     /// The versions whose copies this pass has found gone without trace.
@@ -67,14 +60,12 @@ pub struct MissingCopies<'a> {
     counted: Mutex<BTreeSet<Item>>,
     /// The source's `DAMAGED_TAG`, once it has been read. Held while the tag is written.
     damaged: tokio::sync::Mutex<Option<String>>,
-    in_doubt: &'a InDoubtWrites,
 }
 
 impl<'a> MissingCopies<'a> {
-    pub fn new(task: &'a Task, route: &'a Route<'a>) -> Self {
-        let (Task { job, tracker, context, .. }, (vanished, counted, damaged)) = (task, Default::default());
-        let checker = SourceChecker::new(task, route);
-        Self { job, tracker, route, checker, vanished, counted, damaged, in_doubt: &context.in_doubt }
+    pub fn new(route: &'a Route<'a>) -> Self {
+        let (vanished, counted, damaged) = Default::default();
+        Self { route, checker: SourceChecker::new(route), vanished, counted, damaged }
     }
 
     pub async fn absence(&self, source: &History, index: usize) -> Result<Absence, KeyError> {
@@ -82,7 +73,7 @@ impl<'a> MissingCopies<'a> {
         let item = Item::of(key, entry).to_string();
         let known = |check: &SourceCheck| (check.record, check.exceptions.contains(&item));
         let (record, is_exception) =
-            self.tracker.read(|status| status.source_check.as_ref().map(known)).unwrap_or_default();
+            self.route.tracker.read(|status| status.source_check.as_ref().map(known)).unwrap_or_default();
         if is_exception || self.was_damaged(&item, entry).await? {
             return Ok(Absence::Late);
         }
@@ -95,8 +86,8 @@ impl<'a> MissingCopies<'a> {
             // Once a move is Retained the source's policies run again.
             let may_be_ruled = entry.is_marker() && self.route.state == State::Done;
             let below = History { entries: source.entries[..index].to_vec(), ..History::empty(key, source.versioning) };
-            let is_ruled =
-                may_be_ruled && self.job.expiry.would_hide(&self.route.source, &below, entry.written_by()).await?;
+            let is_ruled = may_be_ruled
+                && self.route.task.job.expiry.would_hide(&self.route.source, &below, entry.written_by()).await?;
             return Ok(if is_ruled { Absence::Ruled } else { Absence::Late });
         }
         Ok(match record {
@@ -119,14 +110,14 @@ impl<'a> MissingCopies<'a> {
     /// The entry's copy is damaged, so Cutover's word for it no longer counts: whoever deletes that copy wants a new one.
     pub async fn distrust(&self, key: &str, entry: &Entry) -> Result<(), KeyError> {
         let item = Item::of(key, entry).to_string();
-        self.tracker.update(|status| {
+        self.route.tracker.update(|status| {
             // Until the source is checked, only keys that Cutover skipped come here, and it has no word for them.
             // An empty check in status would pass for one that was made.
             if let Some(check) = status.source_check.as_mut().filter(|check| !check.exceptions.contains(&item)) {
                 check.exceptions.push(item.clone());
             }
         });
-        self.tracker.save().await?;
+        self.route.tracker.save().await?;
         // The blocker advises deleting the copy, so this must outlive the status.
         let (Route { from, source, .. }, mut known) = (self.route, self.damaged.lock().await);
         let mut tags = tags_or_none(*from, &source.name).await.during(*from, "read the bucket's tags", &entry.id)?;
@@ -138,7 +129,7 @@ impl<'a> MissingCopies<'a> {
             if named.len() < MAX_NAMED_BYTES { format!("{named} {item}").trim().into() } else { ALL_DAMAGED.into() };
         *known = None;
         let written = from.put_bucket_tags(&source.name, &tags).await;
-        self.in_doubt.heed(&written);
+        self.route.task.context.in_doubt.heed(&written);
         match written {
             Err(error) if matches!(error.kind, ErrorKind::NotImplemented | ErrorKind::Rejected) => Ok(()),
             written => written.during(*from, "tag the bucket", &entry.id),
@@ -177,12 +168,12 @@ impl<'a> MissingCopies<'a> {
     /// Whether too many copies have vanished.
     pub fn suspects_loss(&self) -> bool {
         let vanished = self.vanished.load(Ordering::Relaxed);
-        let (total, accepted) = self.tracker.read(|status| {
+        let (total, accepted) = self.route.tracker.read(|status| {
             let total = status.progress.as_ref().map_or(0, |sum| sum.total_versions - sum.expired_versions);
             (total, status.missing_accepted)
         });
         !accepted
-            && self.job.spec.on_target_change == OnTargetChange::Block
+            && self.route.task.job.spec.on_target_change == OnTargetChange::Block
             && BULK.iter().any(|&(least, share)| vanished >= least && vanished * share > total)
     }
 
@@ -194,18 +185,18 @@ impl<'a> MissingCopies<'a> {
             return Ok(true);
         }
         let said = |words| blocker.status.as_ref().is_some_and(|status| status.message.contains(words));
-        self.tracker.update(|status| {
+        self.route.tracker.update(|status| {
             status.missing_accepted |= said(IN_BULK);
             status.unrecorded_accepted = said(NO_RECORD);
         });
-        self.tracker.save().await?;
+        self.route.tracker.save().await?;
         blockers.resolve(&name).await?;
         Ok(false)
     }
 
     /// Opens the one blocker for the missing copies that a pass has counted, or closes it. Returns whether it is open.
     pub async fn ask(&self, tally: &Tally, blockers: &mut Blockers) -> Result<bool, Stop> {
-        let (pool, tracker) = (self.route.to.name(), self.tracker);
+        let (pool, tracker) = (self.route.to.name(), self.route.tracker);
         let vanished = self.vanished.load(Ordering::Relaxed);
         let in_bulk = (self.suspects_loss())
             .then(|| format!("The copies of at least {vanished} versions are gone from pool {pool}, {IN_BULK}."));

@@ -15,12 +15,10 @@ use self::handler::DrainHandler;
 use self::missing::Mode;
 use self::verifier::Verifier;
 use super::copier::uploads;
-use super::fence::MoveFence;
 use super::pass::PassRunner;
 use super::pass::answers::review_conflicts;
-use super::route::Route;
-use super::step::{MIN_PAUSE, RECHECK, Step, Stop, stop_if_blocked};
-use super::task::Task;
+use super::step::{MIN_PAUSE, RECHECK, stop_if_blocked};
+use super::{Route, Step, Stop, Task, fence};
 use crate::api::decommission::{BucketStatus, FindingName, MovePhase, Tally};
 use crate::api::reason::Reason;
 use crate::core::history::Versioning;
@@ -28,17 +26,17 @@ use crate::engine::blockers::Blockers;
 use crate::engine::deleter::Abandoned;
 use crate::store::{self, ErrorKind};
 
-pub async fn run(task: &Task, route: &mut Route<'_>, blockers: &mut Blockers) -> Result<Step, Stop> {
-    let tracker = &task.tracker;
-    MoveFence::new(task, route).enter(blockers).await?;
+pub async fn run(route: &mut Route<'_>, blockers: &mut Blockers) -> Result<Step, Stop> {
+    let tracker = route.tracker;
+    fence::enter(route, blockers).await?;
     if tracker.read(|status| status.phase != MovePhase::Retained) {
         tracker.working(MovePhase::Draining, "Verifying each copy and removing the source's.");
     }
     let began = Instant::now();
-    let may_have_keys = settle(task, route, blockers.unresolved().next().is_some()).await?;
-    let tally = if may_have_keys { drain_keys(task, route, blockers).await? } else { Some(Tally::default()) };
+    let may_have_keys = settle(route, blockers.unresolved().next().is_some()).await?;
+    let tally = if may_have_keys { drain_keys(route, blockers).await? } else { Some(Tally::default()) };
     let Some(tally) = tally else { return Ok(Step::Next) };
-    uploads::abort_own(task, route).await?;
+    uploads::abort_own(route).await?;
     tracker.update(|status| {
         status.copied = tally.skipped_keys + tally.deferred_keys + tally.missing_keys == 0;
         status.retained_until = tally.last_release_time;
@@ -51,41 +49,37 @@ pub async fn run(task: &Task, route: &mut Route<'_>, blockers: &mut Blockers) ->
     if tally.missing_keys > 0 {
         return Ok(draining(Reason::Draining, "More copies have been deleted on the target.", MIN_PAUSE));
     }
-    let uploads = abort_old_uploads(task, route).await?;
+    let uploads = abort_old_uploads(route).await?;
     if tally.locked_keys + tally.skipped_keys > 0 {
         // A removal can bring a hidden key to light, so only a pass that removed nothing has seen all that stays.
-        return if tally.changed_keys > 0 {
-            Ok(Step::Next)
-        } else {
-            retain(task, route, &tally, began.elapsed()).await
-        };
+        return if tally.changed_keys > 0 { Ok(Step::Next) } else { retain(route, &tally, began.elapsed()).await };
     }
     if uploads > 0 {
         let message =
             format!("{uploads} uploads were begun on the source after cutover. Stop their writer and abort them.");
         return Ok(draining(Reason::UnfinishedUploads, message, RECHECK));
     }
-    finish(task, route).await
+    finish(route).await
 }
 
 /// A pass and, if it has counted copies that clients have deleted and they are not too many, another for their keys.
 /// `None`: what it counted does not hold, and the next step counts again.
-async fn drain_keys(task: &Task, route: &Route<'_>, blockers: &mut Blockers) -> Result<Option<Tally>, Stop> {
-    let (tracker, verifier) = (&task.tracker, &Verifier::new(task, route));
+async fn drain_keys(route: &Route<'_>, blockers: &mut Blockers) -> Result<Option<Tally>, Stop> {
+    let (tracker, verifier) = (route.tracker, &Verifier::new(route));
     let (missing, checker) = (&verifier.missing, &verifier.missing.checker);
-    let handler = |mode| DrainHandler { task, route, verifier, mode };
+    let handler = |mode| DrainHandler { route, verifier, mode };
     if tracker.read(|status| status.source_check.is_none()) {
         // AWS dates a version by when its upload began, so none that began before cutover may end after the check.
-        abort_old_uploads(task, route).await?;
+        abort_old_uploads(route).await?;
         checker.check(blockers).await?;
     }
-    review_conflicts(&PassRunner::new(task, route, &handler(Mode::Inspect)).retrier, blockers).await?;
+    review_conflicts(&PassRunner { route, handler: &handler(Mode::Inspect) }, blockers).await?;
     let is_asked = missing.is_asked(blockers).await?;
     let set_aside =
         |blockers: &Blockers| blockers.unresolved().filter_map(|blocker| blocker.spec.key.clone()).collect::<Vec<_>>();
     let (before, is_resumed) = (set_aside(blockers), tracker.read(|status| status.pass.is_some()));
     let mode = if is_asked { Mode::Inspect } else { Mode::Drain };
-    let mut tally = PassRunner::new(task, route, &handler(mode)).run(blockers).await?.tally;
+    let mut tally = PassRunner { route, handler: &handler(mode) }.run(blockers).await?.tally;
     // A key that was put off, or that has only now got its blocker, is not in the counts.
     let is_counted = tally.deferred_keys == 0 && tally.causes.is_empty() && !missing.suspects_loss();
     let is_whole = !is_resumed && set_aside(blockers) == before;
@@ -100,7 +94,7 @@ async fn drain_keys(task: &Task, route: &Route<'_>, blockers: &mut Blockers) -> 
     }
     if is_counted && tally.missing_keys > 0 {
         let changed_before = tally.changed_keys;
-        tally = PassRunner::new(task, route, &handler(Mode::Release)).run(blockers).await?.tally;
+        tally = PassRunner { route, handler: &handler(Mode::Release) }.run(blockers).await?.tally;
         tally.changed_keys += changed_before;
     }
     if tally.missing_keys == 0 {
@@ -111,8 +105,8 @@ async fn drain_keys(task: &Task, route: &Route<'_>, blockers: &mut Blockers) -> 
 
 /// With versioning on, a straggler's write gets an id of its own, which removing `null` cannot take.
 /// A write begun before the switch still lands as `null`, hence the wait. Returns whether there may be keys to drain.
-async fn settle(task: &Task, route: &mut Route<'_>, has_blockers: bool) -> Result<bool, Stop> {
-    let Task { context, job, tracker, .. } = task;
+async fn settle(route: &mut Route<'_>, has_blockers: bool) -> Result<bool, Stop> {
+    let Task { context, job, tracker, .. } = route.task;
     if tracker.read(|status| status.source_cutover_time.is_none()) {
         let now = route.source_now().await?;
         tracker.update(|status| status.source_cutover_time = Some(now));
@@ -133,10 +127,8 @@ async fn settle(task: &Task, route: &mut Route<'_>, has_blockers: bool) -> Resul
             Err(error) if error.kind == ErrorKind::NotImplemented => {
                 let message = "The source store has neither versioning nor delete conditions. A write in the instant that a key is removed would be lost.";
                 tracker.note(FindingName::UnconditionalDelete, message.into());
-                return Err(Stop::refused(
-                    Reason::FindingsNotAccepted,
-                    format!("{message} List UnconditionalDelete in spec.acceptFindings to go on."),
-                ));
+                let advice = format!("{message} List UnconditionalDelete in spec.acceptFindings to go on.");
+                return Err(Stop::refused(Reason::FindingsNotAccepted, advice));
             }
             switched => switched?,
         }
@@ -155,15 +147,15 @@ async fn settle(task: &Task, route: &mut Route<'_>, has_blockers: bool) -> Resul
 }
 
 /// Aborts the uploads begun before cutover, and returns how many later ones there are.
-async fn abort_old_uploads(task: &Task, route: &Route<'_>) -> Result<usize, Stop> {
-    let cutover = task.tracker.read(|status| status.source_cutover_time);
+async fn abort_old_uploads(route: &Route<'_>) -> Result<usize, Stop> {
+    let cutover = route.tracker.read(|status| status.source_cutover_time);
     let (mut later, mut next) = (0, None);
     loop {
         let page = route.from.uploads(&route.source, None, next.as_deref()).await?;
         let old: Vec<_> = page.uploads.iter().filter_map(|upload| Abandoned::upload(upload, cutover)).collect();
         later += page.uploads.len() - old.len();
         if !old.is_empty() {
-            let aborted = MoveFence::new(task, route).source().await?.delete(&old.iter().collect::<Vec<_>>()).await;
+            let aborted = fence::on_source(route).await?.delete(&old.iter().collect::<Vec<_>>()).await;
             aborted.into_iter().collect::<store::Result<()>>()?;
         }
         next = page.next;

@@ -14,9 +14,8 @@ use crate::core::migration::ranges;
 use crate::core::migration::verified::{CutoverRecord, Item};
 use crate::engine::TaskError;
 use crate::engine::blockers::Blockers;
+use crate::engine::moves::Route;
 use crate::engine::moves::pair::range_of;
-use crate::engine::moves::route::Route;
-use crate::engine::moves::task::Task;
 
 /// A store that lists whole seconds can give a write of the next second's first instant the time before it.
 const ROUNDING: SignedDuration = SignedDuration::from_secs(1);
@@ -31,16 +30,15 @@ struct Listing {
 }
 
 pub struct SourceChecker<'a> {
-    task: &'a Task,
     route: &'a Route<'a>,
     /// Cutover's record, if there is one.
     verified: Option<CutoverRecord>,
 }
 
 impl<'a> SourceChecker<'a> {
-    pub fn new(task: &'a Task, route: &'a Route<'a>) -> Self {
-        let verified = task.tracker.read(|status| status.verified.as_deref().and_then(CutoverRecord::parse));
-        Self { task, route, verified }
+    pub fn new(route: &'a Route<'a>) -> Self {
+        let verified = route.tracker.read(|status| status.verified.as_deref().and_then(CutoverRecord::parse));
+        Self { route, verified }
     }
 
     /// Whether anything tells the true time of cutover.
@@ -55,16 +53,16 @@ impl<'a> SourceChecker<'a> {
     /// No entry that is newer than this was on the source at cutover.
     fn horizon(&self) -> Option<Timestamp> {
         let recorded = self.verified.as_ref().map(CutoverRecord::newest);
-        recorded.or_else(|| self.task.tracker.read(|status| status.source_cutover_time))
+        recorded.or_else(|| self.route.tracker.read(|status| status.source_cutover_time))
     }
 
     async fn list_source(&self, blockers: &Blockers) -> Result<Listing, TaskError> {
-        let (context, horizon) = (&self.task.context, self.horizon().unwrap_or(Timestamp::MAX));
+        let (context, horizon) = (&self.route.task.context, self.horizon().unwrap_or(Timestamp::MAX));
         let lister = self.route.from.bare_if(true);
         let list = async |span: &KeySpan| {
             let (mut listing, mut range) = (Listing::default(), range_of(span));
             loop {
-                let page = self.task.with_retries(|| lister.list(&self.route.source, &range)).await?;
+                let page = self.route.task.with_retries(|| lister.list(&self.route.source, &range)).await?;
                 for history in page.histories.iter().filter(|history| !blockers.is_quarantined(&history.key)) {
                     for entry in &history.entries {
                         match entry.time <= horizon {
@@ -80,7 +78,7 @@ impl<'a> SourceChecker<'a> {
             }
         };
         let _turn = context.cancel.race(context.control.admit()).await?;
-        let spans = self.task.tracker.read(|status| ranges::between(&status.cuts));
+        let spans = self.route.tracker.read(|status| ranges::between(&status.cuts));
         let lists: Vec<_> = spans.iter().map(|span| list(span).boxed()).collect();
         let mut whole = Listing::default();
         for part in try_join_all(lists).await? {
@@ -94,19 +92,19 @@ impl<'a> SourceChecker<'a> {
     pub async fn count_late_writes(&self, blockers: &Blockers) -> Result<i64, TaskError> {
         let Listing { old, newer } = self.list_source(blockers).await?;
         let is_whole =
-            self.task.tracker.read(|status| status.source_check.is_none()) && blockers.unresolved().next().is_none();
+            self.route.tracker.read(|status| status.source_check.is_none()) && blockers.unresolved().next().is_none();
         // A write can bear an old time, and a delete can leave nothing behind. An overwrite is counted already.
         let unseen =
             self.verified.as_ref().filter(|_| is_whole).map_or(0, |verified| {
                 (old.entries - verified.entries).max(verified.entries - old.entries - newer).max(0)
             });
-        self.task.tracker.update(|status| status.late_writes = newer + unseen);
+        self.route.tracker.update(|status| status.late_writes = newer + unseen);
         Ok(newer + unseen)
     }
 
     /// Once, before Drain removes anything.
     pub async fn check(&self, blockers: &Blockers) -> Result<(), TaskError> {
-        let tracker = &self.task.tracker;
+        let tracker = self.route.tracker;
         let quarantined = blockers.unresolved().filter_map(|blocker| blocker.spec.key.as_deref());
         let quarantined = quarantined.filter(|key| blockers.is_quarantined(key));
         let skipped_keys = quarantined.map(|key| Item::of_key(key).to_string()).collect();
@@ -114,7 +112,8 @@ impl<'a> SourceChecker<'a> {
         if let Some(verified) = &self.verified {
             // From then on, whatever is written is newer than the record.
             let ahead = verified.newest().duration_since(self.route.source_now().await?) + ROUNDING;
-            self.task.context.cancel.sleep(Duration::try_from(ahead.min(ROUNDING * 4)).unwrap_or_default()).await?;
+            let wait = Duration::try_from(ahead.min(ROUNDING * 4)).unwrap_or_default();
+            self.route.task.context.cancel.sleep(wait).await?;
             let Listing { old, .. } = self.list_source(blockers).await?;
             // Only a store that takes times from the writer can gain an entry that looks old.
             check.entries = self.route.from.capabilities().keeps_identity.then_some(old.entries);
@@ -132,7 +131,7 @@ impl<'a> SourceChecker<'a> {
     }
 
     pub fn was_skipped(&self, key: &str) -> bool {
-        self.task.tracker.read(|status| {
+        self.route.tracker.read(|status| {
             let skipped = status.source_check.as_ref().map_or(&[][..], |check| &check.skipped_keys);
             !skipped.is_empty() && skipped.contains(&Item::of_key(key).to_string())
         })
@@ -140,14 +139,14 @@ impl<'a> SourceChecker<'a> {
 
     /// The entry's digest, if `SourceCheck::entries` counts it.
     pub fn old_item(&self, key: &str, entry: &Entry) -> Option<String> {
-        let is_kept = self.task.tracker.read(|status| status.source_check.iter().any(|check| check.entries.is_some()));
+        let is_kept = self.route.tracker.read(|status| status.source_check.iter().any(|check| check.entries.is_some()));
         (is_kept && self.is_old(entry) && !self.was_skipped(key)).then(|| Item::of(key, entry).to_string())
     }
 
     /// For `Tally::old_entries`.
     pub fn count_old(&self, key: &str, entries: &[Entry]) -> i64 {
         let items: Vec<_> = entries.iter().filter_map(|entry| self.old_item(key, entry)).collect();
-        self.task.tracker.read(|status| {
+        self.route.tracker.read(|status| {
             let removing = status.source_check.as_ref().map_or(&[][..], |check| &check.removing);
             items.iter().filter(|item| removing.binary_search(item).is_err()).count() as i64
         })
@@ -158,7 +157,7 @@ impl<'a> SourceChecker<'a> {
         if items.is_empty() {
             return Ok(());
         }
-        self.task.tracker.update(|status| {
+        self.route.tracker.update(|status| {
             let check = status.source_check.get_or_insert_default();
             let new: Vec<_> = items.into_iter().filter(|item| check.removing.binary_search(item).is_err()).collect();
             check.entries = check.entries.map(|entries| entries - new.len() as i64);
@@ -166,11 +165,11 @@ impl<'a> SourceChecker<'a> {
             check.removing.extend(new);
             check.removing.sort();
         });
-        Ok(self.task.tracker.save().await?)
+        Ok(self.route.tracker.save().await?)
     }
 
     pub fn note_removal(&self, gone: &BTreeSet<String>) {
-        self.task.tracker.update(|status| {
+        self.route.tracker.update(|status| {
             status.source_check.iter_mut().for_each(|check| check.removing.retain(|item| !gone.contains(item)));
         });
     }
@@ -178,7 +177,7 @@ impl<'a> SourceChecker<'a> {
     /// For a pass that has counted all that stays. Returns false, once, if the source holds more entries from before
     /// cutover than it should: some have come since it was checked, and no entry's age says any more that Cutover saw it.
     pub fn record_still_holds(&self, tally: &Tally) -> bool {
-        self.task.tracker.update(|status| {
+        self.route.tracker.update(|status| {
             let check = status.source_check.get_or_insert_default();
             let has_grown = check.entries.is_some_and(|entries| tally.old_entries > entries);
             check.entries = check.entries.map(|_| tally.old_entries).filter(|_| !has_grown);

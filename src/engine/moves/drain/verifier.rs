@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::late::LateCarrier;
+use super::late;
 use super::missing::{MissingCopies, Mode};
 use crate::api::blocker::BlockerReason;
 use crate::api::decommission::{FindingName, Tally};
@@ -12,12 +12,9 @@ use crate::core::migration::drain::{find_copies, first_of_clients};
 use crate::core::migration::record::{self, Record};
 use crate::engine::deleter::{Absence, Verified};
 use crate::engine::moves::copier::describe::attributes_of;
-use crate::engine::moves::key_error::{Cause, During, KeyError};
-use crate::engine::moves::pair::{Consent, KeyPair};
+use crate::engine::moves::pair::Consent;
 use crate::engine::moves::preflight::is_folder_marker;
-use crate::engine::moves::reader::PairReader;
-use crate::engine::moves::route::Route;
-use crate::engine::moves::task::Task;
+use crate::engine::moves::{Cause, During, KeyError, KeyPair, Route, reader};
 
 /// What the target has for each of a key's source entries.
 struct Account {
@@ -46,17 +43,13 @@ pub struct Draining {
 }
 
 pub struct Verifier<'a> {
-    task: &'a Task,
     route: &'a Route<'a>,
     pub missing: MissingCopies<'a>,
-    reader: PairReader<'a>,
-    late: LateCarrier<'a>,
 }
 
 impl<'a> Verifier<'a> {
-    pub fn new(task: &'a Task, route: &'a Route<'a>) -> Self {
-        let (reader, late) = (PairReader::new(&task.job, route), LateCarrier::new(task, route));
-        Self { task, route, missing: MissingCopies::new(task, route), reader, late }
+    pub fn new(route: &'a Route<'a>) -> Self {
+        Self { route, missing: MissingCopies::new(route) }
     }
 
     /// The times are the source's and the target's.
@@ -67,22 +60,22 @@ impl<'a> Verifier<'a> {
         mode: Mode,
     ) -> Result<Draining, KeyError> {
         pair.certain_after_cutover()?;
-        self.reader.read_all_attributes(&mut pair).await?;
+        reader::read_all_attributes(self.route, &mut pair).await?;
         if self.is_owed_to_replica(&pair.source).await? {
             return Err(KeyError::Deferred("the source has not yet delivered it to its replica.".into()));
         }
         let is_free = |entry: &&Entry| entry.attributes.as_ref().is_none_or(|own| !own.locked_at(now));
         let free = pair.source.entries.iter().take_while(is_free).count();
         let mut account = self.account(&pair, free).await?;
-        let late = |pair: &KeyPair, account: &Account| {
+        let gained = |pair: &KeyPair, account: &Account| {
             let is_old = |entry: &Entry| self.missing.checker.is_old(entry);
-            self.late.changes(pair, &account.copies, &account.those(Absence::Late), is_old, there)
+            late::changes(self.route, pair, &account.copies, &account.those(Absence::Late), is_old, there)
         };
-        let mut changes = late(&pair, &account);
+        let mut changes = gained(&pair, &account);
         if let Some(agreed) = changes.take_if(|changes| changes.may_be_carried(pair.consent)) {
-            self.late.carry(&mut pair, agreed).await?;
+            late::carry(self.route, &mut pair, agreed).await?;
             account = self.account(&pair, free).await?;
-            changes = late(&pair, &account);
+            changes = gained(&pair, &account);
         }
         if let Some(changes) = changes {
             return Err(changes.conflict(&pair.source, self.route.to.name()));
@@ -99,7 +92,7 @@ impl<'a> Verifier<'a> {
         }
         for &(index, absence) in account.absent.iter().filter(|(index, _)| *index < free) {
             let entry = &source.entries[index];
-            let accepted = self.task.tracker.read(|status| status.unrecorded_accepted);
+            let accepted = self.route.tracker.read(|status| status.unrecorded_accepted);
             let counted = self.missing.count(key, entry, mode);
             account.verified[index] = Verified::absent(key, entry, absence, counted, accepted);
         }
@@ -167,7 +160,7 @@ impl<'a> Verifier<'a> {
         }
         let version = self.route.source_bytes(key, entry);
         let reread = self.route.target_bytes(key, copy);
-        let agree = || Verified::by(version, reread, self.task.job.spec.verify);
+        let agree = || Verified::by(version, reread, self.route.task.job.spec.verify);
         // A bit can flip on the way here, so one bad reading is no reason to call a person.
         for _ in 0..2 {
             if let Some(verified) = agree().await? {
@@ -200,7 +193,7 @@ impl<'a> Verifier<'a> {
                 || !report.has_copy(key, entry).await.during(report.store(), "read the report", &entry.id)?
             {
                 let outcome = copy.map_or(record::Outcome::Accepted, |_| record::Outcome::Copied);
-                records.push(Record::new(outcome, self.task.context.source, key, entry, copy));
+                records.push(Record::new(outcome, self.route.task.context.source, key, entry, copy));
             }
         }
         Ok(records)

@@ -13,27 +13,24 @@ use crate::core::migration::claim::State;
 use crate::engine::TaskError;
 use crate::engine::blockers::Blockers;
 use crate::engine::control::{self, Health};
-use crate::engine::moves::fence::MoveFence;
 use crate::engine::moves::pass::PassRunner;
 use crate::engine::moves::pass::answers::{apply_answers, review_conflicts};
-use crate::engine::moves::route::Route;
-use crate::engine::moves::step::{IDLE, MIN_PAUSE, REST_FACTOR, Step, Stop, stop_if_blocked};
-use crate::engine::moves::task::Task;
+use crate::engine::moves::step::{IDLE, MIN_PAUSE, REST_FACTOR, stop_if_blocked};
+use crate::engine::moves::{Route, Step, Stop, Task, fence};
 
 /// The longest gap between two listings of a small source that is cut over.
 const SOURCE_WATCH: Duration = Duration::from_secs(60);
 
-pub async fn run(task: &Task, route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Stop> {
-    let Task { job, tracker, .. } = task;
-    let (fence, verifier) = (MoveFence::new(task, route), &Verifier::new(task, route));
-    let handler = DrainHandler { task, route, verifier, mode: Mode::Inspect };
-    let retrier = PassRunner::new(task, route, &handler).retrier;
-    if fence.is_stopped() {
-        fence.enter(blockers).await?;
+pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Stop> {
+    let Task { job, tracker, .. } = route.task;
+    let verifier = &Verifier::new(route);
+    let runner = PassRunner { route, handler: &DrainHandler { route, verifier, mode: Mode::Inspect } };
+    if fence::is_stopped(route) {
+        fence::enter(route, blockers).await?;
     }
-    apply_answers(&retrier, blockers).await?;
-    review_conflicts(&retrier, blockers).await?;
-    fence.leave();
+    apply_answers(&runner, blockers).await?;
+    review_conflicts(&runner, blockers).await?;
+    fence::leave(route);
     stop_if_blocked(blockers)?;
     if route.state == State::Done {
         let message = "These buckets have been cut over and drained before, and nothing written to the source since is copied. \

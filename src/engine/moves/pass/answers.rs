@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use kube::ResourceExt;
 
-use super::retrier::Retrier;
+use super::PassRunner;
+use super::retrier::attempt;
 use crate::api::blocker::{BlockerReason, LifecycleBlocker, Resolution};
 use crate::engine::blockers::Blockers;
-use crate::engine::moves::key_error::KeyError;
 use crate::engine::moves::pair::{Consent, MAY_UNDO};
-use crate::engine::moves::step::Stop;
+use crate::engine::moves::{KeyError, Stop};
 
 fn consent_in(blocker: &LifecycleBlocker) -> Consent {
     if (blocker.spec.reason, blocker.resolution()) != (BlockerReason::TargetConflict, Resolution::Resume) {
@@ -20,7 +20,7 @@ fn consent_in(blocker: &LifecycleBlocker) -> Consent {
 }
 
 /// Tries the keys whose blockers a person has answered. Returns whether there were any.
-pub async fn apply_answers(retrier: &Retrier<'_>, blockers: &mut Blockers) -> Result<bool, Stop> {
+pub async fn apply_answers(runner: &PassRunner<'_>, blockers: &mut Blockers) -> Result<bool, Stop> {
     let answered = blockers.unresolved().filter(|blocker| blocker.is_answered());
     let mut answered: Vec<_> =
         answered.filter_map(|blocker| Some((blocker.spec.key.clone()?, blocker.clone()))).collect();
@@ -38,7 +38,7 @@ pub async fn apply_answers(retrier: &Retrier<'_>, blockers: &mut Blockers) -> Re
             continue;
         }
         let consent = consent_in(blocker);
-        match retrier.attempt(vec![key.clone()], consent).await?.remove(key) {
+        match attempt(runner, vec![key.clone()], consent).await?.remove(key) {
             Some(Err(KeyError::Blocked(failure))) => {
                 if blockers.raise(failure.of_key(key)).await? != name {
                     blockers.resolve(&name).await?;
@@ -55,7 +55,7 @@ pub async fn apply_answers(retrier: &Retrier<'_>, blockers: &mut Blockers) -> Re
 }
 
 /// Closes the open conflicts whose two sides no longer differ, and keeps the messages of the rest true.
-pub async fn review_conflicts(retrier: &Retrier<'_>, blockers: &mut Blockers) -> Result<(), Stop> {
+pub async fn review_conflicts(runner: &PassRunner<'_>, blockers: &mut Blockers) -> Result<(), Stop> {
     let mut conflicts = BTreeMap::new();
     for blocker in blockers.open().filter(|blocker| blocker.spec.reason == BlockerReason::TargetConflict) {
         // A reason marks a quarantine that was deleted and came back, and that is for a person to lift.
@@ -69,7 +69,7 @@ pub async fn review_conflicts(retrier: &Retrier<'_>, blockers: &mut Blockers) ->
     if conflicts.is_empty() {
         return Ok(());
     }
-    for (key, outcome) in retrier.attempt(conflicts.keys().cloned().collect(), Consent::None).await? {
+    for (key, outcome) in attempt(runner, conflicts.keys().cloned().collect(), Consent::None).await? {
         match outcome {
             Ok(tally) if tally.deferred_keys == 0 => blockers.resolve(&conflicts[&key]).await?,
             // The next pass opens the blocker of what now holds the key up.

@@ -6,10 +6,8 @@ use crate::api::blocker::{BlockerReason, LifecycleBlocker, Resolution};
 use crate::api::decommission::{FindingName, Tally};
 use crate::core::migration::loss;
 use crate::engine::blockers::{Blockers, Failure};
-use crate::engine::moves::key_error::{Cause, KeyError};
-use crate::engine::moves::route::Route;
-use crate::engine::moves::step::{Stop, bucket_failure};
-use crate::engine::moves::tracker::Tracker;
+use crate::engine::moves::step::bucket_failure;
+use crate::engine::moves::{Cause, KeyError, Route, Stop};
 
 impl Cause {
     /// `example` is one of its keys.
@@ -59,7 +57,6 @@ pub fn common_cause(error: &KeyError, keeps_failing: bool, blockers: &Blockers) 
 
 /// Opens the cause's blocker, and gives the tally of one key that it holds up.
 pub async fn hold_up(
-    tracker: &Tracker,
     route: &Route<'_>,
     (cause, last_error): (Cause, String),
     key: &str,
@@ -69,16 +66,16 @@ pub async fn hold_up(
         && let Some(blocker) = cause.blocker(blockers).filter(|blocker| blocker.resolution() == Resolution::Resume)
     {
         let name = blocker.name_any();
-        tracker.update(|status| {
+        route.tracker.update(|status| {
             status.accepted_findings.push(finding);
             // The pass begins again, for the keys that it has left behind.
             status.pass.iter_mut().for_each(|pass| pass.left.clear());
         });
-        tracker.save().await?;
+        route.tracker.save().await?;
         blockers.resolve(&name).await?;
         return Err(Stop::TermsChanged);
     }
-    tracker.update(|status| status.copied &= !route.is_before_cutover());
+    route.tracker.update(|status| status.copied &= !route.is_before_cutover());
     let name = blockers.raise(cause.failure(route.to.name(), key, &last_error)).await?;
     Ok(Tally { causes: vec![name], skipped_keys: 1, ..Tally::default() })
 }

@@ -15,13 +15,10 @@ use tracing::{Instrument, info, info_span};
 use self::answers::apply_answers;
 use self::causes::{close_causes, common_cause, hold_up};
 use self::pages::Pages;
-use self::retrier::{Retrier, stop_if_full};
+use self::retrier::{retry, stop_if_full};
 use super::copier::uploads;
-use super::key_error::{Cause, KeyError};
-use super::pair::KeyPair;
-use super::route::Route;
-use super::step::{Stop, stop_if_blocked};
-use super::task::Task;
+use super::step::stop_if_blocked;
+use super::{Cause, KeyError, KeyPair, Route, Stop, Task};
 use crate::api::decommission::{KeySpan, Pass, Stage, Tally};
 use crate::core::history::History;
 use crate::core::migration::ranges;
@@ -69,20 +66,14 @@ pub trait Handler: Sync {
 }
 
 pub struct PassRunner<'a> {
-    task: &'a Task,
-    route: &'a Route<'a>,
-    handler: &'a dyn Handler,
-    pub retrier: Retrier<'a>,
+    pub route: &'a Route<'a>,
+    pub handler: &'a dyn Handler,
 }
 
-impl<'a> PassRunner<'a> {
-    pub fn new(task: &'a Task, route: &'a Route<'a>, handler: &'a dyn Handler) -> Self {
-        Self { task, route, handler, retrier: Retrier { task, route, handler } }
-    }
-
+impl PassRunner<'_> {
     /// Goes through the bucket from its checkpoint to its end.
     pub async fn run(&self, blockers: &mut Blockers) -> Result<Pass, Stop> {
-        let Task { context, tracker, .. } = self.task;
+        let Task { context, tracker, .. } = self.route.task;
         let (stage, in_order) = (self.handler.stage(), self.handler.needs_key_order());
         let whole = tracker.read(|status| ranges::between(if in_order { &[] } else { &status.cuts }));
         let begun = |pass: &Pass| pass.stage == stage && !pass.left.is_empty() && pass.left != whole;
@@ -104,11 +95,11 @@ impl<'a> PassRunner<'a> {
     }
 
     async fn pages(&self, pass: &mut Pass, blockers: &mut Blockers) -> Result<(), Stop> {
-        let (Task { context, tracker, .. }, stage) = (self.task, pass.stage);
+        let (Task { context, tracker, .. }, stage) = (self.route.task, pass.stage);
         tracker.update(|status| status.pass = Some(pass.clone()));
         if stage < Stage::Drain {
             tracker.quiet().await?;
-            uploads::abort_own(self.task, self.route).await?;
+            uploads::abort_own(self.route).await?;
         }
         self.handler.begin(pass).await?;
         let mut ahead = None;
@@ -124,7 +115,7 @@ impl<'a> PassRunner<'a> {
             if tracker.is_quiet() {
                 tracker.quiet().await?;
             }
-            if apply_answers(&self.retrier, blockers).await? {
+            if apply_answers(self, blockers).await? {
                 pass.tally.changed_keys += 1;
                 // An answered key can lie anywhere in the bucket, and its write may still be on the way.
                 ahead = None;
@@ -132,11 +123,11 @@ impl<'a> PassRunner<'a> {
             }
             let pages = match ahead.filter(Pages::is_fresh) {
                 Some(pages) => pages,
-                None => Pages::list(self.task, self.route, stage, &pass.left).await?,
+                None => Pages::list(self.route, stage, &pass.left).await?,
             };
             let rest = ranges::left(&pages.listed, None);
             // The work touches no key of the next pages, and a listing that fails never cuts it short.
-            let listing = Pages::list(self.task, self.route, stage, &rest).map(Ok);
+            let listing = Pages::list(self.route, stage, &rest).map(Ok);
             ahead = tokio::try_join!(biased; self.page(pages, &rest, pass, blockers), listing)?.1.ok();
             if self.handler.must_stop() {
                 tracker.update(|status| status.pass = None);
@@ -153,7 +144,7 @@ impl<'a> PassRunner<'a> {
 
     /// Handles these pages' keys, with a checkpoint after each batch. `rest` is what is then left of the bucket.
     async fn page(&self, pages: Pages, rest: &[KeySpan], pass: &mut Pass, blockers: &mut Blockers) -> Result<(), Stop> {
-        let tracker = &self.task.tracker;
+        let tracker = self.route.tracker;
         for batch in batches(pages.pairs, self.route.to.concurrency()) {
             // A pass of Cutover counts only if it runs in one piece.
             let last = batch.last().filter(|_| pass.stage != Stage::Cutover).map(|pair| pair.key().to_owned());
@@ -186,14 +177,14 @@ impl<'a> PassRunner<'a> {
                 Ok(done) => tally.add(done),
                 Err(KeyError::Abort(error)) => return Err(error.into()),
                 Err(error) => match common_cause(&error, false, blockers) {
-                    Some(cause) => tally.add(hold_up(&self.task.tracker, self.route, cause, &key, blockers).await?),
+                    Some(cause) => tally.add(hold_up(self.route, cause, &key, blockers).await?),
                     // A listing is never the last word: whatever went wrong, the key is read by itself.
                     None => failed.push(key),
                 },
             }
         }
         for keys in failed.chunks(RETRY_BATCH) {
-            tally.add(self.retrier.retry(keys.to_vec(), blockers).await?);
+            tally.add(retry(self, keys.to_vec(), blockers).await?);
         }
         if let Some(name) = Cause::Full.blocker(blockers).map(ResourceExt::name_any) {
             // No use in trying the other keys. The pass goes on from this batch.

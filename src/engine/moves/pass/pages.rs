@@ -9,10 +9,9 @@ use tokio::time::Instant;
 use crate::api::decommission::{KeySpan, Stage};
 use crate::core::history::History;
 use crate::engine::SHELF_LIFE;
-use crate::engine::moves::pair::{KeyPair, range_of};
-use crate::engine::moves::route::Route;
-use crate::engine::moves::task::Task;
-use crate::store::{self, MAX_BATCH};
+use crate::engine::moves::pair::range_of;
+use crate::engine::moves::{KeyPair, Route, histories};
+use crate::store;
 
 pub struct Pages {
     /// The keys of them all.
@@ -23,11 +22,11 @@ pub struct Pages {
 }
 
 impl Pages {
-    pub async fn list(task: &Task, route: &Route<'_>, stage: Stage, spans: &[KeySpan]) -> store::Result<Self> {
+    pub async fn list(route: &Route<'_>, stage: Stage, spans: &[KeySpan]) -> store::Result<Self> {
         let asked = Instant::now();
         let page = async |span| match stage {
             Stage::Drain => source_page(route, span).await,
-            Stage::Cutover => task.with_retries(|| joint_page(route, span)).await,
+            Stage::Cutover => route.task.with_retries(|| joint_page(route, span)).await,
             _ => joint_page(route, span).await,
         };
         let pages: Vec<_> = spans.iter().map(|span| page(span).boxed()).collect();
@@ -47,10 +46,7 @@ async fn source_page(route: &Route<'_>, span: &KeySpan) -> store::Result<(Vec<Ke
     let mut sources = page.histories;
     sources.retain(|history| !history.entries.is_empty() || history.doubt.is_some());
     let keys: Vec<_> = sources.iter().map(|history| history.key.clone()).collect();
-    let mut targets = Vec::with_capacity(keys.len());
-    for keys in keys.chunks(MAX_BATCH) {
-        targets.extend(route.to.histories(&route.target, keys).await?);
-    }
+    let targets = histories(route.to, &route.target, &keys).await?;
     Ok((sources.into_iter().zip(targets).map(|(source, target)| KeyPair::listed(source, target)).collect(), page.next))
 }
 

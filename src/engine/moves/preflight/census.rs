@@ -9,7 +9,7 @@ use crate::api::Flavor;
 use crate::api::decommission::{FindingName, PlanCounts, Stage};
 use crate::core::history::{Attributes, Doubt, Encryption, Entry, History, Versioning};
 use crate::core::migration::loss;
-use crate::engine::moves::{Job, blank_write, concurrently};
+use crate::engine::moves::{Job, blank_write, concurrently, histories};
 use crate::store::{self, Bucket, in_reserved_folder};
 
 /// How many versions are asked for what no listing shows: at stage Plan, and on the way to a later stage
@@ -108,10 +108,8 @@ impl<'a> Census<'a> {
             // A key's children come after it, and after its siblings that go on with a character below the slash.
             let ends = after.match_indices(|letter| letter <= '/').map(|(at, _)| at).chain([after.len()]);
             let stems: Vec<_> = ends.filter(|&end| end > 0).map(|end| after[..end].to_owned()).collect();
-            for stems in stems.chunks(store::MAX_BATCH) {
-                let found = job.source.histories(source, stems).await?.into_iter();
-                census.stems.extend(found.filter(|history| !history.entries.is_empty()).map(|history| history.key));
-            }
+            let found = histories(job.source.as_ref(), source, &stems).await?.into_iter();
+            census.stems.extend(found.filter(|history| !history.entries.is_empty()).map(|history| history.key));
         }
         Ok(census)
     }
@@ -142,7 +140,7 @@ impl<'a> Census<'a> {
         let (key, (from, to)) = (history.key.as_str(), self.flavors);
         let hidden = !history.entries.is_empty() && self.target_hides(key);
         let blank = blank_write(key);
-        for version in history.entries.iter().filter(|entry| !entry.is_marker() && copied(entry)) {
+        for version in history.versions().filter(|version| copied(version)) {
             let refused = self.job.target.objection(&self.target, &blank, version.size).is_some();
             let class = version.storage_class.as_deref();
             let kinds = [

@@ -7,13 +7,10 @@ use tracing::info;
 use super::census::Census;
 use super::{Survey, is_folder_marker};
 use crate::api::decommission::{KeySpan, MovePhase, Pass, Progress};
-use crate::core::history::{History, Versioning};
+use crate::core::history::{Entry, History, Versioning};
 use crate::core::migration::ranges::Sampler;
 use crate::engine::TaskError;
-use crate::engine::moves::concurrently;
-use crate::engine::moves::key_error::KeyError;
-use crate::engine::moves::pair::read_attributes;
-use crate::engine::moves::task::Task;
+use crate::engine::moves::{KeyError, Task, concurrently, read_attributes};
 use crate::store::{Bucket, KeyRange, Store};
 
 /// Uploads are only counted for a finding, so the count may stop short.
@@ -42,7 +39,7 @@ pub async fn count(task: &Task, survey: &Survey<'_>) -> Result<(), TaskError> {
         let due = if with_expiry { job.expiry.due(source, &page.histories).await? } else { Vec::new() };
         let expiring: BTreeSet<_> = due.iter().filter(|due| !due.hidden).map(|due| (&due.key, &due.entry.id)).collect();
         for history in &page.histories {
-            for version in history.entries.iter().filter(|entry| !entry.is_marker()) {
+            for version in history.versions() {
                 let (versions, bytes) = match expiring.contains(&(&history.key, &version.id)) {
                     true => (&mut counts.expire_versions, &mut counts.expire_bytes),
                     false => (&mut counts.copy_versions, &mut counts.copy_bytes),
@@ -101,10 +98,8 @@ async fn count_retained(store: &dyn Store, source: &Bucket, histories: &[History
             Err(_) => return Ok(0),
             Ok(()) => {}
         }
-        let kept = history
-            .entries
-            .iter()
-            .skip_while(|entry| !entry.attributes.as_ref().is_some_and(|found| found.locked_at(now)));
+        let is_free = |entry: &&Entry| entry.attributes.as_ref().is_none_or(|own| !own.locked_at(now));
+        let kept = history.entries.iter().skip_while(is_free);
         Ok(kept.filter(|entry| !entry.is_marker()).count() as i64)
     });
     counted.await.into_iter().sum()

@@ -9,11 +9,11 @@ mod tests;
 use tracing::{Instrument, info_span};
 
 use super::fence::fence_hash;
-use super::settings::protection::Protections;
-use super::step::{RECHECK, Step, Stop};
+use super::settings::protection;
+use super::step::RECHECK;
 use super::summary::{advice, outstanding};
-use super::task::Task;
 use super::tracker::put_finding;
+use super::{Step, Stop, Task};
 use crate::api::decommission::{FindingName, MovePhase, Pass, PlanCounts, Stage};
 use crate::core::history::History;
 use crate::store::Bucket;
@@ -62,7 +62,7 @@ pub async fn preflight(task: &Task, survey: &Survey<'_>) -> Result<Option<Step>,
     }
     // Once Copy has begun, `fit_target` sees to this at each step.
     if planning || (survey.before_cutover && tracker.read(|status| status.claim.is_none())) {
-        Protections::new(task, survey.source, survey.target).foresee().await?;
+        protection::foresee(task, survey.source, survey.target).await?;
     }
     tracker.update(|status| {
         status.found_late &= stage >= Stage::Cutover;

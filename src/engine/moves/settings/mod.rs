@@ -3,11 +3,8 @@
 mod policy;
 pub mod protection;
 
-use self::protection::{Protections, policy_for_target};
-use super::Job;
-use super::route::Route;
-use super::task::Task;
-use super::tracker::Tracker;
+use self::protection::policy_for_target;
+use super::{Job, Route};
 use crate::api::decommission::{BucketSetting, FindingName, Stage};
 use crate::core::history::Versioning;
 use crate::store::{self, Bucket, BucketConfig, ErrorKind};
@@ -31,17 +28,17 @@ pub async fn create_target(job: &Job, source: &Bucket) -> store::Result<()> {
 }
 
 /// Only before cutover: after it, the target's settings are the clients' business.
-pub async fn fit_target(task: &Task, route: &mut Route<'_>) -> store::Result<()> {
+pub async fn fit_target(route: &mut Route<'_>) -> store::Result<()> {
     if route.source.versioning != Versioning::Unversioned && route.target.versioning != Versioning::Enabled {
         route.to.enable_versioning(&route.target).await?;
         route.target = route.to.bucket(&route.target.name).await?;
     }
     let mut left = Vec::new();
-    for &setting in &task.job.spec.bucket_config {
+    for &setting in &route.task.job.spec.bucket_config {
         let copied = match setting {
-            BucketSetting::Tags => copy_tags(&task.tracker, route).await.map(|()| true),
-            BucketSetting::Cors => copy_document(task, route, setting, BucketConfig::Cors).await,
-            BucketSetting::Policy => copy_document(task, route, setting, BucketConfig::Policy).await,
+            BucketSetting::Tags => copy_tags(route).await.map(|()| true),
+            BucketSetting::Cors => copy_document(route, setting, BucketConfig::Cors).await,
+            BucketSetting::Policy => copy_document(route, setting, BucketConfig::Policy).await,
         };
         match copied {
             Ok(true) => {}
@@ -51,18 +48,18 @@ pub async fn fit_target(task: &Task, route: &mut Route<'_>) -> store::Result<()>
         }
     }
     match left.is_empty() {
-        true => task.tracker.forget(FindingName::BucketConfigNotCopied),
-        false => task.tracker.note(FindingName::BucketConfigNotCopied, left.join(" ")),
+        true => route.tracker.forget(FindingName::BucketConfigNotCopied),
+        false => route.tracker.note(FindingName::BucketConfigNotCopied, left.join(" ")),
     }
     // Defaults are for the clients' writes. Set any sooner, they would lock and encrypt the bulk of the copies.
-    let due = task.job.spec.stage >= Stage::Cutover && task.tracker.read(|status| status.last_pass.is_some());
-    if Protections::new(task, &route.source, Some(&route.target)).carry(due).await? {
+    let due = route.task.job.spec.stage >= Stage::Cutover && route.tracker.read(|status| status.last_pass.is_some());
+    if protection::carry(route, due).await? {
         route.target = route.to.bucket(&route.target.name).await?;
     }
     Ok(())
 }
 
-async fn copy_tags(tracker: &Tracker, route: &Route<'_>) -> store::Result<()> {
+async fn copy_tags(route: &Route<'_>) -> store::Result<()> {
     let mut tags = route.from.bucket_tags(&route.source.name).await?;
     // AWS keeps the aws: prefix for itself.
     tags.retain(|name, _| !name.starts_with("sluice.dev/") && !name.starts_with("aws:"));
@@ -72,31 +69,25 @@ async fn copy_tags(tracker: &Tracker, route: &Route<'_>) -> store::Result<()> {
     let present = route.to.bucket_tags(&route.target.name).await?;
     tags.extend(present.clone());
     if tags != present {
-        tracker.wrote(route.to.put_bucket_tags(&route.target.name, &tags).await)?;
+        route.tracker.wrote(route.to.put_bucket_tags(&route.target.name, &tags).await)?;
     }
     Ok(())
 }
 
 /// Returns false if the target has a document of its own.
-async fn copy_document(
-    task: &Task,
-    route: &Route<'_>,
-    setting: BucketSetting,
-    which: BucketConfig,
-) -> store::Result<bool> {
+async fn copy_document(route: &Route<'_>, setting: BucketSetting, which: BucketConfig) -> store::Result<bool> {
     let Some(mut document) = route.from.bucket_config(&route.source.name, which).await? else { return Ok(true) };
     if which == BucketConfig::Policy {
-        document = policy_for_target(&task.job, &document).document;
+        document = policy_for_target(&route.task.job, &document).document;
     }
     let same =
         |present: &str| present == document || (which == BucketConfig::Policy && policy::same(present, &document));
-    let tracker = &task.tracker;
     let present = route.to.bucket_config(&route.target.name, which).await?;
-    if !tracker.read(|status| status.copied_config.contains(&setting)) {
+    if !route.tracker.read(|status| status.copied_config.contains(&setting)) {
         if let Some(present) = present {
             return Ok(same(&present));
         }
-        tracker.update(|status| status.copied_config.push(setting));
+        route.tracker.update(|status| status.copied_config.push(setting));
     }
     if !present.as_deref().is_some_and(same) {
         route.to.put_bucket_config(&route.target.name, which, &document).await?;

@@ -7,9 +7,7 @@ use serde::de::DeserializeOwned;
 use super::policy::{self, Translation};
 use crate::api::Flavor;
 use crate::api::decommission::{BucketSetting, FindingName, Stage};
-use crate::engine::moves::Job;
-use crate::engine::moves::task::Task;
-use crate::engine::moves::tracker::Tracker;
+use crate::engine::moves::{Job, Route, Task};
 use crate::store::{self, Bucket, BucketConfig, ErrorKind, StoreError};
 
 const STORE_KEY: &str = "AES256";
@@ -91,133 +89,124 @@ async fn rule<R: DeserializeOwned>(
     Ok(quick_xml::de::from_str::<Configuration<R>>(&document).map_err(unreadable)?.rule)
 }
 
-pub struct Protections<'a> {
-    job: &'a Job,
-    tracker: &'a Tracker,
-    source: &'a Bucket,
-    /// `None` if it is yet to be created.
-    target: Option<&'a Bucket>,
+/// Notes what will not be carried, and writes nothing. `target` is `None` if it is yet to be created.
+pub async fn foresee(task: &Task, source: &Bucket, target: Option<&Bucket>) -> store::Result<()> {
+    settle(task, source, target, false, None).await.map(drop)
 }
 
-impl<'a> Protections<'a> {
-    pub fn new(task: &'a Task, source: &'a Bucket, target: Option<&'a Bucket>) -> Self {
-        Self { job: &task.job, tracker: &task.tracker, source, target }
-    }
+/// The same once the policy has had its turn to be copied. If `due`, it writes the defaults, and says whether it did.
+pub async fn carry(Route { task, source, target, .. }: &Route<'_>, due: bool) -> store::Result<bool> {
+    settle(task, source, Some(target), true, due.then_some(target)).await
+}
 
-    /// Notes what will not be carried, and writes nothing.
-    pub async fn foresee(&self) -> store::Result<()> {
-        self.settle(false, None).await.map(drop)
-    }
-
-    /// The same once the policy has had its turn to be copied. If `due`, it writes the defaults, and says whether it did.
-    pub async fn carry(&self, due: bool) -> store::Result<bool> {
-        self.settle(true, self.target.filter(|_| due)).await
-    }
-
-    async fn settle(&self, policy_tried: bool, write_to: Option<&Bucket>) -> store::Result<bool> {
-        let Self { source, target, .. } = *self;
-        let standings = [
-            ("Default retention", BucketConfig::ObjectLock, self.default_retention(source, target).await),
-            ("Default encryption", BucketConfig::Encryption, self.default_encryption(source, target).await),
-            ("Bucket policy", BucketConfig::Policy, self.bucket_policy(source, target, policy_tried).await),
-        ];
-        let (mut lost, mut wrote) = (Vec::new(), false);
-        for (name, which, standing) in standings {
-            let standing = match (standing, write_to) {
-                (Ok(Standing::Owed(document)), Some(target)) => {
-                    wrote = true;
-                    self.job.target.put_bucket_config(&target.name, which, &document).await.map(|()| Standing::Settled)
-                }
-                (standing, _) => standing,
-            };
-            match standing {
-                Ok(Standing::Settled | Standing::Owed(_)) => {}
-                Ok(Standing::Lost(why)) => lost.push(format!("{name}: {why}.")),
-                Err(error) if error.is_transient() => return Err(error),
-                Err(error) => lost.push(format!("{name}: {error}.")),
+async fn settle(
+    task: &Task,
+    source: &Bucket,
+    target: Option<&Bucket>,
+    policy_tried: bool,
+    write_to: Option<&Bucket>,
+) -> store::Result<bool> {
+    let standings = [
+        ("Default retention", BucketConfig::ObjectLock, default_retention(&task.job, source, target).await),
+        ("Default encryption", BucketConfig::Encryption, default_encryption(&task.job, source, target).await),
+        ("Bucket policy", BucketConfig::Policy, bucket_policy(task, source, target, policy_tried).await),
+    ];
+    let (mut lost, mut wrote) = (Vec::new(), false);
+    for (name, which, standing) in standings {
+        let standing = match (standing, write_to) {
+            (Ok(Standing::Owed(document)), Some(target)) => {
+                wrote = true;
+                task.job.target.put_bucket_config(&target.name, which, &document).await.map(|()| Standing::Settled)
             }
+            (standing, _) => standing,
+        };
+        match standing {
+            Ok(Standing::Settled | Standing::Owed(_)) => {}
+            Ok(Standing::Lost(why)) => lost.push(format!("{name}: {why}.")),
+            Err(error) if error.is_transient() => return Err(error),
+            Err(error) => lost.push(format!("{name}: {error}.")),
         }
-        match lost.is_empty() {
-            true => self.tracker.forget(FindingName::BucketProtectionNotCopied),
-            false => self.tracker.note_stopping(FindingName::BucketProtectionNotCopied, Stage::Cutover, lost.join(" ")),
-        }
-        Ok(wrote)
     }
+    match lost.is_empty() {
+        true => task.tracker.forget(FindingName::BucketProtectionNotCopied),
+        false => task.tracker.note_stopping(FindingName::BucketProtectionNotCopied, Stage::Cutover, lost.join(" ")),
+    }
+    Ok(wrote)
+}
 
-    async fn default_retention(&self, source: &Bucket, target: Option<&Bucket>) -> store::Result<Standing> {
-        // A target with no object lock at all has a finding of its own, which stops Copy.
-        if !source.default_retention || target.is_some_and(|target| !target.object_lock) {
-            return Ok(Standing::Settled);
-        }
-        let which = BucketConfig::ObjectLock;
-        let Some(LockRule { default_retention: wanted }) = rule(self.job.source.as_ref(), Some(source), which).await?
-        else {
-            return Ok(Standing::Lost("the source has one, and does not give it".into()));
-        };
-        let present = rule(self.job.target.as_ref(), target.filter(|target| target.default_retention), which).await?;
-        Ok(match present.map(|LockRule { default_retention }| default_retention.describe()) {
-            None => Standing::Owed(wanted.document()),
-            Some(present) if present == wanted.describe() => Standing::Settled,
-            Some(present) => Standing::Lost(format!(
-                "the source has {} and the target has {present}, which is left alone",
-                wanted.describe()
-            )),
-        })
+async fn default_retention(job: &Job, source: &Bucket, target: Option<&Bucket>) -> store::Result<Standing> {
+    // A target with no object lock at all has a finding of its own, which stops Copy.
+    if !source.default_retention || target.is_some_and(|target| !target.object_lock) {
+        return Ok(Standing::Settled);
     }
+    let which = BucketConfig::ObjectLock;
+    let Some(LockRule { default_retention: wanted }) = rule(job.source.as_ref(), Some(source), which).await? else {
+        return Ok(Standing::Lost("the source has one, and does not give it".into()));
+    };
+    let present = rule(job.target.as_ref(), target.filter(|target| target.default_retention), which).await?;
+    Ok(match present.map(|LockRule { default_retention }| default_retention.describe()) {
+        None => Standing::Owed(wanted.document()),
+        Some(present) if present == wanted.describe() => Standing::Settled,
+        Some(present) => Standing::Lost(format!(
+            "the source has {} and the target has {present}, which is left alone",
+            wanted.describe()
+        )),
+    })
+}
 
-    async fn default_encryption(&self, source: &Bucket, target: Option<&Bucket>) -> store::Result<Standing> {
-        let (to, which) = (self.job.target.as_ref(), BucketConfig::Encryption);
-        let by_kms = |rule: EncryptionRule| rule.default.algorithm != STORE_KEY;
-        let Some(wants_kms) = rule(self.job.source.as_ref(), Some(source), which).await?.map(by_kms) else {
-            return Ok(Standing::Settled);
-        };
-        Ok(match (wants_kms, rule(to, target, which).await?.map(by_kms)) {
-            (false, Some(_)) | (true, Some(true)) => Standing::Settled,
-            (true, _) => Standing::Lost(
-                "the source's uses a KMS key, which belongs to its store. Give the target bucket one of its own".into(),
-            ),
-            (false, None) if to.can_encrypt().await? == Some(false) => {
-                Standing::Lost(format!("pool {} has no KMS, so new writes would be in clear", to.name()))
-            }
-            (false, None) => Standing::Owed(format!(
-                "<ServerSideEncryptionConfiguration xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\"><Rule>\
-                 <ApplyServerSideEncryptionByDefault><SSEAlgorithm>{STORE_KEY}</SSEAlgorithm></ApplyServerSideEncryptionByDefault>\
-                 </Rule></ServerSideEncryptionConfiguration>"
-            )),
-        })
-    }
-
-    async fn bucket_policy(&self, source: &Bucket, target: Option<&Bucket>, tried: bool) -> store::Result<Standing> {
-        let Some(policy) = self.job.source.bucket_config(&source.name, BucketConfig::Policy).await? else {
-            self.tracker.forget(FindingName::AnonymousWrites);
-            return Ok(Standing::Settled);
-        };
-        let Translation { document, caveat } = policy_for_target(self.job, &policy);
-        let flavors = [&self.job.source, &self.job.target].map(|store| store.capabilities().flavor);
-        if flavors[1] == Flavor::SeaweedFS && flavors[0] != flavors[1] && policy::lets_anyone_write(&document) {
-            let message = "The bucket policy lets anyone write. SeaweedFS grants that only if its gateway has an identity named anonymous.";
-            self.tracker.note(FindingName::AnonymousWrites, message.into());
-        } else {
-            self.tracker.forget(FindingName::AnonymousWrites);
+async fn default_encryption(job: &Job, source: &Bucket, target: Option<&Bucket>) -> store::Result<Standing> {
+    let (to, which) = (job.target.as_ref(), BucketConfig::Encryption);
+    let by_kms = |rule: EncryptionRule| rule.default.algorithm != STORE_KEY;
+    let Some(wants_kms) = rule(job.source.as_ref(), Some(source), which).await?.map(by_kms) else {
+        return Ok(Standing::Settled);
+    };
+    Ok(match (wants_kms, rule(to, target, which).await?.map(by_kms)) {
+        (false, Some(_)) | (true, Some(true)) => Standing::Settled,
+        (true, _) => Standing::Lost(
+            "the source's uses a KMS key, which belongs to its store. Give the target bucket one of its own".into(),
+        ),
+        (false, None) if to.can_encrypt().await? == Some(false) => {
+            Standing::Lost(format!("pool {} has no KMS, so new writes would be in clear", to.name()))
         }
-        let present = match target {
-            Some(target) => self.job.target.bucket_config(&target.name, BucketConfig::Policy).await?,
-            None => None,
-        };
-        let listed = self.job.spec.bucket_config.contains(&BucketSetting::Policy);
-        let ours = self.tracker.read(|status| status.copied_config.contains(&BucketSetting::Policy));
-        let why = match (present, caveat) {
-            (Some(present), None) if policy::same(&present, &document) => return Ok(Standing::Settled),
-            (Some(present), _) if !ours && !policy::same(&present, &document) => {
-                "the target has another, which is left alone"
-            }
-            (_, Some(caveat)) => caveat,
-            _ if !listed => "the source has one. Add Policy to spec.bucketConfig to carry it",
-            _ if tried => "the target did not take it",
-            _ => return Ok(Standing::Settled),
-        };
-        Ok(Standing::Lost(why.into()))
+        (false, None) => Standing::Owed(format!(
+            "<ServerSideEncryptionConfiguration xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\"><Rule>\
+             <ApplyServerSideEncryptionByDefault><SSEAlgorithm>{STORE_KEY}</SSEAlgorithm></ApplyServerSideEncryptionByDefault>\
+             </Rule></ServerSideEncryptionConfiguration>"
+        )),
+    })
+}
+
+async fn bucket_policy(task: &Task, source: &Bucket, target: Option<&Bucket>, tried: bool) -> store::Result<Standing> {
+    let Task { job, tracker, .. } = task;
+    let Some(policy) = job.source.bucket_config(&source.name, BucketConfig::Policy).await? else {
+        tracker.forget(FindingName::AnonymousWrites);
+        return Ok(Standing::Settled);
+    };
+    let Translation { document, caveat } = policy_for_target(job, &policy);
+    let flavors = [&job.source, &job.target].map(|store| store.capabilities().flavor);
+    if flavors[1] == Flavor::SeaweedFS && flavors[0] != flavors[1] && policy::lets_anyone_write(&document) {
+        let message = "The bucket policy lets anyone write. SeaweedFS grants that only if its gateway has an identity named anonymous.";
+        tracker.note(FindingName::AnonymousWrites, message.into());
+    } else {
+        tracker.forget(FindingName::AnonymousWrites);
     }
+    let present = match target {
+        Some(target) => job.target.bucket_config(&target.name, BucketConfig::Policy).await?,
+        None => None,
+    };
+    let listed = job.spec.bucket_config.contains(&BucketSetting::Policy);
+    let ours = tracker.read(|status| status.copied_config.contains(&BucketSetting::Policy));
+    let why = match (present, caveat) {
+        (Some(present), None) if policy::same(&present, &document) => return Ok(Standing::Settled),
+        (Some(present), _) if !ours && !policy::same(&present, &document) => {
+            "the target has another, which is left alone"
+        }
+        (_, Some(caveat)) => caveat,
+        _ if !listed => "the source has one. Add Policy to spec.bucketConfig to carry it",
+        _ if tried => "the target did not take it",
+        _ => return Ok(Standing::Settled),
+    };
+    Ok(Standing::Lost(why.into()))
 }
 
 pub fn policy_for_target(job: &Job, document: &str) -> Translation {
