@@ -170,6 +170,9 @@ pub async fn same_bytes(version: VersionBytes<'_>, copy: VersionBytes<'_>, how: 
         let (pool, version_id) = (on.store.name().to_owned(), version.version.id.clone());
         move |error| ReadError { error, pool, doing, version_id }
     };
+    if version.version.size != copy.version.size {
+        return Ok(false);
+    }
     let proof = version.proof();
     if how == Verify::Checksum
         && proof != Proof::Nothing

@@ -5,6 +5,7 @@ use crate::core::history::{Entry, Upload};
 use crate::core::migration::etag::{self, Proof};
 use crate::engine::TaskError;
 use crate::engine::deleter::OwnCopy;
+use crate::engine::executor::Local;
 use crate::engine::moves::{Route, fence};
 
 /// Aborts the uploads that a failure or a crash left open. No transfer may be running.
@@ -16,7 +17,7 @@ pub async fn abort_own(route: &Route<'_>) -> Result<(), TaskError> {
         let is_certain = own.id.is_some() || tracker.is_quiet();
         // Without its id, an upload is known to be ours only while the target is not the clients'.
         let is_ours = |upload: &Upload| own.id.as_ref().map_or(route.is_before_cutover(), |id| *id == upload.id);
-        for upload in route.to.uploads(&route.target, Some(key), None).await?.uploads.into_iter().filter(is_ours) {
+        for upload in Local::uploads_of(route.to, &route.target, key).await?.into_iter().filter(is_ours) {
             fence::on_target(route).await?.delete_one(&OwnCopy::upload(&upload)).await?;
         }
         if is_certain {
