@@ -47,7 +47,7 @@ impl Policy {
             let mut verdict = all_stay(Why::Doubtful);
             let (rule, entries) = (Arc::clone(rule), shield..shield + 1);
             if entries.end == history.entries.len() && shield > 0 && !history.entries[shield - 1].is_marker() {
-                verdict.stays[shield].why = Why::ShieldOnTop { rule };
+                verdict.stays[shield].why = Why::ShieldOnTop(rule);
             } else {
                 verdict.stays.remove(shield);
                 verdict.actions.push(Action { rule, op: Op::DeleteVersion, entries, due: at.now, judged: () });
@@ -86,13 +86,13 @@ impl Finding {
     fn distance(&self) -> (u8, Option<Timestamp>) {
         match self {
             Self::Due(_, due) => (0, Some(*due)),
-            Self::Stays(Why::Locked { .. } | Why::ReplicationOwed { .. }) => (1, None),
+            Self::Stays(Why::Locked { .. } | Why::ReplicationOwed(_)) => (1, None),
             Self::Stays(Why::Unread) => (2, None),
-            Self::Stays(Why::TiedToHeld { .. } | Why::CoversOlder { .. }) => (3, None),
+            Self::Stays(Why::TiedToHeld(_) | Why::CoversOlder(_)) => (3, None),
             Self::Stays(Why::NotDue { due, .. }) => (4, Some(*due)),
-            Self::Stays(Why::TooFewNewer { .. } | Why::AmongNewest { .. } | Why::AwaitsListing { .. }) => (5, None),
-            Self::Stays(Why::FilterMismatch { .. }) => (6, None),
-            Self::Stays(Why::NoRule | Why::Excluded | Why::Doubtful | Why::ShieldOnTop { .. }) => (7, None),
+            Self::Stays(Why::TooFewNewer(_) | Why::AmongNewest(_) | Why::AwaitsListing(_)) => (5, None),
+            Self::Stays(Why::FilterMismatch(_)) => (6, None),
+            Self::Stays(Why::NoRule | Why::Excluded | Why::Doubtful | Why::ShieldOnTop(_)) => (7, None),
         }
     }
 }
@@ -144,7 +144,7 @@ impl Judge<'_> {
             && let Some(kept) = below.iter().rposition(|finding| !matches!(finding, Finding::Due(..)))
             && !self.history.entries[kept].is_marker()
         {
-            each[top - 1] = Finding::Stays(Why::CoversOlder { rule: rule.clone() });
+            each[top - 1] = Finding::Stays(Why::CoversOlder(rule.clone()));
         }
 
         let destroyed = match (op, &each[top]) {
@@ -209,10 +209,10 @@ impl Judge<'_> {
         let (entry, top, now) = (&entries[index], entries.len() - 1, self.at.now);
         let matches = rule.filter.admits(entry);
         if matches == Some(false) {
-            return Finding::Stays(Why::FilterMismatch { rule: rule.clone() });
+            return Finding::Stays(Why::FilterMismatch(rule.clone()));
         }
         if index < top && top - index - 1 < rule.keep {
-            return Finding::Stays(Why::TooFewNewer { rule: rule.clone(), newer: top - index - 1 });
+            return Finding::Stays(Why::TooFewNewer(rule.clone()));
         }
 
         // A noncurrent entry's clock starts with the next write, and never before its own.
@@ -240,8 +240,8 @@ impl Judge<'_> {
         match self.at.newest.and_then(|newest| newest.spares(&rule, start.listed)) {
             _ if is_unread => Finding::UNREAD,
             _ if due > now => Finding::Stays(Why::NotDue { rule, due }),
-            None if is_ranked => Finding::Stays(Why::AwaitsListing { rule }),
-            Some(true) if is_ranked => Finding::Stays(Why::AmongNewest { rule }),
+            None if is_ranked => Finding::Stays(Why::AwaitsListing(rule)),
+            Some(true) if is_ranked => Finding::Stays(Why::AmongNewest(rule)),
             _ => Finding::Due(rule, due),
         }
     }
@@ -274,10 +274,10 @@ impl Judge<'_> {
             (Finding::Due(..), None, Some(Hold::Unread)) => Finding::UNREAD,
             (Finding::Due(rule, _), None, Some(hold)) => {
                 self.held(hold, rule.clone());
-                Finding::Stays(Why::TiedToHeld { rule })
+                Finding::Stays(Why::TiedToHeld(rule))
             }
             (Finding::Due(rule, _), ..) if op == Op::DeleteObject && index > 0 => {
-                Finding::Stays(Why::CoversOlder { rule })
+                Finding::Stays(Why::CoversOlder(rule))
             }
             (finding, ..) => finding,
         }
@@ -295,7 +295,7 @@ impl Judge<'_> {
             Finding::Due(rule, _) if holds.iter().any(Option::is_some) => {
                 let finding = |hold| match hold {
                     Some(hold) => self.held(hold, rule.clone()),
-                    None => Finding::Stays(Why::TiedToHeld { rule: rule.clone() }),
+                    None => Finding::Stays(Why::TiedToHeld(rule.clone())),
                 };
                 holds.into_iter().map(finding).collect()
             }
@@ -325,7 +325,7 @@ impl Judge<'_> {
         Finding::Stays(match hold {
             Hold::Unread => Why::Unread,
             Hold::Lock(until) => Why::Locked { rule, until },
-            Hold::Replication => Why::ReplicationOwed { rule },
+            Hold::Replication => Why::ReplicationOwed(rule),
         })
     }
 

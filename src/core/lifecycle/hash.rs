@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use super::clause::{Clause, Filter};
 use super::{ActionKind, Timing};
 
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RuleHash(pub [u8; 8]);
 
 impl RuleHash {
@@ -68,18 +68,10 @@ impl fmt::Display for RuleHash {
     }
 }
 
-impl fmt::Debug for RuleHash {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, out)
-    }
-}
-
 impl FromStr for RuleHash {
     type Err = hex::FromHexError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let mut bytes = [0; 8];
-        hex::decode_to_slice(text, &mut bytes)?;
-        Ok(Self(bytes))
+        hex::FromHex::from_hex(text).map(Self)
     }
 }

@@ -15,7 +15,7 @@ use crate::core::history::{Entry, History, Upload};
 use crate::core::migration::stamp::Stamp;
 
 /// What the rules mean. Whether to act on it (`dryRun`, `suspend`, `guard`) is the caller's business.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Policy {
     actions: Vec<Arc<RuleAction>>,
     /// The enabled actions, by the length of their prefix and then the prefix, so a key costs one look-up for each length.
@@ -79,26 +79,15 @@ impl Policy {
         self.exclusions.read_tags()
     }
 
-    pub fn reads_tags(&self) -> bool {
-        self.exclusions.read_tags() || self.enabled().any(|action| action.filters_on_tags())
-    }
-
     /// Whether a verdict can turn on tags or stamps.
     pub fn reads_attributes(&self) -> bool {
-        self.reads_tags() || self.origin_before.is_some()
-    }
-
-    /// By the version's origin stamp where this policy trusts that, else by its own time, rounded up.
-    pub fn first_written(&self, key: &str, version: &Entry) -> Timestamp {
-        self.written(key, version).latest
+        self.excludes_by_tags() || self.enabled().any(|action| action.filters_on_tags()) || self.origin_before.is_some()
     }
 
     pub fn evaluate_upload(&self, upload: &Upload, now: Timestamp) -> UploadVerdict {
         let Some(initiated) = upload.initiated else { return UploadVerdict::Stays };
-        let mut began = Written::exactly(initiated);
-        if initiated.subsec_nanosecond() == 0 {
-            began = Written::of(&Entry { time: initiated, whole_seconds: true, ..Entry::default() });
-        }
+        let whole_seconds = initiated.subsec_nanosecond() == 0;
+        let began = Written::of(&Entry { time: initiated, whole_seconds, ..Entry::default() });
         let earliest = self
             .for_key(&upload.key)
             .filter(|action| action.kind == ActionKind::AbortMultipartUpload)
@@ -111,7 +100,7 @@ impl Policy {
         }
     }
 
-    pub(super) fn enabled(&self) -> impl Iterator<Item = &Arc<RuleAction>> {
+    pub fn enabled(&self) -> impl Iterator<Item = &Arc<RuleAction>> {
         self.actions.iter().filter(|action| action.enabled)
     }
 
@@ -122,7 +111,7 @@ impl Policy {
 
     /// Whether a stamp makes one of its versions older than its write.
     pub fn backdates(&self, history: &History) -> bool {
-        history.entries.iter().any(|entry| self.first_written(&history.key, entry) < entry.written_by())
+        history.entries.iter().any(|entry| self.written(&history.key, entry).latest < entry.written_by())
     }
 
     pub(super) fn written(&self, key: &str, entry: &Entry) -> Written {

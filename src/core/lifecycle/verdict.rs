@@ -81,84 +81,52 @@ pub struct Stay {
 }
 
 /// Where several rules concern an entry, this is about the one that came nearest to taking it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, strum::IntoStaticStr)]
 pub enum Why {
     Doubtful,
     NoRule,
     Excluded,
     Unread,
-    FilterMismatch {
-        rule: Arc<RuleAction>,
-    },
+    FilterMismatch(Arc<RuleAction>),
     NotDue {
         rule: Arc<RuleAction>,
         due: Timestamp,
     },
-    TooFewNewer {
-        rule: Arc<RuleAction>,
-        newer: usize,
-    },
-    AmongNewest {
-        rule: Arc<RuleAction>,
-    },
-    AwaitsListing {
-        rule: Arc<RuleAction>,
-    },
+    TooFewNewer(Arc<RuleAction>),
+    AmongNewest(Arc<RuleAction>),
+    AwaitsListing(Arc<RuleAction>),
     /// `until` is `None` under a legal hold.
     Locked {
         rule: Arc<RuleAction>,
         until: Option<Timestamp>,
     },
-    ReplicationOwed {
-        rule: Arc<RuleAction>,
-    },
+    ReplicationOwed(Arc<RuleAction>),
     /// The action would also take another entry, which must stay.
-    TiedToHeld {
-        rule: Arc<RuleAction>,
-    },
+    TiedToHeld(Arc<RuleAction>),
     /// Deleting it would bring back an older version: at once if the key is unversioned, or else after a rollback.
-    CoversOlder {
-        rule: Arc<RuleAction>,
-    },
+    CoversOlder(Arc<RuleAction>),
     /// A client undeleted the key while a shield was left on it. MinIO keeps no trace of a delete that followed.
-    ShieldOnTop {
-        rule: Arc<RuleAction>,
-    },
+    ShieldOnTop(Arc<RuleAction>),
 }
 
 impl Why {
     pub fn reason(&self) -> &'static str {
-        match self {
-            Self::Doubtful => "Doubtful",
-            Self::NoRule => "NoRule",
-            Self::Excluded => "Excluded",
-            Self::Unread => "Unread",
-            Self::FilterMismatch { .. } => "FilterMismatch",
-            Self::NotDue { .. } => "NotDue",
-            Self::TooFewNewer { .. } => "TooFewNewer",
-            Self::AmongNewest { .. } => "AmongNewest",
-            Self::AwaitsListing { .. } => "AwaitsListing",
-            Self::Locked { .. } => "Locked",
-            Self::ReplicationOwed { .. } => "ReplicationOwed",
-            Self::TiedToHeld { .. } => "TiedToHeld",
-            Self::CoversOlder { .. } => "CoversOlder",
-            Self::ShieldOnTop { .. } => "ShieldOnTop",
-        }
+        self.into()
     }
 
     pub fn rule(&self) -> Option<&Arc<RuleAction>> {
         match self {
             Self::Doubtful | Self::NoRule | Self::Excluded | Self::Unread => None,
-            Self::FilterMismatch { rule }
+            Self::FilterMismatch(rule)
             | Self::NotDue { rule, .. }
-            | Self::TooFewNewer { rule, .. }
-            | Self::AmongNewest { rule }
-            | Self::AwaitsListing { rule }
+            | Self::TooFewNewer(rule)
+            | Self::AmongNewest(rule)
+            | Self::AwaitsListing(rule)
             | Self::Locked { rule, .. }
-            | Self::ReplicationOwed { rule }
-            | Self::TiedToHeld { rule }
-            | Self::CoversOlder { rule }
-            | Self::ShieldOnTop { rule } => Some(rule),
+            | Self::ReplicationOwed(rule)
+            | Self::TiedToHeld(rule)
+            | Self::CoversOlder(rule)
+            | Self::ShieldOnTop(rule) => Some(rule),
         }
     }
 }
@@ -170,17 +138,17 @@ impl fmt::Display for Why {
             Self::NoRule => write!(out, "no enabled rule applies to it"),
             Self::Excluded => write!(out, "the key matches spec.exclude"),
             Self::Unread => write!(out, "the tags, lock or stamp that decide it were not read"),
-            Self::FilterMismatch { .. } => write!(out, "its size or tags do not match the filter"),
+            Self::FilterMismatch(_) => write!(out, "its size or tags do not match the filter"),
             Self::NotDue { due, .. } => write!(out, "not due until {due}"),
-            Self::TooFewNewer { rule, .. } => write!(out, "among the {} newest noncurrent entries", rule.keep),
-            Self::AmongNewest { rule } => write!(out, "among the {} newest objects", rule.keep),
-            Self::AwaitsListing { .. } => write!(out, "keepNewestObjects needs a complete listing first"),
+            Self::TooFewNewer(rule) => write!(out, "among the {} newest noncurrent entries", rule.keep),
+            Self::AmongNewest(rule) => write!(out, "among the {} newest objects", rule.keep),
+            Self::AwaitsListing(_) => write!(out, "keepNewestObjects needs a complete listing first"),
             Self::Locked { until: Some(until), .. } => write!(out, "due, but under retention until {until}"),
             Self::Locked { until: None, .. } => write!(out, "due, but under a legal hold"),
-            Self::ReplicationOwed { .. } => write!(out, "due, but not yet replicated"),
-            Self::TiedToHeld { .. } => write!(out, "due, but it would take a locked or unreplicated version with it"),
-            Self::CoversOlder { .. } => write!(out, "due, but deleting it would bring back an older version"),
-            Self::ShieldOnTop { .. } => write!(out, "a shield hides the version below it, and a person must decide"),
+            Self::ReplicationOwed(_) => write!(out, "due, but not yet replicated"),
+            Self::TiedToHeld(_) => write!(out, "due, but it would take a locked or unreplicated version with it"),
+            Self::CoversOlder(_) => write!(out, "due, but deleting it would bring back an older version"),
+            Self::ShieldOnTop(_) => write!(out, "a shield hides the version below it, and a person must decide"),
         }
     }
 }

@@ -48,7 +48,7 @@ async fn resolve_if_moot(task: &mut Task, blocker: &LifecycleBlocker, key: &str)
         let judge = Judge::new(store, &task.bucket.settings, task.bucket.now, None);
         let is_free = |why: &Why| {
             use Why::{Excluded, FilterMismatch, NoRule, NotDue, TooFewNewer};
-            matches!(why, NoRule | Excluded | FilterMismatch { .. } | NotDue { .. } | TooFewNewer { .. })
+            matches!(why, NoRule | Excluded | FilterMismatch(_) | NotDue { .. } | TooFewNewer(_))
         };
         judge.verdicts(&task.schedule.policy, &mut histories).await?.iter().any(|(verdict, error)| {
             error.is_some() || !verdict.actions.is_empty() || !verdict.stays.iter().all(|stay| is_free(&stay.why))

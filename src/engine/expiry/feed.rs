@@ -28,7 +28,7 @@ impl Feed {
     /// `None` if scans by age find everything in time.
     pub fn new(policy: &Policy) -> Option<Self> {
         let kinds = [ChangeKind::Write, ChangeKind::Edit, ChangeKind::Removal];
-        let by_tag = policy.only(|_| false).reads_tags();
+        let by_tag = policy.excludes_by_tags();
         let actions = policy.only(|action| action.enabled && kinds.iter().any(|kind| stirs(*kind, action, by_tag)));
         let feed = Self { actions, events: None, heard: Vec::new(), failures: 0, retry_at: Instant::now() };
         (!feed.actions.actions().is_empty()).then_some(feed)
@@ -43,7 +43,7 @@ impl Feed {
             }
         }
         while self.events.is_some() && self.heard.len() < MAX_BATCH && self.listen().now_or_never().is_some() {}
-        let (now, by_tag) = (task.bucket.now, self.actions.only(|_| false).reads_tags());
+        let (now, by_tag) = (task.bucket.now, self.actions.excludes_by_tags());
         for Change { key, kind } in self.heard.drain(..) {
             let stirred = (self.actions.actions().iter())
                 .filter(|action| key.starts_with(&action.filter.prefix) && stirs(kind, action, by_tag))

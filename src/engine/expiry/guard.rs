@@ -126,9 +126,7 @@ fn asks_about(task: &Task, blocker: &LifecycleBlocker, rule: RuleHash) -> bool {
 }
 
 fn held_rules(task: &Task) -> impl Iterator<Item = RuleHash> {
-    let held =
-        task.schedule.policy.actions().iter().filter(|action| action.enabled && !task.schedule.is_active(action));
-    held.map(|action| action.hash)
+    task.schedule.policy.enabled().filter(|action| !task.schedule.is_active(action)).map(|action| action.hash)
 }
 
 fn has_asked(task: &Task) -> bool {

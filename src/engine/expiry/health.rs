@@ -67,10 +67,10 @@ fn active_message(task: &Task) -> String {
 /// An expiration under whose prefix no rule of this policy deletes noncurrent versions.
 fn only_hides(policy: &Policy) -> Option<&RuleAction> {
     use ActionKind::{DeleteMarkerAllVersions, ExpirationDate, ExpirationDays, NoncurrentDays};
-    let enabled = || policy.actions().iter().filter(|action| action.enabled);
-    let freeing: Vec<_> = enabled().filter(|it| matches!(it.kind, NoncurrentDays | DeleteMarkerAllVersions)).collect();
+    let freeing: Vec<_> =
+        policy.enabled().filter(|it| matches!(it.kind, NoncurrentDays | DeleteMarkerAllVersions)).collect();
     let is_freed = |prefix: &str| freeing.iter().any(|other| prefix.starts_with(&other.filter.prefix));
-    let mut hiding = enabled().filter(|action| matches!(action.kind, ExpirationDays | ExpirationDate));
+    let mut hiding = policy.enabled().filter(|action| matches!(action.kind, ExpirationDays | ExpirationDate));
     hiding.find(|action| !is_freed(&action.filter.prefix)).map(AsRef::as_ref)
 }
 
@@ -129,12 +129,11 @@ fn needs_unconditional(task: &Task) -> bool {
     use ActionKind::{ExpirationAllVersions, ExpirationDate, ExpirationDays};
     let store = task.bucket.store.capabilities();
     let versioned = task.bucket.settings.versioning == Versioning::Enabled;
-    let foretold =
-        task.schedule.policy.actions().iter().filter(|action| action.enabled).any(|action| match action.kind {
-            ExpirationDays | ExpirationDate => !(versioned && store.backdated_marker),
-            ExpirationAllVersions => task.bucket.settings.versioning == Versioning::Unversioned,
-            _ => false,
-        });
+    let foretold = task.schedule.policy.enabled().any(|action| match action.kind {
+        ExpirationDays | ExpirationDate => !(versioned && store.backdated_marker),
+        ExpirationAllVersions => task.bucket.settings.versioning == Versioning::Unversioned,
+        _ => false,
+    });
     !task.spec.allow_unconditional_delete
         && ((foretold && !store.conditional_delete) || !task.schedule.status.held_as_unconditional.is_empty())
 }

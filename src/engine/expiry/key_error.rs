@@ -120,7 +120,7 @@ fn overtaken(order: &Order, rule: &RuleAction, why: &str) -> Failure {
 
 /// The failure of a key whose current entry is a shield that was left behind.
 pub fn shield_on_top(history: &History, verdict: &Verdict) -> Option<KeyError> {
-    let Why::ShieldOnTop { rule } = &verdict.stays.last()?.why else { return None };
+    let Why::ShieldOnTop(rule) = &verdict.stays.last()?.why else { return None };
     let [version, shield] = history.entries.last_chunk()?;
     let advice = format!(
         "A client undeleted this key while a shield of Sluice's lay on it, so it still reads as deleted. The store does \

@@ -39,7 +39,7 @@ impl Revisits<'_> {
                 }
                 Why::NotDue { rule, due } => self.look_again(key(), *due, rule.id()),
                 Why::Locked { rule, until: Some(until) } => self.after_retention(key(), *until, rule.id()),
-                Why::ReplicationOwed { rule } => self.revisit(key(), history.entries[stay.entry].time, rule.id()),
+                Why::ReplicationOwed(rule) => self.revisit(key(), history.entries[stay.entry].time, rule.id()),
                 _ => {}
             }
         }

@@ -311,7 +311,7 @@ fn count_skipped(schedule: &mut ScanSchedule, verdict: &Verdict) {
     for stay in &verdict.stays {
         match &stay.why {
             Why::Locked { rule, .. } => schedule.update(rule.id(), |state| state.status.skipped_object_lock += 1),
-            Why::ReplicationOwed { rule } => {
+            Why::ReplicationOwed(rule) => {
                 schedule.update(rule.id(), |state| state.status.skipped_replication += 1);
             }
             _ => {}

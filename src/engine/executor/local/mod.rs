@@ -238,14 +238,14 @@ impl<'a> Run<'a> {
         }
         let Some(action) = action else {
             let own = verdict.stays.iter().find(|stay| stay.entry == at).map(|stay| &stay.why);
-            let holds = |why: &&Why| matches!(why, Why::Locked { .. } | Why::ReplicationOwed { .. });
+            let holds = |why: &&Why| matches!(why, Why::Locked { .. } | Why::ReplicationOwed(_));
             let cause = match own {
-                Some(Why::TiedToHeld { .. }) => verdict.stays.iter().map(|stay| &stay.why).find(holds),
+                Some(Why::TiedToHeld(_)) => verdict.stays.iter().map(|stay| &stay.why).find(holds),
                 own => own,
             };
             return Err(match cause {
                 Some(Why::Locked { until, .. }) => Outcome::SkippedObjectLock { until: *until },
-                Some(Why::ReplicationOwed { .. }) => noop(Noop::ReplicationOwed),
+                Some(Why::ReplicationOwed(_)) => noop(Noop::ReplicationOwed),
                 _ => noop(Noop::NotDue),
             });
         };

@@ -87,8 +87,8 @@ impl Routes {
     pub fn new(policy: &Policy, retention: Option<Duration>) -> Self {
         let mut routes = Self::default();
         let mut served: BTreeMap<Track, BTreeSet<ActionId>> = BTreeMap::new();
-        let excludes_by_tag = policy.only(|_| false).reads_tags();
-        for action in policy.actions().iter().filter(|action| action.enabled) {
+        let excludes_by_tag = policy.excludes_by_tags();
+        for action in policy.enabled() {
             let mut tracks = tracks(action);
             let outlives = |kept| tracks.iter().any(|track| track.horizon() + RETENTION_MARGIN > kept);
             if retention.is_some_and(outlives) {
