@@ -101,10 +101,7 @@ impl<'a> Deleter<'a> {
     }
 
     /// The audit line that names what a proof is for.
-    pub fn act<'p>(self, proof: &'p impl Proof) -> Act<'p>
-    where
-        'a: 'p,
-    {
+    pub fn act(self, proof: &'a impl Proof) -> Act<'a> {
         let (Warrant { audit, request, size, rule_id }, principal) = (proof.warrant(), self.principal);
         let (key, version_id, upload_id) = match request {
             Request::Remove(removal, _) => (&removal.key, Some(&*removal.id), None),

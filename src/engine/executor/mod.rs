@@ -12,7 +12,7 @@ use jiff::Timestamp;
 
 pub use self::judge::{Judge, read_attributes};
 pub use self::listing::{Ranking, Walk, needs_attributes};
-pub use self::local::{Local, Mandate};
+pub use self::local::Local;
 pub use self::order::{Noop, Order, Outcome, Target, Witness, is_unconditional};
 pub use self::undeletes::{STAND_BACK, Undeletes};
 use super::deleter::FenceCheck;

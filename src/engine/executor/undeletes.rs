@@ -13,32 +13,29 @@ use crate::store::{self, Bucket, MAX_BATCH, Store};
 pub const STAND_BACK: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub struct Undeletes(Mutex<State>);
-
-#[derive(Default)]
-struct State {
-    last_seen: Option<Instant>,
+pub struct Undeletes {
+    last_seen: Mutex<Option<Instant>>,
     /// The id of the current entry of some keys that were left alone. They show whether the undeletes go on.
-    watched: BTreeMap<String, String>,
+    watched: Mutex<BTreeMap<String, String>>,
 }
 
 impl Undeletes {
     pub(super) fn note(&self) {
-        self.0.lock().last_seen = Some(Instant::now());
+        *self.last_seen.lock() = Some(Instant::now());
     }
 
     pub(super) fn watch(&self, history: &History) {
-        let watched = &mut self.0.lock().watched;
+        let watched = &mut *self.watched.lock();
         if let Some(current) = history.current().filter(|_| watched.len() < MAX_BATCH) {
             watched.insert(history.key.clone(), current.id.clone());
         }
     }
 
     pub(super) async fn go_on(&self, store: &dyn Store, bucket: &Bucket) -> store::Result<bool> {
-        if self.0.lock().last_seen.is_some_and(|seen| seen.elapsed() < STAND_BACK) {
+        if self.last_seen.lock().is_some_and(|seen| seen.elapsed() < STAND_BACK) {
             return Ok(true);
         }
-        let watched = std::mem::take(&mut self.0.lock().watched);
+        let watched = std::mem::take(&mut *self.watched.lock());
         if watched.is_empty() {
             return Ok(false);
         }

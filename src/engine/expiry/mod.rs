@@ -47,7 +47,7 @@ use crate::core::lifecycle::{Invalid, Policy};
 use crate::engine::audit::Source;
 use crate::engine::deleter::{Pool, Principal};
 use crate::engine::executor::grpc::{PolicyRef, Remote};
-use crate::engine::executor::{Executor, Local, Mandate};
+use crate::engine::executor::{Executor, Local};
 
 pub struct Job {
     pub spec: PolicySpec,
@@ -80,13 +80,13 @@ impl Options {
             return remote.executor(policy, &context.cancel, &context.in_doubt);
         }
         let resource = format!("LifecyclePolicy/{namespace}/{name}");
-        let mandate = Mandate {
+        Box::new(Local {
+            store: store.clone(),
             principal: Principal { source: Source::Lifecycle, resource, ..context.principal() },
             allow_unconditional: spec.allow_unconditional_delete,
             undeletes: Arc::default(),
             lease: context.cancel.lease_alone(),
-        };
-        Box::new(Local::new(store.clone(), mandate))
+        })
     }
 }
 

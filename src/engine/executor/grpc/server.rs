@@ -27,7 +27,7 @@ use crate::core::lifecycle::{ActionKind, Permits, Policy};
 use crate::engine::audit::{Audit, Source};
 use crate::engine::deleter::{FenceCheck, Pool, Principal};
 use crate::engine::executor::{
-    Batch, Executor, Interruption, Local, Mandate, Marks, Noop, Order, Outcome, Ranking, Target, Undeletes,
+    Batch, Executor, Interruption, Local, Marks, Noop, Order, Outcome, Ranking, Target, Undeletes,
 };
 use crate::engine::{FenceError, TaskError};
 use crate::store::{MAX_BATCH, Store, StoreError};
@@ -254,7 +254,10 @@ impl Desk {
         };
         let newest = newest.map_err(later)?;
         let resource = format!("LifecyclePolicy/{namespace}/{}", asked.name);
-        let mandate = Mandate {
+        // Under a rate limit one round of deletes can outlast its caller's Lease.
+        let cancel = Cancellation::default();
+        let local = Local {
+            store: store.until(cancel.clone()),
             principal: Principal {
                 audit: self.audit.clone(),
                 source: Source::Lifecycle,
@@ -268,9 +271,6 @@ impl Desk {
         let fence = Fence { desk: self, asked, store: store.as_ref(), calls, grant: &grant, policy: &policy, now };
         let batch =
             Batch { bucket: &bucket, policy: &policy, newest: newest.as_deref(), orders: &orders, fence: &fence };
-        // Under a rate limit one round of deletes can outlast its caller's Lease.
-        let cancel = Cancellation::default();
-        let local = Local::new(store.until(cancel.clone()), mandate);
         let mut work = local.execute(batch);
         let executed = loop {
             match tokio::time::timeout(HANG_UP_POLL, &mut work).await {

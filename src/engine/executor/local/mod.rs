@@ -1,6 +1,5 @@
 //! The executor that talks to the store: re-read, judge, fence, delete, audit.
 
-mod afterwards;
 mod exposed;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,26 +18,21 @@ use super::{
 use crate::cancel::Cancellation;
 use crate::core::history::{Entry, History, Upload};
 use crate::core::lifecycle::{Action, ActionId, Op, Verdict, Why};
-use crate::engine::deleter::Pool;
-use crate::engine::deleter::{Deleter, Due, Principal};
+use crate::engine::deleter::{Deleter, Due, Pool, Principal};
 use crate::store::{self, Bucket, ErrorKind, MAX_BATCH, Store, StoreError};
 
 /// The most pages of unfinished uploads that are read for one key.
 const MAX_UPLOAD_PAGES: usize = 1000;
 
-/// What an executor may do, and for whom.
-#[derive(Clone)]
-pub struct Mandate {
+type Histories = BTreeMap<String, History>;
+
+pub struct Local {
+    pub store: Pool,
     pub principal: Principal,
     pub allow_unconditional: bool,
     pub undeletes: Arc<Undeletes>,
     /// Ends the clean-up after a delete, which an order to stop does not.
     pub lease: Cancellation,
-}
-
-pub struct Local {
-    store: Pool,
-    mandate: Mandate,
 }
 
 #[async_trait]
@@ -51,10 +45,6 @@ impl Executor for Local {
 }
 
 impl Local {
-    pub fn new(store: Pool, mandate: Mandate) -> Self {
-        Self { store, mandate }
-    }
-
     /// Every unfinished upload of one key.
     pub async fn uploads_of(store: &dyn Store, bucket: &Bucket, key: &str) -> store::Result<Vec<Upload>> {
         let (mut uploads, mut next) = (Vec::new(), None);
@@ -129,7 +119,7 @@ impl<'a> Run<'a> {
         let (above, below): (Vec<_>, Vec<_>) = plan.removals.into_iter().partition(is_above);
         let orders: BTreeMap<_, _> = plan.exposed.iter().map(|it| (self.key(it.step.order), it.step.order)).collect();
         self.delete(&below).await?;
-        self.remove_exposed(plan.exposed, now).await?;
+        exposed::remove(self, plan.exposed, now).await?;
         for step in &above {
             let noop = match self.outcomes[orders[self.key(step.order)]] {
                 None | Some(Outcome::Done) => continue,
@@ -145,21 +135,16 @@ impl<'a> Run<'a> {
     }
 
     /// `whole`: with the attributes that the listing has, even if no verdict turns on them.
-    async fn reread(
-        &self,
-        orders: impl Iterator<Item = usize>,
-        whole: bool,
-    ) -> store::Result<BTreeMap<String, History>> {
-        let keys: Vec<_> = orders.map(|order| self.key(order)).collect::<BTreeSet<_>>().into_iter().cloned().collect();
-        if keys.is_empty() {
+    async fn reread(&self, orders: &[usize], whole: bool) -> store::Result<Histories> {
+        if orders.is_empty() {
             return Ok(BTreeMap::new());
         }
+        let keys: BTreeSet<_> = orders.iter().map(|order| self.key(*order)).collect();
         let Batch { bucket, policy, orders, .. } = self.batch;
         let names_tags =
             |order: &Order| matches!(&order.target, Target::Entry { witness, .. } if witness.tags.is_some());
         let bare = !(whole || needs_attributes(bucket, policy) || orders.iter().any(names_tags));
-        let histories = self.store().bare_if(bare).histories(bucket, &keys).await?;
-        Ok(histories.into_iter().map(|history| (history.key.clone(), history)).collect())
+        histories_by_key(self.store().bare_if(bare).as_ref(), bucket, keys).await
     }
 
     /// Each order is judged by its own action alone, so it can never do more than it named.
@@ -173,9 +158,9 @@ impl<'a> Run<'a> {
         let all: Vec<_> = by_action.values().flat_map(BTreeMap::values).flatten().copied().collect();
         let Batch { bucket, policy, orders, .. } = self.batch;
         // A holding copy needs the attributes.
-        let mut live = self.reread(all.into_iter(), orders.iter().any(Order::is_for_noncurrent)).await?;
+        let mut live = self.reread(&all, orders.iter().any(Order::is_for_noncurrent)).await?;
         if orders.iter().any(|order| live.get(&order.key).is_some_and(|history| is_undeleted(order, history))) {
-            self.local.mandate.undeletes.note();
+            self.local.undeletes.note();
         }
         if policy.excludes_by_tags() {
             live.values_mut().for_each(History::distrust_untagged);
@@ -195,6 +180,9 @@ impl<'a> Run<'a> {
                 }
                 continue;
             }
+            for &order in keys.iter().filter(|(key, _)| !live.contains_key(**key)).flat_map(|(_, orders)| orders) {
+                self.outcomes[order] = Some(Outcome::RetryLater("the re-read left the key out".into()));
+            }
             let mut histories: Vec<_> = keys.keys().filter_map(|key| live.remove(*key)).collect();
             let verdicts = judge.verdicts(&policy, &mut histories).await?;
             for (history, (verdict, error)) in histories.into_iter().zip(verdicts) {
@@ -205,14 +193,6 @@ impl<'a> Run<'a> {
                     }
                 }
                 live.insert(history.key.clone(), history);
-            }
-        }
-        let planned = plan.hidings.iter().chain(&plan.removals).chain(&plan.tops);
-        let planned = planned.chain(plan.exposed.iter().map(|it| &it.step));
-        let planned: BTreeSet<_> = planned.map(|step| step.order).collect();
-        for (index, order) in self.batch.orders.iter().enumerate() {
-            if matches!(order.target, Target::Entry { .. }) && !planned.contains(&index) {
-                self.outcomes[index].get_or_insert_with(|| Outcome::RetryLater("the re-read left the key out".into()));
             }
         }
         Ok(())
@@ -249,7 +229,7 @@ impl<'a> Run<'a> {
                 _ => noop(Noop::NotDue),
             });
         };
-        if !self.local.mandate.allow_unconditional && is_unconditional(self.store().capabilities(), history, action) {
+        if !self.local.allow_unconditional && is_unconditional(self.store().capabilities(), history, action) {
             return Err(Outcome::refused(
                 "this store cannot make the delete conditional, and allowUnconditionalDelete is not set",
             ));
@@ -284,7 +264,7 @@ impl<'a> Run<'a> {
     }
 
     fn deleter(&self) -> Deleter<'a> {
-        Deleter { pool: &self.local.store, bucket: self.batch.bucket, principal: &self.local.mandate.principal }
+        Deleter { pool: &self.local.store, bucket: self.batch.bucket, principal: &self.local.principal }
     }
 
     async fn delete(&mut self, steps: &[Step]) -> Result<(), Interruption> {
@@ -307,7 +287,7 @@ impl<'a> Run<'a> {
     async fn uncovered(&mut self, mut tops: Vec<Step>) -> Result<Vec<Step>, Interruption> {
         tops.retain(|step| self.outcomes[step.order].is_none());
         let orders: Vec<_> = tops.iter().map(|step| step.order).collect();
-        let live = self.reread(orders.into_iter(), false).await?;
+        let live = self.reread(&orders, false).await?;
         for step in &tops {
             let history = live.get(self.key(step.order)).filter(|history| history.doubt.is_none());
             let same = |entry: &Entry| (&entry.id, entry.time) == (&step.entry.id, step.entry.time);
@@ -344,6 +324,11 @@ impl<'a> Run<'a> {
             Err(error) => drop(self.outcomes[order].get_or_insert_with(|| error.into())),
         }
     }
+}
+
+async fn histories_by_key(store: &dyn Store, bucket: &Bucket, keys: BTreeSet<&String>) -> store::Result<Histories> {
+    let histories = store.histories(bucket, &keys.into_iter().cloned().collect::<Vec<_>>()).await?;
+    Ok(histories.into_iter().map(|history| (history.key.clone(), history)).collect())
 }
 
 /// False unless both looks gave the tags.
