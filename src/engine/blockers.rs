@@ -13,9 +13,9 @@ use crate::engine::audit::Act;
 const MAX_STEM: usize = 50;
 
 /// A failure that needs a person.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Failure {
-    /// The blockers fills in `subject_ref` and `bucket`.
+    /// `raise` fills in `subject_ref` and `bucket`.
     pub spec: BlockerSpec,
     /// Tells apart failures whose specs are equal; usually empty.
     pub salt: String,

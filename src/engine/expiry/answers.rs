@@ -1,10 +1,11 @@
 //! Takes the answers that people gave to a policy's blockers, and acts on each.
 
+use jiff::Timestamp;
 use kube::ResourceExt;
 
 use super::error::TurnError;
 use super::guard;
-use super::holds::StreamId;
+use super::holds::{Hold, StreamId};
 use super::log::{self, LogSource};
 use super::pending::KeyRef;
 use super::task::Task;
@@ -67,7 +68,10 @@ async fn answer_key(visitor: &mut Visitor<'_>, blocker: &LifecycleBlocker, key: 
         let Task { schedule, blockers, holds, bucket, .. } = &mut *visitor.task;
         retry::clear(&mut schedule.status.retries, stream.stream, &key.key);
         blockers.resolve(&name).await?;
-        holds.try_first(stream, key, bucket.now);
+        // The stream tries this key before anything else.
+        let hold = holds.entry(stream).or_insert_with(|| Hold { since: bucket.now, ..Hold::default() });
+        hold.keys.insert(key);
+        hold.until = Timestamp::MIN;
         return Ok(());
     }
     let visited = visitor.look_at(&Keys::of([key].into())).await?;

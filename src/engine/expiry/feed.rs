@@ -49,7 +49,7 @@ impl Feed {
                 .filter(|action| key.starts_with(&action.filter.prefix) && stirs(kind, action, by_tag))
                 .find(|action| !matches!(action.timing, Timing::Date(date) if date > now));
             if let Some(action) = stirred {
-                task.revisits().hint(KeyRef::history(&key), later(now, SETTLE), action.id());
+                task.hint(KeyRef::history(&key), later(now, SETTLE), action.id());
             }
         }
         true

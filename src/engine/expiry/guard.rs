@@ -113,15 +113,9 @@ fn questions(task: &Task) -> impl Iterator<Item = &LifecycleBlocker> {
 
 /// Whether the blocker's message is about this rule. One that is not named after its rules is about them all.
 fn asks_about(task: &Task, blocker: &LifecycleBlocker, rule: RuleHash) -> bool {
-    let unsalted = || Failure {
-        spec: blocker.spec.clone(),
-        salt: String::new(),
-        message: String::new(),
-        last_error: String::new(),
-    };
     match task.schedule.permits.terms.get(&rule) {
         Some(terms) => terms.blocker == blocker.name_any(),
-        None => task.blockers.name(&unsalted()) == blocker.name_any(),
+        None => task.blockers.name(&Failure { spec: blocker.spec.clone(), ..Failure::default() }) == blocker.name_any(),
     }
 }
 

@@ -37,7 +37,7 @@ pub fn health(task: &Task) -> Health {
     if !task.spec.dry_run && needs_unconditional(task) {
         return Health::new(State::Stalled, Reason::UnconditionalDelete, unconditional_advice(task));
     }
-    if let Some(hold) = task.holds.all().find(|hold| hold.attempts >= PATIENCE) {
+    if let Some(hold) = task.holds.values().find(|hold| hold.attempts >= PATIENCE) {
         return Health::new(State::Reconciling, Reason::Retrying, format!("Trying again after: {}", hold.error));
     }
     if !task.schedule.is_scanned() {

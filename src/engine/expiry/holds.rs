@@ -48,39 +48,4 @@ pub struct Hold {
     pub backlog: Backlog,
 }
 
-#[derive(Default)]
-pub struct Holds(BTreeMap<StreamId, Hold>);
-
-impl Holds {
-    pub fn get(&self, stream: &StreamId) -> Option<&Hold> {
-        self.0.get(stream)
-    }
-
-    pub fn all(&self) -> impl Iterator<Item = &Hold> {
-        self.0.values()
-    }
-
-    pub fn has_key(&self, key: &str) -> bool {
-        self.all().any(|hold| KeyRef::both(key).iter().any(|key| hold.keys.contains(key)))
-    }
-
-    /// Those that wait for a retry and not for a person.
-    pub fn retrying<'a>(&'a self, blockers: &'a Blockers) -> impl Iterator<Item = (&'a StreamId, &'a Hold)> {
-        self.0.iter().filter(|(stream, _)| !stream.is_blocked(blockers))
-    }
-
-    pub fn hold(&mut self, stream: StreamId, hold: Hold) {
-        self.0.insert(stream, hold);
-    }
-
-    pub fn release(&mut self, stream: &StreamId) -> Option<Hold> {
-        self.0.remove(stream)
-    }
-
-    /// Has the stream try this key before anything else.
-    pub fn try_first(&mut self, stream: StreamId, key: KeyRef, now: Timestamp) {
-        let hold = self.0.entry(stream).or_insert_with(|| Hold { since: now, ..Hold::default() });
-        hold.keys.insert(key);
-        hold.until = Timestamp::MIN;
-    }
-}
+pub type Holds = BTreeMap<StreamId, Hold>;

@@ -17,7 +17,6 @@ mod key_error;
 mod log;
 mod pages;
 mod pending;
-mod revisits;
 mod runner;
 mod scan;
 mod schedule;

@@ -12,7 +12,7 @@ use crate::engine::executor::Walk;
 use crate::store::{self, Bucket, Store};
 
 pub struct Pages {
-    walk: Walk,
+    pub walk: Walk,
     ahead: Option<Ahead>,
 }
 
@@ -27,16 +27,8 @@ impl Pages {
         Self { walk, ahead: None }
     }
 
-    pub fn is_done(&self) -> bool {
-        self.walk.is_done()
-    }
-
     pub fn drop_ahead(&mut self) {
         self.ahead = None;
-    }
-
-    pub fn after(&self) -> &Option<String> {
-        &self.walk.after
     }
 
     /// The next page, and the pages after it. Until those replace `self`, it lists the same page again.

@@ -207,7 +207,7 @@ impl Runner {
         let task = &self.task;
         earliest([
             self.guard.has_work().then_some(Timestamp::MIN),
-            task.holds.retrying(&task.blockers).map(|(_, hold)| hold.until).min(),
+            task.retrying().map(|(_, hold)| hold.until).min(),
             task.pending.earliest().filter(|_| !task.is_held(&StreamId::PENDING)),
             self.log.as_ref().and_then(|log| log.next_work(task)),
             self.scanner.next_work(task),
@@ -232,7 +232,7 @@ impl Runner {
             biased;
             () = self.task.context.cancel.wait() => return Err(Cancelled),
             () = self.task.context.control.blockers_changed() => self.blockers_are_stale = true,
-            Ok(()) = self.scanner.listen() => {}
+            Ok(()) = self.scanner.requested_at.changed() => {}
             Some(()) = events => {}
             Some(()) = hints => {}
             () = tokio::time::sleep_until(wake) => {}

@@ -11,6 +11,7 @@ use super::error::TurnError;
 use super::guard;
 use super::holds::{Positions, StreamId};
 use super::pages::Pages;
+use super::pending::KeyRef;
 use super::schedule::{ScanSchedule, Unscanned, earliest};
 use super::task::Task;
 use super::visit::Visitor;
@@ -28,7 +29,7 @@ const MAX_UPLOAD_PAGES: usize = 100_000;
 
 pub struct Scanner {
     /// The annotation that asks for a scan.
-    requested_at: watch::Receiver<String>,
+    pub requested_at: watch::Receiver<String>,
     /// It is void once status records no scan.
     scan: Option<Scan>,
     /// No routine scan begins before this.
@@ -51,11 +52,6 @@ impl Scanner {
         }
         let routine = earliest(schedule.actions.iter().map(|action| schedule.next_scan(action)));
         routine.map(|time| time.max(self.rest_until))
-    }
-
-    /// Returns when a person asks for a scan, or at once with an error if none can any more. Cancel-safe.
-    pub async fn listen(&mut self) -> Result<(), watch::error::RecvError> {
-        self.requested_at.changed().await
     }
 
     /// Frees the page that was listed ahead.
@@ -114,14 +110,7 @@ impl Scanner {
             }
         });
         task.bucket.ranking = Ranking::default();
-        let mut scan = Scan {
-            progress,
-            phase: Phase::Finish,
-            covers: BTreeSet::new(),
-            counted: Backlog::default(),
-            next_due: None,
-            owed_since: None,
-        };
+        let mut scan = Scan { progress, ..Scan::default() };
         let needs_count = !task.spec.dry_run && scan.progress.checkpoint.is_none() && !guard::waits(task);
         let is_new = |rule| needs_count && !task.schedule.permits.cleared.contains(&rule);
         let stored = scan.progress.count.take();
@@ -161,7 +150,8 @@ impl Scanner {
         if task.spec.dry_run {
             status.next_due_time = next_due;
         }
-        status.retries.retain(|retry| task.holds.has_key(&retry.key));
+        let is_held = |key: &KeyRef| task.holds.values().any(|hold| hold.keys.contains(key));
+        status.retries.retain(|retry| KeyRef::both(&retry.key).iter().any(is_held));
         status.held_as_unconditional = progress.unconditional;
         status.scanned_generation = Some(progress.generation);
         if !progress.requested_at.is_empty() {
@@ -178,6 +168,7 @@ impl Scanner {
     }
 }
 
+#[derive(Default)]
 struct Scan {
     /// It is copied to status whenever no key before it is unresolved.
     progress: ScanProgress,
@@ -191,10 +182,15 @@ struct Scan {
     owed_since: Option<Timestamp>,
 }
 
+#[derive(Default)]
 enum Phase {
     Count(Box<Count>),
     Keys(Pages),
-    Uploads { page: Option<String>, pages: usize },
+    Uploads {
+        page: Option<String>,
+        pages: usize,
+    },
+    #[default]
     Finish,
 }
 
@@ -242,7 +238,7 @@ impl Scan {
                     self.begin_keys(task);
                 }
             }
-            Phase::Keys(pages) if pages.is_done() => {
+            Phase::Keys(pages) if pages.walk.is_done() => {
                 let uploads = self.covers.iter().any(|(_, kind)| *kind == ActionKind::AbortMultipartUpload);
                 self.phase = if uploads { Phase::Uploads { page: None, pages: 0 } } else { Phase::Finish };
             }
@@ -257,7 +253,7 @@ impl Scan {
                 progress.due += visited.due;
                 progress.unconditional += visited.unconditional;
                 progress.doubtful_keys += visited.doubtful;
-                progress.checkpoint.clone_from(rest.after());
+                progress.checkpoint.clone_from(&rest.walk.after);
                 self.next_due = earliest([self.next_due, visited.next_due]);
                 *pages = rest;
             }

@@ -84,7 +84,7 @@ impl ScanSchedule {
                     ActionStatus { last_scan_time, bootstrap_complete: last_scan_time.is_some(), ..Default::default() }
                 };
                 let last = known.remove(&(rule.hash.to_string(), rule.kind)).unwrap_or_else(unlisted);
-                let follows = last.mode == Mode::EventDriven;
+                let log = Coverage { follows: last.mode == Mode::EventDriven, degraded: None };
                 let status = ActionStatus {
                     rule_id: rule.rule_id.clone(),
                     rule_hash: rule.hash.to_string(),
@@ -92,13 +92,7 @@ impl ScanSchedule {
                     bootstrap_complete: last.bootstrap_complete && active,
                     ..last
                 };
-                ActionState {
-                    rule: rule.clone(),
-                    status,
-                    reach: None,
-                    overflowed: false,
-                    log: Coverage { follows, degraded: None },
-                }
+                ActionState { rule: rule.clone(), status, reach: None, overflowed: false, log }
             })
             .collect();
         let index = actions.iter().enumerate().map(|(at, action)| (action.rule.id(), at)).collect();

@@ -103,11 +103,11 @@ fn count_outcome(task: &mut Task, sent: &Sent, outcome: &Outcome) {
     match outcome {
         Outcome::Done => task.schedule.permits.spend(sent.rule.hash, sent.toll, now),
         Outcome::NoopResolved(Noop::Undeletes) => {
-            task.revisits().look_again(sent.key(), later(now, STAND_BACK), id);
+            task.look_again(sent.key(), later(now, STAND_BACK), id);
         }
-        Outcome::SkippedObjectLock { until: Some(until) } => task.revisits().after_retention(sent.key(), *until, id),
+        Outcome::SkippedObjectLock { until: Some(until) } => task.after_retention(sent.key(), *until, id),
         Outcome::NoopResolved(noop) if *noop != Noop::Gone => {
-            task.revisits().revisit(sent.key(), sent.weight.oldest_due_time.unwrap_or(now), id);
+            task.revisit(sent.key(), sent.weight.oldest_due_time.unwrap_or(now), id);
         }
         _ => {}
     }

@@ -25,7 +25,7 @@ pub async fn save(task: &mut Task) -> Result<(), ControlError> {
 
 fn summarize(task: &mut Task) -> (PolicyStatus, Health) {
     let blocked: Vec<_> = task.blockers.open().filter(|blocker| blocker.spec.key.is_some()).collect();
-    let retried: Vec<_> = task.holds.all().filter_map(|hold| hold.action).collect();
+    let retried: Vec<_> = task.holds.values().filter_map(|hold| hold.action).collect();
     task.schedule.degrade(task.context.control.now(), |action| {
         let named = blocked.iter().any(|blocker| {
             blocker.spec.rule_hash.as_ref() == Some(&action.status.rule_hash)
@@ -39,7 +39,7 @@ fn summarize(task: &mut Task) -> (PolicyStatus, Health) {
 
     let active = task.schedule.actions.iter().filter(|action| task.schedule.is_active(&action.rule));
     let unlisted = earliest(active.map(|action| action.reach));
-    let held = earliest(task.holds.all().map(|hold| Some(hold.since)));
+    let held = earliest(task.holds.values().map(|hold| Some(hold.since)));
     let late = late(task, unlisted);
     let status = &mut task.schedule.status;
     // A dry run keeps no list of keys, so its time stands until the next scan.
@@ -49,7 +49,7 @@ fn summarize(task: &mut Task) -> (PolicyStatus, Health) {
     status.backlog = task.schedule.unscanned.counted;
     if status.backlog.is_empty() {
         status.backlog = Default::default();
-        task.holds.all().for_each(|hold| status.backlog += hold.backlog);
+        task.holds.values().for_each(|hold| status.backlog += hold.backlog);
     }
     status.backlog += late;
     status.backlog += status.held_by_guard;

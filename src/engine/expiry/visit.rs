@@ -113,7 +113,7 @@ impl Visitor<'_> {
         };
         if result.is_err() {
             for (key, (time, action)) in listed {
-                self.task.revisits().look_again(key.clone(), time, action);
+                self.task.look_again(key.clone(), time, action);
             }
         }
         result
@@ -121,9 +121,8 @@ impl Visitor<'_> {
 
     /// Visits the keys of each held stream whose wait is over.
     pub async fn retry_holds(&mut self) -> Result<(), TurnError> {
-        let Task { holds, blockers, bucket, .. } = &*self.task;
         let batch = |hold: &Hold| Keys { positions: hold.positions.clone(), ..Keys::of(hold.keys.clone()) };
-        let ready = holds.retrying(blockers).filter(|(_, hold)| hold.until <= bucket.now);
+        let ready = self.task.retrying().filter(|(_, hold)| hold.until <= self.task.bucket.now);
         let ready: Vec<_> = ready.map(|(stream, hold)| (stream.clone(), batch(hold))).collect();
         for (stream, batch) in ready {
             self.visit(&stream, batch).await?;
@@ -181,7 +180,7 @@ impl Visitor<'_> {
             let key = KeyRef::history(&history.key);
             visited.next_due = earliest([visited.next_due, verdict.next_due]);
             count_skipped(&mut task.schedule, verdict);
-            task.revisits().note_future(history, verdict, edited.contains(&history.key));
+            task.note_future(history, verdict, edited.contains(&history.key));
             if let Some(doubt) = &history.doubt {
                 tracing::warn!(key = ?history.key, %doubt, "a key is left alone");
                 visited.doubtful += 1;
@@ -219,10 +218,8 @@ impl Visitor<'_> {
             let left = Verdict { actions, ..Verdict::default() }.applied_to(&histories[index], now);
             let verdict = task.schedule.active.evaluate(&left, &judge.at);
             match verdict.actions.first() {
-                Some(action) => {
-                    task.revisits().look_again(KeyRef::history(&left.key), later(now, pause), action.rule.id())
-                }
-                None => task.revisits().note_future(&left, &verdict, edited.contains(&left.key)),
+                Some(action) => task.look_again(KeyRef::history(&left.key), later(now, pause), action.rule.id()),
+                None => task.note_future(&left, &verdict, edited.contains(&left.key)),
             }
         }
         Ok(visited)
@@ -241,7 +238,7 @@ impl Visitor<'_> {
             visited.looked_at.insert(key.clone());
             if due > task.bucket.now {
                 visited.next_due = earliest([visited.next_due, Some(due)]);
-                task.revisits().look_again(key, due, rule.id());
+                task.look_again(key, due, rule.id());
             } else if !task.spec.dry_run {
                 let weight = Backlog { versions: 1, bytes: 0, oldest_due_time: Some(due) };
                 sent.push(Sent { order: Order::abort(upload, &rule), rule, weight, toll: 0 });
@@ -265,7 +262,7 @@ impl Visitor<'_> {
                 || keys.iter().any(|key| visited.failed.contains_key(key))
         });
         let Some((KeyRef { key, .. }, error)) = visited.failed.first_key_value() else {
-            holds.release(id);
+            holds.remove(id);
             return Ok(());
         };
         let wait = match error.outcome {
@@ -278,7 +275,7 @@ impl Visitor<'_> {
             blockers.raise(error.blocker(bucket, id, key, positions.get(key).copied())).await?;
             retry::clear(&mut status.retries, id.stream, key);
         }
-        let earlier = holds.release(id);
+        let earlier = holds.remove(id);
         let hold = Hold {
             keys: visited.failed.keys().cloned().collect(),
             positions,
@@ -289,7 +286,7 @@ impl Visitor<'_> {
             action: error.order.as_ref().map(|(_, rule)| rule.id()),
             backlog: visited.stuck,
         };
-        holds.hold(id.clone(), hold);
+        holds.insert(id.clone(), hold);
         Ok(())
     }
 }

@@ -1,23 +1,18 @@
 //! What a policy keeps of the log across restarts: cursors and Pending, in one document. Losing it only forces a scan.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
 
 use super::reader::Cursor;
 use crate::engine::control::ControlError;
 use crate::engine::expiry::holds::StreamId;
 use crate::engine::expiry::pending::KeyRef;
-use crate::engine::expiry::revisits::Revisits;
 use crate::engine::expiry::task::Task;
 
 const FORMAT: u32 = 1;
-const SAVE_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Holds one policy's bookmark: a text of less than 1 MiB.
 #[async_trait]
@@ -46,6 +41,11 @@ pub struct Bookmark {
 }
 
 impl Bookmark {
+    /// One that cannot be understood is empty.
+    pub fn parse(text: &str) -> Self {
+        serde_json::from_str(text).ok().filter(|bookmark: &Self| bookmark.format == FORMAT).unwrap_or_default()
+    }
+
     pub fn of(task: &Task, cursors: Vec<Cursor>, retired: Vec<String>) -> Self {
         let actions = || task.schedule.actions.iter().enumerate();
         let places: BTreeMap<_, _> = actions().map(|(at, action)| (action.rule.id(), at)).collect();
@@ -66,8 +66,8 @@ impl Bookmark {
     }
 
     /// Puts back Pending, and the scans that it was owed.
-    pub fn restore(&self, mut revisits: Revisits<'_>) {
-        let schedule = &mut *revisits.schedule;
+    pub fn restore(&self, task: &mut Task) {
+        let schedule = &mut task.schedule;
         // If no action followed the log, the policy may have run without it since this was written.
         if self.generation != schedule.generation || !schedule.actions.iter().any(|action| action.log.follows) {
             return;
@@ -82,52 +82,8 @@ impl Bookmark {
         }
         for (second, at, uploads, key) in self.pending.iter().cloned() {
             if let (Some(id), Ok(time)) = (ids.get(at), Timestamp::from_second(second)) {
-                revisits.look_again(KeyRef { key, uploads }, time, *id);
+                task.look_again(KeyRef { key, uploads }, time, *id);
             }
         }
-    }
-}
-
-/// Writes a bookmark only if it differs from the stored one.
-pub struct BookmarkWriter {
-    store: Arc<dyn CursorStore>,
-    /// `None` until it is loaded.
-    stored: Option<String>,
-    stored_at: Option<Instant>,
-    /// There has been a turn since.
-    pub unsaved: bool,
-}
-
-impl BookmarkWriter {
-    pub fn new(store: Arc<dyn CursorStore>) -> Self {
-        Self { store, stored: None, stored_at: None, unsaved: false }
-    }
-
-    pub fn is_loaded(&self) -> bool {
-        self.stored.is_some()
-    }
-
-    /// `None` if it is loaded already. One that cannot be understood is empty.
-    pub async fn load(&mut self) -> Result<Option<Bookmark>, ControlError> {
-        if self.is_loaded() {
-            return Ok(None);
-        }
-        let text = self.stored.insert(self.store.load().await?.unwrap_or_default());
-        let bookmark = serde_json::from_str(text).ok().filter(|bookmark: &Bookmark| bookmark.format == FORMAT);
-        Ok(Some(bookmark.unwrap_or_default()))
-    }
-
-    pub fn next_save(&self) -> Option<Instant> {
-        self.stored_at.filter(|_| self.unsaved).map(|stored_at| stored_at + SAVE_INTERVAL)
-    }
-
-    pub async fn save(&mut self, bookmark: &Bookmark) -> Result<(), ControlError> {
-        let text = serde_json::to_string(bookmark).map_err(|error| ControlError::Unavailable(error.to_string()))?;
-        if self.stored.as_ref() != Some(&text) {
-            self.store.save(&text).await?;
-            (self.stored, self.stored_at) = (Some(text), Some(Instant::now()));
-        }
-        self.unsaved = false;
-        Ok(())
     }
 }

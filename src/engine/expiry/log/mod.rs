@@ -14,8 +14,8 @@ use futures::FutureExt;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
+use self::bookmark::Bookmark;
 pub use self::bookmark::CursorStore;
-use self::bookmark::{Bookmark, BookmarkWriter};
 pub use self::lost::answer_lost;
 use self::reader::{Cursor, Reader};
 use self::route::{Routes, Track};
@@ -37,6 +37,7 @@ const UNREADABLE_LIMIT: Duration = Duration::from_secs(60);
 const LAG_LIMIT: Duration = Duration::from_secs(600);
 /// Less lateness than this is not worth a status write.
 const LAG_FLOOR: Duration = Duration::from_secs(10);
+const SAVE_INTERVAL: Duration = Duration::from_secs(2);
 const MAX_RETIRED: usize = 64;
 
 /// A pool's change log, and where one policy keeps its place in it.
@@ -53,19 +54,37 @@ pub struct LogSource {
     readers: Vec<Reader>,
     /// Filers that left the pool after they were read to their end.
     retired: Vec<String>,
-    bookmark: BookmarkWriter,
+    cursors: Arc<dyn CursorStore>,
+    /// The bookmark as it is stored; `None` until it is loaded.
+    stored: Option<String>,
+    stored_at: Option<Instant>,
+    /// There has been a turn since.
+    unsaved: bool,
 }
 
 impl LogSource {
     pub fn new(Logged { log, cursors }: Logged, policy: &Policy) -> Self {
         let routes = Routes::new(policy, log.retention());
-        Self { log, routes, readers: Vec::new(), retired: Vec::new(), bookmark: BookmarkWriter::new(cursors) }
+        Self {
+            log,
+            routes,
+            readers: Vec::new(),
+            retired: Vec::new(),
+            cursors,
+            stored: None,
+            stored_at: None,
+            unsaved: false,
+        }
     }
 
     /// Acts once, before any other work, so that the cursors lie before all that the first scan can miss.
     pub async fn load(&mut self, task: &mut Task) -> Result<(), ControlError> {
-        let Some(bookmark) = self.bookmark.load().await? else { return Ok(()) };
-        bookmark.restore(task.revisits());
+        if self.stored.is_some() {
+            return Ok(());
+        }
+        let text = self.cursors.load().await?.unwrap_or_default();
+        let bookmark = Bookmark::parse(self.stored.insert(text));
+        bookmark.restore(task);
         self.retired = bookmark.retired;
         for track in self.resume(bookmark.cursors, task.bucket.now) {
             self.scan_for(track, &mut task.schedule, task.bucket.now);
@@ -76,16 +95,24 @@ impl LogSource {
 
     /// Returns whether the stored bookmark is now up to date. Unless `at_once`, it is stored at most every two seconds.
     pub async fn save(&mut self, task: &Task, at_once: bool) -> Result<bool, ControlError> {
-        if !self.bookmark.is_loaded() {
-            return Ok(true);
-        }
-        self.bookmark.unsaved = true;
-        if !at_once && self.bookmark.next_save().is_some_and(|time| Instant::now() < time) {
+        let Some(stored) = &self.stored else { return Ok(true) };
+        self.unsaved = true;
+        if !at_once && self.next_save().is_some_and(|time| Instant::now() < time) {
             return Ok(false);
         }
         let cursors = self.readers.iter().map(|reader| reader.cursor.clone()).collect();
-        self.bookmark.save(&Bookmark::of(task, cursors, self.retired.clone())).await?;
+        let text = serde_json::to_string(&Bookmark::of(task, cursors, self.retired.clone()));
+        let text = text.map_err(|error| ControlError::Unavailable(error.to_string()))?;
+        if text != *stored {
+            self.cursors.save(&text).await?;
+            (self.stored, self.stored_at) = (Some(text), Some(Instant::now()));
+        }
+        self.unsaved = false;
         Ok(true)
+    }
+
+    fn next_save(&self) -> Option<Instant> {
+        self.stored_at.filter(|_| self.unsaved).map(|stored_at| stored_at + SAVE_INTERVAL)
     }
 
     /// Makes one reader for each track and filer. Returns the tracks that start afresh somewhere.
@@ -146,7 +173,7 @@ impl LogSource {
     /// When a turn is next needed though no event falls due.
     pub fn next_tick(&self) -> Option<Instant> {
         let retention = self.log.retention();
-        self.readers.iter().filter_map(|reader| reader.next_tick(retention)).chain(self.bookmark.next_save()).min()
+        self.readers.iter().filter_map(|reader| reader.next_tick(retention)).chain(self.next_save()).min()
     }
 
     /// When the next event falls due on a stream that is free to go on.
