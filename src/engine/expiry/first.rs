@@ -14,8 +14,7 @@ use super::key_error::losses;
 use super::sender::Sent;
 use crate::api::blocker::{LifecycleBlocker, Phase, Resolution, SubjectRef};
 use crate::api::policy::PolicySpec;
-use crate::api::policy_status::Clearance;
-use crate::api::policy_status::PolicyStatus;
+use crate::api::policy_status::{Clearance, PolicyStatus};
 use crate::core::history::{Entry, History};
 use crate::core::lifecycle::{Action, Op, Permits, Policy, RuleHash, first_written};
 use crate::core::migration::drain::TICK;
@@ -35,7 +34,6 @@ pub struct SourcePolicy {
 }
 
 pub struct SourcePolicies {
-    context: Context,
     store: Pool,
     members: Vec<Member>,
     /// When an earlier move gave the source bucket to its clients; `None` until `prepare` has read that.
@@ -43,6 +41,9 @@ pub struct SourcePolicies {
 }
 
 struct Member {
+    /// The move's, with the policy as its subject.
+    context: Context,
+    store: Pool,
     source: SourcePolicy,
     /// As compiled, with no cutover time.
     plain: Policy,
@@ -51,6 +52,7 @@ struct Member {
 }
 
 /// What `prepare` settles.
+#[derive(Default)]
 struct Prepared {
     policy: Policy,
     permits: Permits,
@@ -67,19 +69,6 @@ struct Prepared {
 }
 
 impl Prepared {
-    fn new(policy: Policy, permits: Permits) -> Self {
-        let (active, ranking) = (policy.only(|_| false), Ranking::default());
-        Self {
-            policy,
-            permits,
-            spent: BTreeSet::new(),
-            resumed: BTreeSet::new(),
-            active,
-            set_aside: BTreeSet::new(),
-            ranking,
-        }
-    }
-
     fn heed(&mut self, blockers: &[LifecycleBlocker], generation: i64) {
         for rule in blockers.iter().filter_map(|blocker| blocker.held_rule(generation)?.parse().ok()) {
             self.permits.cleared.remove(&rule);
@@ -95,36 +84,11 @@ impl Prepared {
     }
 }
 
-impl SourcePolicies {
-    /// A policy that does not compile expires nothing.
-    pub fn new(context: &Context, store: Pool, policies: Vec<SourcePolicy>, options: &Options) -> Self {
-        let store = store.until(context.cancel.clone());
-        let members = policies.into_iter().filter_map(|source| {
-            let plain = Policy::compile(&source.spec).ok()?;
-            let executor = options.executor(context, &store, &source.spec, &source.subject, source.generation);
-            let prepared = Mutex::new(Prepared::new(plain.clone(), Permits::default()));
-            Some(Member { source, plain, executor, prepared })
-        });
-        Self { context: context.clone(), members: members.collect(), store, cutover: RwLock::default() }
-    }
-
-    async fn read_cutover(&self, bucket: &Bucket) -> Result<(), TaskError> {
-        let cutover = Marks::read(self.store.as_ref(), &bucket.name).await?.cutover;
-        if *self.cutover.read() == Some(cutover) {
-            return Ok(());
-        }
-        for Member { source, plain, prepared, .. } in &self.members {
-            let permits = Permits::of(&source.spec, &source.status, cutover);
-            *prepared.lock().await = Prepared::new(plain.clone().with_cutover(cutover), permits);
-        }
-        *self.cutover.write() = Some(cutover);
-        Ok(())
-    }
-
-    async fn settle(&self, member: &Member, bucket: &Bucket) -> Result<(), TaskError> {
-        let (source, store) = (&member.source, self.store.as_ref());
+impl Member {
+    async fn settle(&self, bucket: &Bucket) -> Result<(), TaskError> {
+        let (source, store) = (&self.source, self.store.as_ref());
         let blockers = self.context.control.blockers(&source.subject).await?;
-        let Prepared { policy, permits, spent, resumed, ranking, .. } = &mut *member.prepared.lock().await;
+        let Prepared { policy, permits, spent, resumed, ranking, .. } = &mut *self.prepared.lock().await;
         let held = blockers.iter().any(|blocker| blocker.held_rule(source.generation).is_some());
         let answered =
             blockers.iter().filter(|it| it.guards(source.generation) && it.resolution() == Resolution::Resume);
@@ -158,24 +122,19 @@ impl SourcePolicies {
     }
 
     /// Blockers are no part of the fence, and a pass can be long.
-    async fn heed_blockers(&self, member: &Member) -> Result<(), TaskError> {
-        let blockers = self.context.control.blockers(&member.source.subject).await?;
-        member.prepared.lock().await.heed(&blockers, member.source.generation);
+    async fn heed_blockers(&self) -> Result<(), TaskError> {
+        let blockers = self.context.control.blockers(&self.source.subject).await?;
+        self.prepared.lock().await.heed(&blockers, self.source.generation);
         Ok(())
     }
 
-    /// For each history, the actions of one policy that nothing spares.
-    async fn actions(
-        &self,
-        member: &Member,
-        bucket: &Bucket,
-        histories: &mut [History],
-    ) -> Result<Vec<Vec<Action>>, TaskError> {
-        let (prepared, store) = (&mut *member.prepared.lock().await, self.store.as_ref());
+    /// For each history, the actions of the policy that nothing spares.
+    async fn actions(&self, bucket: &Bucket, histories: &mut [History]) -> Result<Vec<Vec<Action>>, TaskError> {
+        let (prepared, store) = (&mut *self.prepared.lock().await, self.store.as_ref());
         let newest = prepared.ranking.for_histories(&prepared.policy, store, bucket, histories).await?;
         let judge = Judge::new(store, bucket, store.now(&bucket.name).await?, newest.as_deref());
         let verdicts = judge.verdicts(&prepared.active, histories).await?;
-        let allowed = member.source.spec.allow_unconditional_delete;
+        let allowed = self.source.spec.allow_unconditional_delete;
         let actions = histories.iter().zip(verdicts).map(|(history, (mut verdict, error))| {
             if let Some(error) = error.filter(StoreError::is_transient) {
                 return Err(error.into());
@@ -189,33 +148,27 @@ impl SourcePolicies {
         actions.collect()
     }
 
-    /// Runs those of `due` that one policy asks for now.
-    async fn expire_for(
-        &self,
-        member: &Member,
-        bucket: &Bucket,
-        due: &[&Due],
-        fence: &dyn FenceCheck,
-    ) -> Result<Vec<Due>, TaskError> {
-        let keys = due.iter().map(|due| &due.key).filter(|key| member.plain.concerns(key));
+    /// Runs those of `due` that the policy asks for now.
+    async fn expire(&self, bucket: &Bucket, due: &[&Due], fence: &dyn FenceCheck) -> Result<Vec<Due>, TaskError> {
+        let keys = due.iter().map(|due| &due.key).filter(|key| self.plain.concerns(key));
         let keys: Vec<_> = keys.collect::<BTreeSet<_>>().into_iter().cloned().collect();
         if !keys.is_empty() {
-            self.heed_blockers(member).await?;
+            self.heed_blockers().await?;
         }
         let asked: BTreeSet<_> = due.iter().map(|due| identity(due)).collect();
         let mut done = Vec::new();
         for keys in keys.chunks(MAX_BATCH) {
             let mut histories = self.store.histories(bucket, keys).await?;
-            let actions = self.actions(member, bucket, &mut histories).await?;
+            let actions = self.actions(bucket, &mut histories).await?;
             let mut work = Vec::new();
             for (history, actions) in histories.iter().zip(&actions) {
                 let each = actions.iter().map(|action| (Sent::of(history, action), dues(history, action)));
                 work.extend(each.filter(|(_, dues)| dues.iter().all(|due| asked.contains(&identity(due)))));
             }
             let now = self.store.now(&bucket.name).await?;
-            let prepared = &mut *member.prepared.lock().await;
+            let prepared = &mut *self.prepared.lock().await;
             let tolls = work.iter().map(|(sent, _)| (sent.rule.hash, sent.toll));
-            prepared.spent.extend(prepared.permits.short_of(tolls, &member.source.spec.guard, now));
+            prepared.spent.extend(prepared.permits.short_of(tolls, &self.source.spec.guard, now));
             prepared.activate();
             work.retain(|(sent, _)| !prepared.spent.contains(&sent.rule.hash));
             for work in work.chunks(MAX_BATCH) {
@@ -224,8 +177,8 @@ impl SourcePolicies {
                     prepared.ranking.for_histories(&prepared.policy, self.store.as_ref(), bucket, &histories).await?;
                 let batch =
                     Batch { bucket, policy: &prepared.active, newest: newest.as_deref(), orders: &orders, fence };
-                let executed = member.executor.execute(batch).await;
-                self.report_losses(member, work, &executed.outcomes).await?;
+                let executed = self.executor.execute(batch).await;
+                self.report_losses(work, &executed.outcomes).await?;
                 match executed.interruption {
                     Some(Interruption::Store(error)) => return Err(error.into()),
                     Some(Interruption::Fence(error)) => return Err(error.into()),
@@ -248,13 +201,41 @@ impl SourcePolicies {
     }
 
     /// Opens the policy's blockers for the undeletes that its deletes overtook.
-    async fn report_losses(&self, member: &Member, work: &[Work], outcomes: &[Outcome]) -> Result<(), TaskError> {
+    async fn report_losses(&self, work: &[Work], outcomes: &[Outcome]) -> Result<(), TaskError> {
         for loss in losses(work.iter().map(|(sent, _)| (&sent.order, &*sent.rule)), outcomes) {
-            let context = Context { subject: member.source.subject.clone(), ..self.context.clone() };
-            let mut blockers = Blockers::new(&context, self.store.name(), &member.source.spec.bucket);
+            let mut blockers = Blockers::new(&self.context, self.store.name(), &self.source.spec.bucket);
             blockers.refresh().await?;
             blockers.raise(loss).await?;
         }
+        Ok(())
+    }
+}
+
+impl SourcePolicies {
+    /// A policy that does not compile expires nothing.
+    pub fn new(context: &Context, store: Pool, policies: Vec<SourcePolicy>, options: &Options) -> Self {
+        let store = store.until(context.cancel.clone());
+        let members = policies.into_iter().filter_map(|source| {
+            let plain = Policy::compile(&source.spec).ok()?;
+            let context = Context { subject: source.subject.clone(), ..context.clone() };
+            let executor = options.executor(&context, &store, &source.spec, source.generation);
+            let prepared = Mutex::new(Prepared { policy: plain.clone(), ..Prepared::default() });
+            Some(Member { context, store: store.clone(), source, plain, executor, prepared })
+        });
+        Self { members: members.collect(), store, cutover: RwLock::default() }
+    }
+
+    async fn read_cutover(&self, bucket: &Bucket) -> Result<(), TaskError> {
+        let cutover = Marks::read(self.store.as_ref(), &bucket.name).await?.cutover;
+        if *self.cutover.read() == Some(cutover) {
+            return Ok(());
+        }
+        for Member { source, plain, prepared, .. } in &self.members {
+            let permits = Permits::of(&source.spec, &source.status, cutover);
+            *prepared.lock().await =
+                Prepared { policy: plain.clone().with_cutover(cutover), permits, ..Prepared::default() };
+        }
+        *self.cutover.write() = Some(cutover);
         Ok(())
     }
 
@@ -268,8 +249,8 @@ impl ExpiryFirst for SourcePolicies {
     async fn prepare(&self, bucket: &Bucket) -> Result<(), TaskError> {
         self.read_cutover(bucket).await?;
         for member in self.acting() {
-            self.settle(member, bucket).await?;
-            self.heed_blockers(member).await?;
+            member.settle(bucket).await?;
+            member.heed_blockers().await?;
         }
         Ok(())
     }
@@ -281,7 +262,7 @@ impl ExpiryFirst for SourcePolicies {
         let mut histories = histories.to_vec();
         let mut found: BTreeMap<(usize, usize), Due> = BTreeMap::new();
         for member in self.acting() {
-            for (index, actions) in self.actions(member, bucket, &mut histories).await?.iter().enumerate() {
+            for (index, actions) in member.actions(bucket, &mut histories).await?.iter().enumerate() {
                 for action in actions {
                     for (at, due) in touched(action).zip(dues(&histories[index], action)) {
                         // Permanent deletion beats adding a marker.
@@ -300,7 +281,7 @@ impl ExpiryFirst for SourcePolicies {
         for member in self.acting() {
             let finished: BTreeSet<_> = done.iter().map(identity).collect();
             let left: Vec<_> = due.iter().filter(|due| !finished.contains(&identity(due))).collect();
-            let more = self.expire_for(member, bucket, &left, fence).await?;
+            let more = member.expire(bucket, &left, fence).await?;
             done.extend(more);
         }
         Ok(done)

@@ -65,15 +65,8 @@ pub struct Options {
 }
 
 impl Options {
-    fn executor(
-        &self,
-        context: &Context,
-        store: &Pool,
-        spec: &PolicySpec,
-        policy: &SubjectRef,
-        generation: i64,
-    ) -> Box<dyn Executor> {
-        let (namespace, SubjectRef { name, uid, .. }) = (context.namespace.clone(), policy.clone());
+    fn executor(&self, context: &Context, store: &Pool, spec: &PolicySpec, generation: i64) -> Box<dyn Executor> {
+        let (namespace, SubjectRef { name, uid, .. }) = (context.namespace.clone(), context.subject.clone());
         if let Some(remote) = &self.executor {
             let policy = PolicyRef { namespace, name, uid, generation, bucket: spec.bucket.clone() };
             return remote.executor(policy, &context.cancel, &context.in_doubt);

@@ -66,7 +66,7 @@ impl Runner {
         }
         Self {
             guard: Guard::default(),
-            sender: Sender::new(options.executor(&context, &store, &spec, &context.subject, generation)),
+            sender: Sender::new(options.executor(&context, &store, &spec, generation)),
             scanner: Scanner::new(requested_at),
             log,
             feed,
