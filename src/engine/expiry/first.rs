@@ -178,6 +178,11 @@ impl Member {
                 let batch =
                     Batch { bucket, policy: &prepared.active, newest: newest.as_deref(), orders: &orders, fence };
                 let executed = self.executor.execute(batch).await;
+                // What was deleted counts against the guard's terms, however the batch ended.
+                for ((sent, dues), _) in work.iter().zip(&executed.outcomes).filter(|(_, it)| **it == Outcome::Done) {
+                    prepared.permits.spend(sent.rule.hash, sent.toll, now);
+                    done.extend(dues.iter().cloned());
+                }
                 self.report_losses(work, &executed.outcomes).await?;
                 match executed.interruption {
                     Some(Interruption::Store(error)) => return Err(error.into()),
@@ -185,14 +190,9 @@ impl Member {
                     Some(other) => return Err(transient(other.to_string())),
                     None => {}
                 }
-                for ((sent, dues), outcome) in work.iter().zip(executed.outcomes) {
-                    match outcome {
-                        Outcome::Done => {
-                            prepared.permits.spend(sent.rule.hash, sent.toll, now);
-                            done.extend(dues.iter().cloned());
-                        }
-                        Outcome::RetryLater(error) => return Err(transient(error)),
-                        _ => {}
+                for outcome in executed.outcomes {
+                    if let Outcome::RetryLater(error) = outcome {
+                        return Err(transient(error));
                     }
                 }
             }

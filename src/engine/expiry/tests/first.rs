@@ -45,6 +45,31 @@ async fn a_move_leaves_a_key_that_its_policy_quarantined() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn what_a_failed_batch_deleted_counts_against_the_guard() {
+    let rig = Rig::plain();
+    rig.write("a b");
+    pass("3d").await;
+    let (context, store) = (rig.plane.context(Cancellation::default()), Pool::new(rig.store.store()));
+    let fields = format!("guard: {{maxVersions: 2}}, {}", rule("expiration: {date: '2000-01-01'}"));
+    let spec = crate::core::lifecycle::tests::spec(&fields);
+    let source = SourcePolicy { subject: context.subject.clone(), generation: 1, spec, status: Default::default() };
+    let first = SourcePolicies::new(&context, store.clone(), vec![source], &Options::default());
+    let bucket = store.bucket(B).await.unwrap();
+    first.prepare(&bucket).await.unwrap();
+    let expire_all = async || {
+        let page = store.list(&bucket, &Default::default()).await.unwrap();
+        let due = first.due(&bucket, &page.histories).await.unwrap();
+        assert_eq!(due.len(), 2);
+        first.expire(&bucket, &due, &Open).await
+    };
+    rig.refuse("a", ErrorKind::Unavailable);
+    assert!(expire_all().await.is_err());
+    rig.store.clear_hooks();
+    rig.write("c");
+    assert_eq!((expire_all().await, rig.keys()), (Ok(Vec::new()), "a c".into()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_rules_marker_is_told_from_a_clients() {
     let rig = Rig::new(Flavor::MinIO, Versioning::Enabled);
     rig.write("a");
