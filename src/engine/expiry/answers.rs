@@ -1,10 +1,11 @@
 //! Takes the answers that people gave to a policy's blockers, and acts on each.
 
+use jiff::Timestamp;
 use kube::ResourceExt;
 
 use super::error::TurnError;
 use super::guard;
-use super::holds::StreamId;
+use super::holds::{Hold, StreamId};
 use super::log::{self, LogSource};
 use super::pending::KeyRef;
 use super::task::Task;
@@ -48,7 +49,7 @@ async fn resolve_if_moot(task: &mut Task, blocker: &LifecycleBlocker, key: &str)
         let judge = Judge::new(store, &task.bucket.settings, task.bucket.now, None);
         let is_free = |why: &Why| {
             use Why::{Excluded, FilterMismatch, NoRule, NotDue, TooFewNewer};
-            matches!(why, NoRule | Excluded | FilterMismatch { .. } | NotDue { .. } | TooFewNewer { .. })
+            matches!(why, NoRule | Excluded | FilterMismatch(_) | NotDue { .. } | TooFewNewer(_))
         };
         judge.verdicts(&task.schedule.policy, &mut histories).await?.iter().any(|(verdict, error)| {
             error.is_some() || !verdict.actions.is_empty() || !verdict.stays.iter().all(|stay| is_free(&stay.why))
@@ -67,7 +68,10 @@ async fn answer_key(visitor: &mut Visitor<'_>, blocker: &LifecycleBlocker, key: 
         let Task { schedule, blockers, holds, bucket, .. } = &mut *visitor.task;
         retry::clear(&mut schedule.status.retries, stream.stream, &key.key);
         blockers.resolve(&name).await?;
-        holds.try_first(stream, key, bucket.now);
+        // The stream tries this key before anything else.
+        let hold = holds.entry(stream).or_insert_with(|| Hold { since: bucket.now, ..Hold::default() });
+        hold.keys.insert(key);
+        hold.until = Timestamp::MIN;
         return Ok(());
     }
     let visited = visitor.look_at(&Keys::of([key].into())).await?;
