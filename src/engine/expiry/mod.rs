@@ -17,7 +17,6 @@ mod key_error;
 mod log;
 mod pages;
 mod pending;
-mod revisits;
 mod runner;
 mod scan;
 mod schedule;
@@ -47,7 +46,7 @@ use crate::core::lifecycle::{Invalid, Policy};
 use crate::engine::audit::Source;
 use crate::engine::deleter::{Pool, Principal};
 use crate::engine::executor::grpc::{PolicyRef, Remote};
-use crate::engine::executor::{Executor, Local, Mandate};
+use crate::engine::executor::{Executor, Local};
 
 pub struct Job {
     pub spec: PolicySpec,
@@ -66,27 +65,20 @@ pub struct Options {
 }
 
 impl Options {
-    fn executor(
-        &self,
-        context: &Context,
-        store: &Pool,
-        spec: &PolicySpec,
-        policy: &SubjectRef,
-        generation: i64,
-    ) -> Box<dyn Executor> {
-        let (namespace, SubjectRef { name, uid, .. }) = (context.namespace.clone(), policy.clone());
+    fn executor(&self, context: &Context, store: &Pool, spec: &PolicySpec, generation: i64) -> Box<dyn Executor> {
+        let (namespace, SubjectRef { name, uid, .. }) = (context.namespace.clone(), context.subject.clone());
         if let Some(remote) = &self.executor {
             let policy = PolicyRef { namespace, name, uid, generation, bucket: spec.bucket.clone() };
             return remote.executor(policy, &context.cancel, &context.in_doubt);
         }
         let resource = format!("LifecyclePolicy/{namespace}/{name}");
-        let mandate = Mandate {
+        Box::new(Local {
+            store: store.clone(),
             principal: Principal { source: Source::Lifecycle, resource, ..context.principal() },
             allow_unconditional: spec.allow_unconditional_delete,
             undeletes: Arc::default(),
             lease: context.cancel.lease_alone(),
-        };
-        Box::new(Local::new(store.clone(), mandate))
+        })
     }
 }
 
