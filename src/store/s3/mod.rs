@@ -106,7 +106,7 @@ impl Store for S3 {
     }
 
     fn capabilities(&self) -> Capabilities {
-        self.vendor.capabilities(&self.view)
+        self.vendor.capabilities()
     }
 
     fn concurrency(&self) -> usize {

@@ -38,7 +38,7 @@ impl Writer for S3 {
     }
 
     fn objection(&self, bucket: &Bucket, write: &Write, size: u64) -> Option<String> {
-        self.view.dialect.objection(self.vendor.capabilities(&self.view), bucket, write, size)
+        self.view.dialect.objection(self.vendor.capabilities(), bucket, write, size)
     }
 
     async fn put(&self, bucket: &Bucket, write: &Write, body: Body) -> Result<Written> {
