@@ -10,17 +10,16 @@ use kube::{Client, ResourceExt};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::cluster::{ApiError, Cluster, Kind, is_live, selecting};
-use super::cluster::{subject_of, version_of};
-use super::connection::{Entries, resolve_with};
+use super::cluster::{ApiError, Cluster, Kind, is_live, metadata, subject_of, version_of};
+use super::connection::{Entries, filer_addresses, refused, resolve_with};
 use super::pools::divide;
-use super::quarantines::Quarantines;
-use crate::api::PolicyVersion;
+use super::quarantines;
 use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::{ACCESS_KEY_ID_KEY, SECRET_ACCESS_KEY_KEY, StoragePool};
 use crate::engine::deleter::Pool;
 use crate::engine::executor::grpc::{Authority, Grant};
+use crate::engine::supervisor::BucketId;
 use crate::store::s3::{Connection, Credentials, connect};
 use crate::store::{Limiter, Limits};
 
@@ -76,14 +75,8 @@ impl LiveAuthority {
     /// The pool, unless it would have the executor take its keys somewhere that is not allowed.
     async fn allowed_pool(&self) -> Result<StoragePool, String> {
         let pool: StoragePool = self.get(&self.pool).await?.ok_or("the executor's StoragePool does not exist")?;
-        let filers = pool.spec.change_log.iter().flat_map(|log| {
-            let scheme = if log.tls_secret_ref.is_some() { "https" } else { "http" };
-            log.filers.iter().map(move |filer| format!("{scheme}://{filer}"))
-        });
-        let refused = filers
-            .chain([pool.spec.endpoint.trim_end_matches('/').to_owned()])
-            .find(|address| !self.allowed_endpoints.is_empty() && !self.allowed_endpoints.is_match(address));
-        match refused {
+        let mut addresses = filer_addresses(&pool).into_iter().chain([pool.spec.endpoint.clone()]);
+        match addresses.find_map(|address| refused(&self.allowed_endpoints, &address)) {
             Some(address) => Err(format!(
                 "the executor may not connect to {address}; add it to --allow-endpoint (the chart's allowedEndpoints)"
             )),
@@ -92,21 +85,12 @@ impl LiveAuthority {
     }
 
     /// A quarantine whose blocker was deleted counts until the operator brings that back.
-    async fn blockers(&self, subject: &SubjectRef, bucket: &str) -> Result<Vec<LifecycleBlocker>, ApiError> {
-        let api = self.cluster.api::<LifecycleBlocker>(&self.namespace);
-        let selector = selecting(&[("spec.subjectRef.uid", &subject.uid), ("spec.bucket", bucket)]);
-        let mut blockers = self.cluster.call(api.list(&selector)).await?.items;
-        let mut copies = Quarantines::new(&self.cluster, &self.namespace).recall(subject, bucket).await?;
+    async fn blockers(&self, subject: &SubjectRef, bucket: &BucketId) -> Result<Vec<LifecycleBlocker>, ApiError> {
+        let mut blockers = self.cluster.blockers_of(&subject.uid, bucket).await?;
+        let mut copies = quarantines::recall(&self.cluster, subject, bucket).await?;
         copies.retain(|copy| blockers.iter().all(|live| live.metadata.name != copy.metadata.name));
         blockers.extend(copies);
         Ok(blockers)
-    }
-
-    async fn policies_of(&self, bucket: &str) -> Result<Vec<PolicyVersion>, ApiError> {
-        let api = self.cluster.raw::<LifecyclePolicy>(Some(&self.namespace));
-        let selector = selecting(&[("spec.poolRef.name", &self.pool), ("spec.bucket", bucket)]);
-        let policies = self.cluster.call(api.list(&selector)).await?.items;
-        Ok(policies.iter().map(|policy| &policy.metadata).filter(|meta| is_live(meta)).map(version_of).collect())
     }
 }
 
@@ -137,9 +121,11 @@ impl Authority for LiveAuthority {
 
     async fn policy(&self, name: &str) -> Result<Option<Grant>, String> {
         let Some(policy) = self.get::<LifecyclePolicy>(name).await? else { return Ok(None) };
-        let (subject, bucket) = (subject_of::<LifecyclePolicy>(&policy.metadata), &policy.spec.bucket);
+        let subject = subject_of::<LifecyclePolicy>(&policy.metadata);
+        let bucket = BucketId::new(&self.namespace, &self.pool, &policy.spec.bucket);
         let (blockers, policies, pool) =
-            tokio::join!(self.blockers(&subject, bucket), self.policies_of(bucket), self.allowed_pool());
+            tokio::join!(self.blockers(&subject, &bucket), self.cluster.policies_of(&bucket), self.allowed_pool());
+        let policies = policies.map(|all| all.iter().map(metadata).map(version_of).collect());
         let unreadable = |error| format!("the executor cannot list the bucket's policies and blockers: {error}");
         Ok(Some(Grant {
             uid: subject.uid,

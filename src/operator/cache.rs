@@ -8,13 +8,14 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use kube::Api;
-use kube::api::{DynamicObject, ObjectMeta};
+use kube::api::{DynamicObject, ListParams, ObjectMeta};
 use kube::runtime::watcher::{self, Event};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::cluster::{Kind, Seen, decode, is_live, metadata};
+use super::cluster::{Cluster, Kind, Seen, decode, is_live, metadata};
+use super::startup::{RunError, check_listable};
 
 const REWATCH_WAIT: Duration = Duration::from_secs(1);
 /// The server ends each watch after this long, so one that has gone silent is noticed soon after.
@@ -27,13 +28,8 @@ pub fn name_of(metadata: &ObjectMeta) -> Name {
     (metadata.namespace.clone().unwrap_or_default(), metadata.name.clone().unwrap_or_default())
 }
 
-/// How one kind is cached.
-pub struct Rules<K> {
-    /// The keys under which a resource can be looked up.
-    pub keys: fn(&Seen<K>) -> Vec<String>,
-    /// Whether a change to status alone is passed on. The table takes it either way.
-    pub heeds_status: bool,
-}
+/// A namespace and a label selector; `None` for all.
+pub type Scope<'a> = (Option<&'a str>, Option<&'a str>);
 
 pub struct Table<K> {
     by_name: BTreeMap<Name, Seen<K>>,
@@ -72,23 +68,28 @@ pub struct Change<K> {
 pub struct Cache<K> {
     table: watch::Sender<Table<K>>,
     listeners: Mutex<Vec<UnboundedSender<Arc<Change<K>>>>>,
-    rules: Rules<K>,
+    /// Whether a change to status alone is passed on. The table takes it either way.
+    heeds_status: bool,
+    /// The keys under which a resource can be looked up.
+    keys: fn(&Seen<K>) -> Vec<String>,
 }
 
 impl<K: Kind> Cache<K> {
-    /// Returns once it is filled; `None` if its task has died.
+    /// Returns once it is filled.
     pub async fn start(
         tasks: &mut JoinSet<()>,
-        api: Api<DynamicObject>,
-        labels: Option<&str>,
-        rules: Rules<K>,
-    ) -> Option<Arc<Self>> {
+        cluster: &Cluster,
+        (namespace, labels): Scope<'_>,
+        heeds_status: bool,
+        keys: fn(&Seen<K>) -> Vec<String>,
+    ) -> Result<Arc<Self>, RunError> {
+        check_listable::<K>(cluster, namespace, ListParams::default()).await?;
         let config = watcher::Config { label_selector: labels.map(Into::into), ..Default::default() };
         let table = watch::Sender::new(Table { by_name: BTreeMap::new(), index: BTreeMap::new() });
         let (filled, mut is_filled) = watch::channel(false);
-        let cache = Arc::new(Self { table, listeners: Mutex::default(), rules });
-        tasks.spawn(cache.clone().follow(api, config.timeout(WATCH_SECONDS), filled));
-        is_filled.wait_for(|filled| *filled).await.ok().map(|_| cache)
+        let cache = Arc::new(Self { table, listeners: Mutex::default(), heeds_status, keys });
+        tasks.spawn(cache.clone().follow(cluster.raw::<K>(namespace), config.timeout(WATCH_SECONDS), filled));
+        is_filled.wait_for(|filled| *filled).await.map(|_| cache).map_err(|_| RunError::Crashed)
     }
 
     /// Do not hold it across an await.
@@ -141,7 +142,7 @@ impl<K: Kind> Cache<K> {
         let (listeners, mut changes) = (self.listeners.lock(), Vec::new());
         self.table.send_if_modified(|table| {
             changes.extend(updates.into_iter().map(|(name, new)| self.replace(table, name, new)));
-            changes.retain(|change| self.rules.heeds_status || !change.is_of_status_alone());
+            changes.retain(|change| self.heeds_status || !change.is_of_status_alone());
             !changes.is_empty()
         });
         for change in changes.into_iter().map(Arc::new) {
@@ -151,12 +152,12 @@ impl<K: Kind> Cache<K> {
 
     fn replace(&self, Table { by_name, index }: &mut Table<K>, name: Name, new: Option<Seen<K>>) -> Change<K> {
         let old = by_name.remove(&name);
-        for key in old.iter().flat_map(self.rules.keys) {
+        for key in old.iter().flat_map(self.keys) {
             if index.get_mut(&key).is_some_and(|names| names.remove(&name) && names.is_empty()) {
                 index.remove(&key);
             }
         }
-        for key in new.iter().flat_map(self.rules.keys) {
+        for key in new.iter().flat_map(self.keys) {
             index.entry(key).or_default().insert(name.clone());
         }
         by_name.extend(new.clone().map(|new| (name.clone(), new)));

@@ -7,9 +7,9 @@ use kube::ResourceExt;
 use tokio::task::JoinSet;
 
 use super::Settings;
-use super::cache::{Cache, Rules, name_of};
-use super::cluster::{Cluster, Kind, Seen, metadata};
-use super::startup::{RunError, check_listable};
+use super::cache::{Cache, name_of};
+use super::cluster::{Cluster, Seen, metadata};
+use super::startup::RunError;
 use crate::api::blocker::LifecycleBlocker;
 use crate::api::bucket_move::BucketMove;
 use crate::api::decommission::PoolDecommission;
@@ -36,38 +36,18 @@ pub struct Caches {
 
 impl Caches {
     pub async fn fill(tasks: &mut JoinSet<()>, cluster: &Cluster, settings: &Settings) -> Result<Self, RunError> {
-        let mut filler = Filler { tasks, cluster, namespace: settings.watched_namespace.as_deref(), labels: None };
-        let buckets = format!("{}=bucket", names::LEASE);
+        let watched = (settings.watched_namespace.as_deref(), None);
+        let of_buckets = format!("{}=bucket", names::LEASE);
+        let own = (Some(&*settings.own_namespace), Some(&*of_buckets));
         Ok(Self {
-            pools: filler.fill(false, |_| Vec::new()).await?,
-            policies: filler.fill(false, |seen| vec![bucket_of(seen).to_string()]).await?,
-            moves: filler.fill(true, listed_buckets).await?,
-            bucket_moves: filler.fill(true, bucket_move_keys).await?,
-            rebalances: filler.fill(true, |_| Vec::new()).await?,
-            blockers: filler.fill(true, subject_uid).await?,
-            leases: Filler { namespace: Some(&settings.own_namespace), labels: Some(&buckets), ..filler }
-                .fill(true, |_| Vec::new())
-                .await?,
+            pools: Cache::start(tasks, cluster, watched, false, |_| Vec::new()).await?,
+            policies: Cache::start(tasks, cluster, watched, false, |seen| vec![bucket_of(seen).to_string()]).await?,
+            moves: Cache::start(tasks, cluster, watched, true, listed_buckets).await?,
+            bucket_moves: Cache::start(tasks, cluster, watched, true, bucket_move_keys).await?,
+            rebalances: Cache::start(tasks, cluster, watched, true, |_| Vec::new()).await?,
+            blockers: Cache::start(tasks, cluster, watched, true, subject_uid).await?,
+            leases: Cache::start(tasks, cluster, own, true, |_| Vec::new()).await?,
         })
-    }
-}
-
-struct Filler<'a> {
-    tasks: &'a mut JoinSet<()>,
-    cluster: &'a Cluster,
-    namespace: Option<&'a str>,
-    labels: Option<&'a str>,
-}
-
-impl Filler<'_> {
-    async fn fill<K: Kind>(
-        &mut self,
-        heeds_status: bool,
-        keys: fn(&Seen<K>) -> Vec<String>,
-    ) -> Result<Arc<Cache<K>>, RunError> {
-        check_listable::<K>(self.cluster, self.namespace).await?;
-        let api = self.cluster.raw::<K>(self.namespace);
-        Cache::start(self.tasks, api, self.labels, Rules { keys, heeds_status }).await.ok_or(RunError::Crashed)
     }
 }
 

@@ -6,34 +6,30 @@ use std::time::Duration;
 
 use futures::{FutureExt, TryFutureExt};
 use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, ObjectMeta, Preconditions};
-use kube::{Api, Client, Resource};
+use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, ObjectMeta, PostParams, Preconditions};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use super::access::Account;
-use crate::api::PolicyVersion;
-use crate::api::blocker::SubjectRef;
+use super::Settings;
+use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::api::bucket_move::BucketMove;
+use crate::api::policy::LifecyclePolicy;
+use crate::api::{PolicyVersion, names};
 pub use crate::engine::api_error::ApiError;
 use crate::engine::api_error::within;
+use crate::engine::supervisor::BucketId;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_CALLS: usize = 32;
 const MAX_CAUSES: usize = 8;
 
 pub trait Kind:
-    Resource<DynamicType = (), Scope = NamespaceResourceScope>
-    + Clone
-    + Debug
-    + Serialize
-    + DeserializeOwned
-    + Send
-    + Sync
-    + 'static
+    Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
 {
 }
 
@@ -41,7 +37,6 @@ impl<K> Kind for K where
     K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
         + Clone
         + Debug
-        + Serialize
         + DeserializeOwned
         + Send
         + Sync
@@ -73,18 +68,18 @@ pub struct Cluster {
     client: Client,
     slots: Arc<Semaphore>,
     answered: Arc<parking_lot::Mutex<Instant>>,
-    account: Option<Arc<Account>>,
+    /// The operator's, whose rights are granted by namespace. The commands have none.
+    settings: Option<Arc<Settings>>,
 }
 
 impl Cluster {
     pub fn new(client: Client) -> Self {
         let answered = Arc::new(Instant::now().into());
-        Self { client, slots: Arc::new(Semaphore::new(MAX_CALLS)), answered, account: None }
+        Self { client, slots: Arc::new(Semaphore::new(MAX_CALLS)), answered, settings: None }
     }
 
-    /// For the operator, whose rights are granted by namespace.
-    pub(super) fn under(self, account: Account) -> Self {
-        Self { account: Some(Arc::new(account)), ..self }
+    pub(super) fn under(self, settings: Arc<Settings>) -> Self {
+        Self { settings: Some(settings), ..self }
     }
 
     pub fn client(&self) -> Client {
@@ -127,9 +122,9 @@ impl Cluster {
         namespace: &str,
         call: impl Future<Output = kube::Result<T>>,
     ) -> Result<T, ApiError> {
-        let judged = call.map(|outcome| match (outcome, &self.account) {
-            (Err(kube::Error::Api(status)), Some(account)) if status.code == 403 => {
-                Ok(Err(ApiError::NotGranted(format!("{}. {}", status.message, account.how_to_grant(namespace)))))
+        let judged = call.map(|outcome| match (outcome, &self.settings) {
+            (Err(kube::Error::Api(status)), Some(settings)) if status.code == 403 => {
+                Ok(Err(ApiError::NotGranted(format!("{}. {}", status.message, how_to_grant(settings, namespace)))))
             }
             (outcome, _) => outcome.map(Ok),
         });
@@ -141,6 +136,43 @@ impl Cluster {
         let found = self.call(self.api::<K>(namespace).get_metadata_opt(name)).await?;
         Ok(found.map(|found| found.metadata).filter(is_live))
     }
+
+    pub async fn create<K: Kind + Serialize>(&self, namespace: &str, new: &K) -> Result<K, ApiError> {
+        self.call(self.api(namespace).create(&PostParams::default(), new)).await
+    }
+
+    /// The bucket's policies in order of name, read live.
+    pub async fn policies_of(&self, bucket: &BucketId) -> Result<Vec<Seen<LifecyclePolicy>>, ApiError> {
+        let selector = selecting(&[("spec.poolRef.name", &bucket.pool), ("spec.bucket", &bucket.bucket)]);
+        let mut policies = self.call(self.raw::<LifecyclePolicy>(Some(&bucket.namespace)).list(&selector)).await?.items;
+        policies.sort_by_key(ResourceExt::name_any);
+        Ok(policies.into_iter().filter(|policy| is_live(&policy.metadata)).map(decode).collect())
+    }
+
+    /// A live read. One that does not decode fails the call: it may be a quarantine.
+    pub async fn blockers_of(&self, uid: &str, bucket: &BucketId) -> Result<Vec<LifecycleBlocker>, ApiError> {
+        let selector = selecting(&[("spec.subjectRef.uid", uid), ("spec.bucket", &bucket.bucket)]);
+        Ok(self.call(self.api::<LifecycleBlocker>(&bucket.namespace).list(&selector)).await?.items)
+    }
+}
+
+/// How to give the operator its rights on the Secrets and ConfigMaps of a namespace.
+fn how_to_grant(settings: &Settings, namespace: &str) -> String {
+    let Some(name) = &settings.service_account else {
+        return format!(
+            "Let the operator get Secrets, and get, list, create, update and delete ConfigMaps, in namespace {namespace}"
+        );
+    };
+    // For one namespace, the chart makes Roles in place of ClusterRoles.
+    let (value, role) = match settings.watched_namespace {
+        Some(_) => ("Upgrade the release".to_owned(), "role"),
+        None => (format!("Add {namespace} to the chart's poolNamespaces"), "clusterrole"),
+    };
+    format!(
+        "{value}, or run `kubectl create rolebinding {name}-pool-access --namespace={namespace} \
+         --{role}={name}-pools --serviceaccount={}:{name}`",
+        settings.own_namespace
+    )
 }
 
 /// A move's BucketMoves in order of bucket, read live.
@@ -209,17 +241,19 @@ pub fn version_of(policy: &ObjectMeta) -> PolicyVersion {
     }
 }
 
-/// It does not block the owner's deletion, which would need rights on its finalizers.
-pub fn owned_by(owner: &SubjectRef) -> OwnerReference {
-    let SubjectRef { kind, name, uid } = owner.clone();
-    OwnerReference {
-        api_version: API_VERSION.into(),
-        kind,
-        name,
-        uid,
-        controller: Some(true),
-        block_owner_deletion: None,
-    }
+/// Marks a new resource as Sluice's. It does not block the owner's deletion, which would need rights on its finalizers.
+pub fn owned_by<K: Kind>(owner: &SubjectRef, mut new: K) -> K {
+    let (SubjectRef { kind, name, uid }, api_version) = (owner.clone(), API_VERSION.into());
+    let owner = OwnerReference { api_version, kind, name, uid, controller: Some(true), block_owner_deletion: None };
+    new.meta_mut().owner_references = Some(vec![owner]);
+    new.labels_mut().insert(names::MANAGED_BY.0.into(), names::MANAGED_BY.1.into());
+    new
+}
+
+/// A new ConfigMap with one entry.
+pub fn config_map(owner: &SubjectRef, name: String, key: &str, text: String) -> ConfigMap {
+    let metadata = ObjectMeta { name: Some(name), ..Default::default() };
+    owned_by(owner, ConfigMap { metadata, data: Some([(key.into(), text)].into()), ..Default::default() })
 }
 
 pub fn subject_of<K: Kind>(metadata: &ObjectMeta) -> SubjectRef {

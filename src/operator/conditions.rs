@@ -5,38 +5,31 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 use crate::engine::control::{Health, State};
 
-pub const READY: &str = "Ready";
+const READY: &str = "Ready";
 const RECONCILING: &str = "Reconciling";
 const STALLED: &str = "Stalled";
 const MAX_MESSAGE_BYTES: usize = 4096;
 
 /// Sets Ready, and Reconciling or Stalled while true. Conditions of other types stay.
-pub fn show(conditions: &mut Vec<Condition>, health: &Health, generation: i64, now: Timestamp) {
-    set(conditions, READY, health.state == State::Ready, health, generation, now);
+pub fn show(conditions: &mut Vec<Condition>, health: &Health, generation: i64) {
+    set(conditions, READY, health.state == State::Ready, health, generation);
     for (type_, state) in [(RECONCILING, State::Reconciling), (STALLED, State::Stalled)] {
         if health.state == state {
-            set(conditions, type_, true, health, generation, now);
+            set(conditions, type_, true, health, generation);
         } else {
             conditions.retain(|condition| condition.type_ != type_);
         }
     }
 }
 
-pub fn set(
-    conditions: &mut Vec<Condition>,
-    type_: &str,
-    holds: bool,
-    health: &Health,
-    generation: i64,
-    now: Timestamp,
-) {
+pub fn set(conditions: &mut Vec<Condition>, type_: &str, holds: bool, health: &Health, generation: i64) {
     let mut new = Condition {
         type_: type_.into(),
         status: if holds { "True" } else { "False" }.into(),
         reason: health.reason.to_string(),
         message: clip(&health.message, MAX_MESSAGE_BYTES).into(),
         observed_generation: Some(generation),
-        last_transition_time: Time(now),
+        last_transition_time: Time(Timestamp::now()),
     };
     match conditions.iter_mut().find(|old| old.type_ == type_) {
         Some(old) => {
@@ -69,10 +62,6 @@ mod tests {
     use super::*;
     use crate::api::reason::Reason;
 
-    fn at(second: i64) -> Timestamp {
-        Timestamp::from_second(second).unwrap()
-    }
-
     #[test]
     fn reconciling_and_stalled_are_there_only_while_true() {
         let mut conditions = Vec::new();
@@ -82,7 +71,7 @@ mod tests {
             (State::Ready, vec!["Ready=True"]),
         ] {
             let given = Health::new(state, Reason::Retrying, "Because.");
-            show(&mut conditions, &given, 1, at(0));
+            show(&mut conditions, &given, 1);
             let shown: Vec<_> = conditions.iter().map(|one| format!("{}={}", one.type_, one.status)).collect();
             assert_eq!(shown, expected);
             assert_eq!(health(&conditions), Some(given));
@@ -92,9 +81,10 @@ mod tests {
     #[test]
     fn the_same_health_later_changes_nothing() {
         let (mut conditions, health) = (Vec::new(), Health::new(State::Stalled, Reason::Retrying, "Because."));
-        show(&mut conditions, &health, 1, at(0));
+        show(&mut conditions, &health, 1);
+        conditions.iter_mut().for_each(|earlier| earlier.last_transition_time = Time(Timestamp::UNIX_EPOCH));
         let first = conditions.clone();
-        show(&mut conditions, &health, 1, at(100));
+        show(&mut conditions, &health, 1);
         assert_eq!(conditions, first);
     }
 }

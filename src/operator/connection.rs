@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use globset::GlobSet;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
@@ -51,11 +52,9 @@ impl ConnectionError {
             }
             Self::NoEntry { kind, .. } => (State::Stalled, of(kind, Reason::InvalidSecret, Reason::InvalidConfigMap)),
             Self::NotText { .. } => (State::Stalled, Reason::InvalidSecret),
-            Self::Unreadable { kind, error: ApiError::NotGranted(_), .. } => {
-                (State::Stalled, of(kind, Reason::SecretUnreadable, Reason::ConfigMapUnreadable))
-            }
-            Self::Unreadable { kind, .. } => {
-                (State::Reconciling, of(kind, Reason::SecretUnreadable, Reason::ConfigMapUnreadable))
+            Self::Unreadable { kind, error, .. } => {
+                let state = if matches!(error, ApiError::NotGranted(_)) { State::Stalled } else { State::Reconciling };
+                (state, of(kind, Reason::SecretUnreadable, Reason::ConfigMapUnreadable))
             }
             Self::IdentityNotAllowed => (State::Stalled, Reason::PodIdentityNotAllowed),
             Self::Identity(IdentityError::Missing) => (State::Stalled, Reason::PodIdentityMissing),
@@ -75,9 +74,7 @@ impl ConnectionError {
 impl Settings {
     /// Whether the allowlist, if there is one, covers this address.
     pub fn allow(&self, address: &str) -> Result<(), ConnectionError> {
-        let address = address.trim_end_matches('/');
-        let allowed = self.allowed_endpoints.is_empty() || self.allowed_endpoints.is_match(address);
-        if allowed { Ok(()) } else { Err(ConnectionError::NotAllowed(address.into())) }
+        refused(&self.allowed_endpoints, address).map_or(Ok(()), |address| Err(ConnectionError::NotAllowed(address)))
     }
 
     /// For a pool that asks for the pod's identity.
@@ -85,6 +82,19 @@ impl Settings {
         let identity = self.pod_identity.clone().ok_or(ConnectionError::IdentityNotAllowed)?;
         identity.map_err(ConnectionError::Identity)?.credentials().await.map_err(ConnectionError::Identity)
     }
+}
+
+/// The address, unless the allowlist is empty or covers it.
+pub fn refused(allowed: &GlobSet, address: &str) -> Option<String> {
+    let address = address.trim_end_matches('/');
+    (!allowed.is_empty() && !allowed.is_match(address)).then(|| address.into())
+}
+
+/// The addresses of the pool's filers, as the allowlist names them.
+pub fn filer_addresses(pool: &StoragePool) -> Vec<String> {
+    let Some(log) = &pool.spec.change_log else { return Vec::new() };
+    let scheme = if log.tls_secret_ref.is_some() { "https" } else { "http" };
+    log.filers.iter().map(|filer| format!("{scheme}://{filer}")).collect()
 }
 
 /// The caller checks the allowlist first. `own` is awaited only if the pool asks for the pod's identity.
@@ -172,7 +182,7 @@ impl Source<'_> {
         Ok(Filers { addresses: log.filers.clone(), tls })
     }
 
-    pub async fn ca_bundle(&self, bundle: &CaBundle) -> Result<Option<Vec<u8>>, ConnectionError> {
+    async fn ca_bundle(&self, bundle: &CaBundle) -> Result<Option<Vec<u8>>, ConnectionError> {
         let entries = match (&bundle.config_map_ref, &bundle.secret_ref) {
             (Some(map), _) => self.config_map(&map.name).await?,
             (None, Some(secret)) => self.secret(&secret.name).await?,

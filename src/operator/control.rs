@@ -7,20 +7,17 @@ use async_trait::async_trait;
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use kube::api::PostParams;
+use kube::runtime::events::EventType;
 use kube::{Resource, ResourceExt};
 use tokio::sync::watch;
 
-use super::Operator;
 use super::cache::Table;
-use super::cluster::{ApiError, Seen, decode, is_live, metadata, owned_by, selecting, version_of};
-use super::events::Severity;
+use super::cluster::{ApiError, decode, metadata, owned_by, version_of};
 use super::move_spec::MoveSpec;
-use super::quarantines::Quarantines;
 use super::turns::{Lane, Queue};
+use super::{Operator, quarantines};
 use crate::api::blocker::{LifecycleBlocker, Phase, SubjectRef};
 use crate::api::decommission::PoolDecommission;
-use crate::api::names;
-use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::StoragePool;
 use crate::engine::audit::Source;
 use crate::engine::control::{Context, Control, ControlError, Fence, Turn};
@@ -82,19 +79,10 @@ impl LiveControl {
         }
     }
 
-    /// The bucket's policies in order of name, read live.
-    pub async fn policies(&self) -> Result<Vec<Seen<LifecyclePolicy>>, ApiError> {
-        let (cluster, BucketId { namespace, pool, bucket }) = (&self.operator.cluster, &self.bucket);
-        let selector = selecting(&[("spec.poolRef.name", pool), ("spec.bucket", bucket)]);
-        let mut policies = cluster.call(cluster.raw::<LifecyclePolicy>(Some(namespace)).list(&selector)).await?.items;
-        policies.sort_by_key(ResourceExt::name_any);
-        Ok(policies.into_iter().filter(|policy| is_live(&policy.metadata)).map(decode).collect())
-    }
-
     pub async fn read_fence(&self) -> Result<Fence, ApiError> {
         let (cluster, namespace) = (&self.operator.cluster, &self.bucket.namespace);
         let pools = try_join_all(self.pools.iter().map(|pool| cluster.metadata::<StoragePool>(namespace, pool)));
-        let (policies, pools, own_move) = tokio::try_join!(self.policies(), pools, self.own_move())?;
+        let (policies, pools, own_move) = tokio::try_join!(cluster.policies_of(&self.bucket), pools, self.own_move())?;
         let own_policy = policies.iter().map(metadata).map(version_of).find(|one| one.uid == self.subject.uid);
         Ok(Fence {
             subject: own_move.or(own_policy.map(|own| own.generation)).map(|number| (self.subject.uid.clone(), number)),
@@ -134,11 +122,13 @@ impl LiveControl {
         }
         let status = blocker.status.clone().unwrap_or_default();
         let (severity, reason, note) = match phase {
-            Phase::Open => (Severity::Warning, "BlockerOpened", format!("{name} is open. {}", status.message)),
-            Phase::Resolved => (Severity::Normal, "BlockerResolved", format!("{name} is resolved.")),
-            Phase::Quarantined => {
-                (Severity::Normal, "BlockerQuarantined", format!("{name} is quarantined: {}", status.resolution_reason))
-            }
+            Phase::Open => (EventType::Warning, "BlockerOpened", format!("{name} is open. {}", status.message)),
+            Phase::Resolved => (EventType::Normal, "BlockerResolved", format!("{name} is resolved.")),
+            Phase::Quarantined => (
+                EventType::Normal,
+                "BlockerQuarantined",
+                format!("{name} is quarantined: {}", status.resolution_reason),
+            ),
         };
         let note = format!("LifecycleBlocker {note}");
         self.operator.events.send(&self.bucket.namespace, &blocker.spec.subject_ref, severity, reason, &note);
@@ -164,17 +154,13 @@ impl Control for LiveControl {
         Ok(self.read_fence().await?)
     }
 
-    /// One that does not decode fails the call: it may be a quarantine.
     async fn blockers(&self, subject: &SubjectRef) -> Result<Vec<LifecycleBlocker>, ControlError> {
         let cluster = &self.operator.cluster;
-        let selector = selecting(&[("spec.subjectRef.uid", &subject.uid), ("spec.bucket", &self.bucket.bucket)]);
-        let mut blockers =
-            cluster.call(cluster.api::<LifecycleBlocker>(&self.bucket.namespace).list(&selector)).await?.items;
-        let quarantines = Quarantines::new(cluster, &self.bucket.namespace);
-        for copy in quarantines.recall(subject, &self.bucket.bucket).await? {
+        let mut blockers = cluster.blockers_of(&subject.uid, &self.bucket).await?;
+        for copy in quarantines::recall(cluster, subject, &self.bucket).await? {
             match blockers.iter().find(|live| live.metadata.name == copy.metadata.name).map(LifecycleBlocker::phase) {
                 None => blockers.push(self.write_blocker(&copy).await?),
-                Some(Phase::Resolved) => quarantines.forget(&copy).await?,
+                Some(Phase::Resolved) => quarantines::forget(cluster, &self.bucket.namespace, &copy).await?,
                 Some(Phase::Open | Phase::Quarantined) => {}
             }
         }
@@ -185,26 +171,23 @@ impl Control for LiveControl {
     }
 
     async fn write_blocker(&self, blocker: &LifecycleBlocker) -> Result<LifecycleBlocker, ControlError> {
-        let (cluster, params) = (&self.operator.cluster, PostParams::default());
-        let api = cluster.api::<LifecycleBlocker>(&self.bucket.namespace);
-        let quarantines = Quarantines::new(cluster, &self.bucket.namespace);
+        let (cluster, namespace) = (&self.operator.cluster, &self.bucket.namespace);
         if blocker.phase() == Phase::Quarantined {
-            quarantines.remember(blocker).await?;
+            quarantines::remember(cluster, namespace, blocker).await?;
         }
         let creating = blocker.resource_version().is_none();
         let stored = if creating {
-            let mut new = blocker.clone();
-            new.metadata.namespace = Some(self.bucket.namespace.clone());
-            new.metadata.owner_references = Some(vec![owned_by(&blocker.spec.subject_ref)]);
-            new.labels_mut().insert(names::MANAGED_BY.0.into(), names::MANAGED_BY.1.into());
-            cluster.call(api.create(&params, &new)).await?
+            let mut new = owned_by(&blocker.spec.subject_ref, blocker.clone());
+            new.metadata.namespace = Some(namespace.clone());
+            cluster.create(namespace, &new).await?
         } else {
-            cluster.call(api.replace(&blocker.name_any(), &params, blocker)).await?
+            let api = cluster.api::<LifecycleBlocker>(namespace);
+            cluster.call(api.replace(&blocker.name_any(), &PostParams::default(), blocker)).await?
         };
         self.announce(&stored, creating);
         if stored.phase() == Phase::Resolved {
             // If this fails, the next read of the blockers does it.
-            let _ = quarantines.forget(&stored).await;
+            let _ = quarantines::forget(cluster, namespace, &stored).await;
         }
         Ok(stored)
     }

@@ -5,7 +5,8 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::events::v1::Event;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::ResourceExt;
-use kube::api::{ObjectMeta, PostParams};
+use kube::api::ObjectMeta;
+use kube::runtime::events::EventType;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
@@ -19,12 +20,6 @@ const MAX_NOTE_BYTES: usize = 1024;
 const MAX_INSTANCE_BYTES: usize = 128;
 const MAX_NAME_STEM: usize = 200;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Severity {
-    Normal,
-    Warning,
-}
-
 pub struct Events {
     queue: mpsc::Sender<Event>,
     instance: String,
@@ -35,8 +30,7 @@ impl Events {
         let (queue, mut queued) = mpsc::channel::<Event>(MAX_QUEUED);
         tasks.spawn(async move {
             while let Some(event) = queued.recv().await {
-                let api = cluster.api(&event.namespace().unwrap_or_default());
-                if let Err(error) = cluster.call(api.create(&PostParams::default(), &event)).await {
+                if let Err(error) = cluster.create(&event.namespace().unwrap_or_default(), &event).await {
                     tracing::warn!(%error, "cannot write an Event");
                 }
             }
@@ -45,11 +39,11 @@ impl Events {
     }
 
     /// Also logs it.
-    pub fn send(&self, namespace: &str, subject: &SubjectRef, severity: Severity, reason: &str, note: &str) {
+    pub fn send(&self, namespace: &str, subject: &SubjectRef, severity: EventType, reason: &str, note: &str) {
         let SubjectRef { kind, name, uid } = subject.clone();
         match severity {
-            Severity::Normal => tracing::info!(kind, namespace, name, reason, "{note}"),
-            Severity::Warning => tracing::warn!(kind, namespace, name, reason, "{note}"),
+            EventType::Normal => tracing::info!(kind, namespace, name, reason, "{note}"),
+            EventType::Warning => tracing::warn!(kind, namespace, name, reason, "{note}"),
         }
         let now = Timestamp::now();
         let stem = clip(&name, MAX_NAME_STEM).trim_end_matches(['-', '.']);

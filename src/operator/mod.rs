@@ -3,7 +3,6 @@
 //! `reconcilers` read the `caches` and declare work. The engine's supervisor runs that work as `tasks`, each under its
 //! bucket's Lease, and `status` is the one exit for what they report.
 
-mod access;
 mod authority;
 mod cache;
 mod caches;
@@ -69,7 +68,7 @@ pub struct Settings {
 
 /// What the reconcilers and the tasks share.
 pub struct Operator {
-    settings: Settings,
+    settings: Arc<Settings>,
     cluster: Cluster,
     caches: Caches,
     outlines: move_spec::Outlines,
@@ -90,7 +89,8 @@ pub async fn run(
     stop: Cancellation,
 ) -> Result<(), RunError> {
     let (mut background, started) = (JoinSet::new(), http::Started::default());
-    let cluster = Cluster::new(client).under(access::Account::of(&settings));
+    let settings = Arc::new(settings);
+    let cluster = Cluster::new(client).under(settings.clone());
     background.spawn(http::serve(listener, started.clone()));
     let Ok(caches) = stop.race(Caches::fill(&mut background, &cluster, &settings)).await else { return Ok(()) };
     let (caches, scope) = (caches?, settings.watched_namespace.clone());

@@ -13,7 +13,6 @@ use crate::api::bucket_move::BucketMove;
 use crate::api::decommission::{DecommissionSpec, DecommissionStatus, PoolDecommission, Stage};
 use crate::api::reason::Reason;
 use crate::engine::control::{Health, State};
-use jiff::Timestamp;
 
 /// The spec as one bucket sees it: its own stage, and no word of the others. So an edit of another bucket's stage
 /// restarts nothing here.
@@ -57,7 +56,7 @@ pub fn note_listed(status: &mut DecommissionStatus) {
     let message = "A bucket that is found from now on, at stage Cutover or Drain, is only copied until it is accepted.";
     let (health, generation) =
         (Health::new(State::Ready, Reason::BucketsListed, message), status.observed_generation.max(0));
-    conditions::set(&mut status.conditions, &health.reason.to_string(), true, &health, generation, Timestamp::now());
+    conditions::set(&mut status.conditions, &health.reason.to_string(), true, &health, generation);
 }
 
 /// What all of a move's buckets share. It takes time in step with their number, so it is worked out once.

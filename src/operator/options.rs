@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kube::ResourceExt;
 
 use super::Operator;
-use super::connection::{ConnectionError, Source};
+use super::connection::{ConnectionError, Source, filer_addresses};
 use crate::api::Span;
 use crate::api::pool::StoragePool;
 use crate::engine::executor::grpc::{Remote, Tls};
@@ -32,12 +32,8 @@ impl Extras {
             };
             executor = Some((spec.address.clone(), tls));
         }
-        let log = pool.spec.change_log.as_ref();
-        let scheme = if log.is_some_and(|log| log.tls_secret_ref.is_some()) { "https" } else { "http" };
-        for filer in log.iter().flat_map(|log| &log.filers) {
-            operator.settings.allow(&format!("{scheme}://{filer}"))?;
-        }
-        Ok(Self { executor, retention: log.and_then(|log| log.retention) })
+        filer_addresses(pool).iter().try_for_each(|address| operator.settings.allow(address))?;
+        Ok(Self { executor, retention: pool.spec.change_log.as_ref().and_then(|log| log.retention) })
     }
 
     pub fn change_log(&self, connection: &Connection) -> Result<Option<Arc<dyn ChangeLog>>, StoreError> {

@@ -13,7 +13,6 @@ use super::Operator;
 use super::cache::{Name, name_of};
 use super::connection::{ConnectionError, resolve};
 use super::options::Extras;
-use crate::api::Flavor;
 use crate::api::pool::{self, StoragePool};
 use crate::api::reason::Reason;
 use crate::engine::control::{Health, State};
@@ -67,15 +66,9 @@ pub struct Probed {
     pub link: Option<Link>,
 }
 
-impl Probed {
-    pub fn flavor(&self) -> Option<Flavor> {
-        self.link.as_ref().map(|link| link.store.capabilities().flavor)
-    }
-}
-
 #[derive(Default)]
 pub struct Pools {
-    probed: watch::Sender<BTreeMap<Name, Probed>>,
+    pub probed: watch::Sender<BTreeMap<Name, Probed>>,
     tended: parking_lot::Mutex<BTreeMap<Name, Tended>>,
 }
 
@@ -88,14 +81,6 @@ struct Tended {
 }
 
 impl Pools {
-    pub fn probed(&self) -> watch::Ref<'_, BTreeMap<Name, Probed>> {
-        self.probed.borrow()
-    }
-
-    pub fn watch(&self) -> watch::Receiver<BTreeMap<Name, Probed>> {
-        self.probed.subscribe()
-    }
-
     pub fn limiters(&self) -> Vec<(Name, Arc<Limiter>)> {
         self.tended.lock().iter().map(|(name, tended)| (name.clone(), tended.limiter.clone())).collect()
     }

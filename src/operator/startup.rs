@@ -32,8 +32,12 @@ pub enum RunError {
     Crashed,
 }
 
-async fn check<K: Kind>(cluster: &Cluster, namespace: Option<&str>, params: ListParams) -> Result<(), RunError> {
-    let listed = cluster.call(cluster.raw::<K>(namespace).list_metadata(&params.limit(1))).await;
+pub async fn check_listable<K: Kind>(
+    cluster: &Cluster,
+    scope: Option<&str>,
+    params: ListParams,
+) -> Result<(), RunError> {
+    let listed = cluster.call(cluster.raw::<K>(scope).list_metadata(&params.limit(1))).await;
     listed.map(drop).map_err(|error| match error {
         ApiError::Gone => RunError::NoCrd(K::kind(&()).into()),
         ApiError::Invalid(_) => RunError::OldCrd(K::kind(&()).into()),
@@ -42,12 +46,8 @@ async fn check<K: Kind>(cluster: &Cluster, namespace: Option<&str>, params: List
     })
 }
 
-pub async fn check_listable<K: Kind>(cluster: &Cluster, namespace: Option<&str>) -> Result<(), RunError> {
-    check::<K>(cluster, namespace, ListParams::default()).await
-}
-
 /// The fence and the blockers are read through field selectors.
 pub async fn check_selectors(cluster: &Cluster, namespace: Option<&str>) -> Result<(), RunError> {
-    check::<LifecyclePolicy>(cluster, namespace, selecting(&[("spec.bucket", "")])).await?;
-    check::<LifecycleBlocker>(cluster, namespace, selecting(&[("spec.bucket", "")])).await
+    check_listable::<LifecyclePolicy>(cluster, namespace, selecting(&[("spec.bucket", "")])).await?;
+    check_listable::<LifecycleBlocker>(cluster, namespace, selecting(&[("spec.bucket", "")])).await
 }

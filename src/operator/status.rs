@@ -3,16 +3,15 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::api::{DynamicObject, ObjectMeta, PostParams};
+use kube::runtime::events::EventType;
 use kube::{Api, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::cluster::{API_VERSION, ApiError, Cluster, Kind, Undecodable, is_live, subject_of};
-use super::events::Severity;
+use super::cluster::{API_VERSION, ApiError, Cluster, Kind, is_live, subject_of};
 use super::{Operator, conditions};
 use crate::api::blocker::SubjectRef;
 use crate::api::bucket_move::{BucketMove, BucketMoveStatus};
@@ -114,16 +113,15 @@ impl StatusWriter {
         self.update(|status: &mut Outline| {
             if status.observed_generation <= generation {
                 status.observed_generation = generation;
-                conditions::show(&mut status.conditions, health, generation, Timestamp::now());
+                conditions::show(&mut status.conditions, health, generation);
             }
         })
         .await
     }
 
-    pub async fn show_undecodable(&self, Undecodable { object, error }: &Undecodable) -> Result<(), ApiError> {
+    pub async fn show_undecodable(&self, error: &str, generation: i64) -> Result<(), ApiError> {
         let message = format!("Sluice cannot read this resource, so it does nothing for it: {error}");
-        let health = Health::new(State::Stalled, Reason::InvalidResource, message);
-        self.show(&health, object.metadata.generation.unwrap_or_default()).await
+        self.show(&Health::new(State::Stalled, Reason::InvalidResource, message), generation).await
     }
 
     async fn replace(&self, object: &DynamicObject, status: Value) -> Result<DynamicObject, ApiError> {
@@ -144,14 +142,9 @@ impl StatusWriter {
         };
         let before = conditions::health(&old.conditions);
         if before.is_none_or(|before| (before.state, &before.reason) != (health.state, &health.reason)) {
-            let severity = if is_fault(&health) { Severity::Warning } else { Severity::Normal };
-            self.operator.events.send(
-                &self.namespace,
-                &self.subject,
-                severity,
-                &health.reason.to_string(),
-                &health.message,
-            );
+            let severity = if is_fault(&health) { EventType::Warning } else { EventType::Normal };
+            let reason = health.reason.to_string();
+            self.operator.events.send(&self.namespace, &self.subject, severity, &reason, &health.message);
         }
     }
 }
@@ -174,9 +167,8 @@ pub async fn update_bucket(
     edit: impl Fn(&mut BucketMoveStatus),
 ) -> Result<(), ApiError> {
     let (api, name) = (cluster.api::<BucketMove>(&known.namespace().unwrap_or_default()), known.name_any());
-    let mut is_certain = known.metadata.resource_version.is_some();
     for _ in 0..MAX_CONFLICTS {
-        if !is_certain {
+        if known.metadata.resource_version.is_none() {
             let live = cluster.call(api.get(&name)).await?;
             *known = Some(live).filter(|live| live.uid() == known.uid()).ok_or(ApiError::Gone)?;
         }
@@ -186,13 +178,13 @@ pub async fn update_bucket(
         edit(status);
         // Every write is a new generation, so the status names none.
         status.bucket.observed_generation = 0;
-        conditions::show(&mut status.conditions, &status.bucket.health(), 0, Timestamp::now());
+        conditions::show(&mut status.conditions, &status.bucket.health(), 0);
         status.conditions.iter_mut().for_each(|condition| condition.observed_generation = None);
         if new == *known {
             return Ok(());
         }
         // After a failed write nobody knows what is stored.
-        (known.metadata.resource_version, is_certain) = (None, false);
+        known.metadata.resource_version = None;
         match under_lease(cluster, lease, api.replace(&name, &PostParams::default(), &new)).await {
             Err(ApiError::Conflict) => {}
             stored => {

@@ -1,10 +1,10 @@
 //! Pure: says when work may next run, given the windows of the pools that it uses.
 
-use jiff::civil::{Date, Weekday};
+use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
 
-use crate::api::pool::{Day, Window};
+use crate::api::pool::Window;
 
 const DAY_MINUTES: i64 = 24 * 60;
 /// Zones that change their clocks on different dates can first overlap months from now.
@@ -19,7 +19,8 @@ pub enum WindowError {
 }
 
 struct Weekly {
-    days: Vec<Weekday>,
+    /// From Monday, which is 0.
+    days: Vec<i8>,
     /// Minutes from the midnight that starts the opening day.
     opens: i64,
     closes: i64,
@@ -62,7 +63,7 @@ impl Weekly {
         };
         let (opens, end) = (minutes(&window.start)?, minutes(&window.end)?);
         Ok(Self {
-            days: window.days.iter().map(|day| weekday(*day)).collect(),
+            days: window.days.iter().map(|day| *day as i8).collect(),
             opens,
             closes: if end > opens { end } else { end + DAY_MINUTES },
             zone: TimeZone::get(&window.time_zone).map_err(|_| WindowError::Zone(window.time_zone.clone()))?,
@@ -73,7 +74,8 @@ impl Weekly {
         let yesterday = self.zone.to_datetime(from).date().yesterday().ok()?;
         // Two weeks, because a change of the clocks can swallow one week's window.
         let dates = yesterday.series(1.day()).take(16);
-        dates.filter(|date| self.days.is_empty() || self.days.contains(&date.weekday())).find_map(|date| {
+        let opens = |date: &Date| self.days.is_empty() || self.days.contains(&date.weekday().to_monday_zero_offset());
+        dates.filter(opens).find_map(|date| {
             let start = self.moment(date, self.opens)?.max(from);
             (start < self.moment(date, self.closes)?).then_some(start)
         })
@@ -84,21 +86,10 @@ impl Weekly {
     }
 }
 
-fn weekday(day: Day) -> Weekday {
-    match day {
-        Day::Mon => Weekday::Monday,
-        Day::Tue => Weekday::Tuesday,
-        Day::Wed => Weekday::Wednesday,
-        Day::Thu => Weekday::Thursday,
-        Day::Fri => Weekday::Friday,
-        Day::Sat => Weekday::Saturday,
-        Day::Sun => Weekday::Sunday,
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::pool::Day;
 
     fn window(days: &[Day], start: &str, end: &str, zone: &str) -> Window {
         Window { days: days.to_vec(), start: start.into(), end: end.into(), time_zone: zone.into() }

@@ -1,15 +1,14 @@
 //! A moment's view of the cached resources and the pools' connections, from which reconcilers decide what should run.
 
 use std::collections::BTreeMap;
-use std::ops::Deref;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use kube::api::ObjectMeta;
 use tokio::sync::watch::Ref;
 
 use super::Operator;
 use super::cache::{Name, Table, name_of};
-use super::cluster::Kind;
 use super::move_spec::{Outline, Outlines};
 use super::pools::{Link, Probed};
 use super::windows::{Schedule, next_open};
@@ -20,28 +19,10 @@ use crate::api::pool::StoragePool;
 use crate::api::reason::Reason;
 use crate::engine::control::{Health, State};
 
-/// A resource compared by uid and generation, so that a change to its status or labels restarts nothing.
-#[derive(Clone)]
-pub struct Generation<K>(pub Arc<K>);
-
-impl<K: Kind> Generation<K> {
-    pub fn number(&self) -> i64 {
-        self.meta().generation.unwrap_or_default()
-    }
-}
-
-impl<K: Kind> PartialEq for Generation<K> {
-    fn eq(&self, other: &Self) -> bool {
-        (&self.meta().uid, self.number()) == (&other.meta().uid, other.number())
-    }
-}
-
-impl<K> Deref for Generation<K> {
-    type Target = K;
-
-    fn deref(&self) -> &K {
-        &self.0
-    }
+/// For a task to keep: a change to the rest of the metadata, or to status, then restarts nothing.
+pub fn identity(of: &ObjectMeta) -> ObjectMeta {
+    let (namespace, name, uid) = (of.namespace.clone(), of.name.clone(), of.uid.clone());
+    ObjectMeta { namespace, name, uid, generation: of.generation, ..Default::default() }
 }
 
 /// Why a resource gets no task.
@@ -87,7 +68,7 @@ impl<'a> World<'a> {
             policies: caches.policies.read(),
             moves: caches.moves.read(),
             bucket_moves: caches.bucket_moves.read(),
-            probed: operator.pools.probed(),
+            probed: operator.pools.probed.borrow(),
             outlines: &operator.outlines,
             now: Timestamp::now(),
         }

@@ -1,14 +1,18 @@
 //! Supervises one bucket: claims its Lease, keeps its tasks in line with the work that is wanted, and releases it.
+//! The Lease is written by resourceVersion, and is valid for as long as its holder's replica Lease.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube::ResourceExt;
 use tokio::sync::watch;
 
-use super::lease::{BucketId, BucketLease, Parting};
+use super::lease::{BucketId, holder_of, lease_metadata};
 use super::tasks::{TaskContext, TaskSet};
 use super::{Host, Work};
+use crate::api::names;
 use crate::cancel::Cancellation;
 use crate::engine::api_error::ApiError;
 
@@ -35,8 +39,8 @@ pub struct BucketSupervisor<H: Host> {
 impl<H: Host> BucketSupervisor<H> {
     /// False if the Lease may still name this replica.
     pub async fn run(self, seen: Option<Arc<Lease>>, mut assigned: watch::Receiver<Assignment<H::Task>>) -> bool {
-        let lease = match BucketLease::claim(self.host.as_ref(), &self.bucket, seen.as_deref(), &self.identity).await {
-            Ok(lease) => lease,
+        let took_over = match self.claim(seen.as_deref()).await {
+            Ok(claimed) => claimed.annotations().contains_key(names::IN_DOUBT),
             Err(error) => {
                 let refused = matches!(error, ApiError::Conflict | ApiError::Gone);
                 if !refused {
@@ -47,23 +51,19 @@ impl<H: Host> BucketSupervisor<H> {
                 return refused;
             }
         };
-        tracing::info!(bucket = %self.bucket, took_over = lease.took_over, "claimed");
+        tracing::info!(bucket = %self.bucket, took_over, "claimed");
         let context = TaskContext::under(self.session.child());
-        if lease.took_over {
+        if took_over {
             context.in_doubt.mark();
         }
         let mut tasks = TaskSet::new(self.host.clone(), context.clone());
-        self.follow(&mut assigned, &mut tasks, &context, &lease).await;
+        self.follow(&mut assigned, &mut tasks, &context).await;
         tasks.stop_others(&Work::new()).await;
         if self.session.check().is_err() {
             return false;
         }
-        let parting = match (context.in_doubt.within(SETTLE_TIME), assigned.borrow().work.is_empty()) {
-            (true, _) => Parting::InDoubt,
-            (false, true) => Parting::Delete,
-            (false, false) => Parting::Free,
-        };
-        let released = lease.release(parting).await;
+        let is_wanted = !assigned.borrow().work.is_empty();
+        let released = self.release(context.in_doubt.within(SETTLE_TIME), is_wanted).await;
         match &released {
             Ok(()) => tracing::info!(bucket = %self.bucket, "released"),
             Err(error) => tracing::warn!(bucket = %self.bucket, %error, "cannot release the Lease"),
@@ -71,12 +71,45 @@ impl<H: Host> BucketSupervisor<H> {
         released.is_ok()
     }
 
+    /// Takes the Lease if it is still exactly `seen`, which the caller has judged free or abandoned.
+    async fn claim(&self, seen: Option<&Lease>) -> Result<Lease, ApiError> {
+        let mut lease = seen.cloned().unwrap_or_else(|| {
+            let annotations = [(names::BUCKET.into(), self.bucket.to_string())];
+            Lease { metadata: lease_metadata(&self.bucket.lease_name(), "bucket", annotations.into()), spec: None }
+        });
+        if holder_of(&lease).is_some_and(|holder| holder != self.identity) {
+            lease.annotations_mut().insert(names::IN_DOUBT.into(), "true".into());
+        }
+        let spec = lease.spec.get_or_insert_default();
+        spec.holder_identity = Some(self.identity.clone());
+        spec.acquire_time = Some(MicroTime(self.host.now()));
+        spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
+        self.host.put(&lease).await
+    }
+
+    /// A live read; `None` if the Lease is no longer ours.
+    async fn read(&self) -> Result<Option<Lease>, ApiError> {
+        let lease = self.host.get(&self.bucket.lease_name()).await?;
+        Ok(lease.filter(|lease| holder_of(lease) == Some(&self.identity)))
+    }
+
+    /// `in_doubt` tells the next holder to allow for a write that is still in flight.
+    async fn release(&self, in_doubt: bool, is_wanted: bool) -> Result<(), ApiError> {
+        let Some(mut lease) = self.read().await? else { return Ok(()) };
+        match (in_doubt, is_wanted) {
+            (true, _) => lease.annotations_mut().insert(names::IN_DOUBT.into(), "true".into()),
+            (false, true) => lease.annotations_mut().remove(names::IN_DOUBT),
+            (false, false) => return self.host.delete(&lease).await,
+        };
+        lease.spec.get_or_insert_default().holder_identity = None;
+        self.host.put(&lease).await.map(drop)
+    }
+
     async fn follow(
         &self,
         assigned: &mut watch::Receiver<Assignment<H::Task>>,
         tasks: &mut TaskSet<H>,
         context: &TaskContext,
-        lease: &BucketLease<'_>,
     ) {
         while context.lease.check().is_ok() {
             let Assignment { work, leave, confirmed } = assigned.borrow_and_update().clone();
@@ -96,7 +129,7 @@ impl<H: Host> BucketSupervisor<H> {
                 () = context.lease.wait() => {}
                 changed = assigned.changed() => if changed.is_err() { return },
                 () = tokio::time::sleep(RETRY_WAIT), if !confirmed || work.is_empty() => {
-                    if !confirmed && matches!(lease.read().await, Ok(None)) {
+                    if !confirmed && matches!(self.read().await, Ok(None)) {
                         tracing::warn!(bucket = %self.bucket, "the Lease was deleted or taken; stopping its work");
                         context.lease.cancel();
                     }

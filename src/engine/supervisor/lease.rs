@@ -1,4 +1,4 @@
-//! A bucket's Lease: claimed and released by resourceVersion, and valid for as long as its holder's replica Lease.
+//! Leases: how a host reaches them, and what they are named and labelled.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,7 +6,7 @@ use std::fmt;
 use async_trait::async_trait;
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::ResourceExt;
 
 use crate::api::names;
@@ -72,62 +72,4 @@ pub fn lease_metadata(name: &str, role: &str, annotations: BTreeMap<String, Stri
 
 pub fn holder_of(lease: &Lease) -> Option<&str> {
     lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
-}
-
-/// What becomes of a Lease that is given up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Parting {
-    Delete,
-    Free,
-    /// The next holder must allow for a write that is still in flight.
-    InDoubt,
-}
-
-pub struct BucketLease<'a> {
-    api: &'a dyn LeaseApi,
-    name: String,
-    identity: &'a str,
-    /// An earlier holder did not release it.
-    pub took_over: bool,
-}
-
-impl<'a> BucketLease<'a> {
-    /// Takes the Lease if it is still exactly `seen`, which the caller has judged free or abandoned.
-    pub async fn claim(
-        api: &'a dyn LeaseApi,
-        id: &BucketId,
-        seen: Option<&Lease>,
-        identity: &'a str,
-    ) -> Result<Self, ApiError> {
-        let name = id.lease_name();
-        let mut lease = seen.cloned().unwrap_or_else(|| Lease {
-            metadata: lease_metadata(&name, "bucket", [(names::BUCKET.into(), id.to_string())].into()),
-            spec: None,
-        });
-        if holder_of(&lease).is_some_and(|holder| holder != identity) {
-            lease.annotations_mut().insert(names::IN_DOUBT.into(), "true".into());
-        }
-        let spec = lease.spec.get_or_insert_default();
-        spec.holder_identity = Some(identity.into());
-        spec.acquire_time = Some(MicroTime(api.now()));
-        spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
-        let took_over = api.put(&lease).await?.annotations().contains_key(names::IN_DOUBT);
-        Ok(Self { api, name, identity, took_over })
-    }
-
-    /// A live read; `None` if the Lease is no longer ours.
-    pub async fn read(&self) -> Result<Option<Lease>, ApiError> {
-        Ok(self.api.get(&self.name).await?.filter(|lease| holder_of(lease) == Some(self.identity)))
-    }
-
-    pub async fn release(self, parting: Parting) -> Result<(), ApiError> {
-        let Some(mut lease) = self.read().await? else { return Ok(()) };
-        match parting {
-            Parting::Delete => return self.api.delete(&lease).await,
-            Parting::Free => lease.annotations_mut().remove(names::IN_DOUBT),
-            Parting::InDoubt => lease.annotations_mut().insert(names::IN_DOUBT.into(), "true".into()),
-        };
-        lease.spec.get_or_insert_default().holder_identity = None;
-        self.api.put(&lease).await.map(drop)
-    }
 }

@@ -144,12 +144,8 @@ fn replica(operator: &Operator, scrape: &mut Scrape) {
 
     for lane in Lane::ALL {
         let (labels, taken) = (vec![("work", format!("{lane:?}"))], operator.turns.taken(lane));
-        scrape.add(
-            "buckets_active",
-            "Buckets that have a turn at being worked on.",
-            labels,
-            Sample::Gauge(taken as f64),
-        );
+        let help = "Buckets that have a turn at being worked on.";
+        scrape.add("buckets_active", help, labels, Sample::Gauge(taken as f64));
     }
 
     for (labels, histogram) in operator.counters.reconciles.lock().clone() {
@@ -162,12 +158,8 @@ fn replica(operator: &Operator, scrape: &mut Scrape) {
     let tallies = operator.audit.0.lock().clone();
     for (labels, (acts, bytes)) in tallies {
         scrape.add("acts", "Irreversible acts: one for each audit line.", labels.clone(), Sample::Counter(acts as f64));
-        scrape.add(
-            "acts_bytes",
-            "The size of the versions that those acts concerned.",
-            labels,
-            Sample::Counter(bytes as f64),
-        );
+        let help = "The size of the versions that those acts concerned.";
+        scrape.add("acts_bytes", help, labels, Sample::Counter(bytes as f64));
     }
 
     for ((namespace, pool), limiter) in operator.pools.limiters() {

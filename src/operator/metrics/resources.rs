@@ -56,23 +56,13 @@ fn policy(scrape: &mut Scrape, labels: &Labels, status: &PolicyStatus, now: Time
     let mut gauge = |name, help, value: i64| scrape.add(name, help, labels.clone(), Gauge(value as f64));
     gauge("policy_backlog_versions", "Versions and markers that are due and still there.", status.backlog.versions);
     gauge("policy_backlog_bytes", "Their size.", status.backlog.bytes);
-    gauge(
-        "policy_overdue_seconds",
-        "How long the most overdue of them has been due.",
-        age(status.backlog.oldest_due_time),
-    );
-
-    gauge(
-        "policy_stream_lag_seconds",
-        "How late the slowest stream of the change log is.",
-        age(status.lagging_since_time),
-    );
+    let help = "How long the most overdue of them has been due.";
+    gauge("policy_overdue_seconds", help, age(status.backlog.oldest_due_time));
+    let help = "How late the slowest stream of the change log is.";
+    gauge("policy_stream_lag_seconds", help, age(status.lagging_since_time));
     if let Some(scan) = &status.last_scan {
-        gauge(
-            "policy_last_scan_timestamp_seconds",
-            "When the last complete scan ended.",
-            scan.completion_time.as_second(),
-        );
+        let help = "When the last complete scan ended.";
+        gauge("policy_last_scan_timestamp_seconds", help, scan.completion_time.as_second());
     }
     for action in &status.actions {
         if let Some(reason) = action.degraded_reason {
@@ -89,12 +79,8 @@ fn policy(scrape: &mut Scrape, labels: &Labels, status: &PolicyStatus, now: Time
             let labels = with(&labels, &[("outcome", outcome)]);
             scrape.add("policy_outcomes", "What became of due actions.", labels, Counter(count as f64));
         }
-        scrape.add(
-            "policy_expired_bytes",
-            "The size of what has expired.",
-            labels,
-            Counter(action.expired_bytes as f64),
-        );
+        let help = "The size of what has expired.";
+        scrape.add("policy_expired_bytes", help, labels, Counter(action.expired_bytes as f64));
     }
 }
 

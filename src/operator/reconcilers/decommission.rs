@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use kube::ResourceExt;
 use kube::runtime::controller::Action;
 
@@ -13,7 +12,7 @@ use super::{Context, Reconciled};
 use crate::api::bucket_move::BucketMove;
 use crate::api::decommission::{BucketStatus, DecommissionStatus, MovePhase, PoolDecommission};
 use crate::cancel::Cancellation;
-use crate::engine::control::{Health, State};
+use crate::engine::control::State;
 use crate::engine::deleter::Pool;
 use crate::engine::moves::summary::{MAX_LISTED_BUCKETS, summarize};
 use crate::operator::cache::{Change, Name, name_of};
@@ -24,7 +23,7 @@ use crate::operator::move_spec::{MoveSpec, note_listed, was_listed};
 use crate::operator::status::StatusWriter;
 use crate::operator::tasks::Task;
 use crate::operator::tasks::late_writes::LateWritesTask;
-use crate::operator::world::{Pause, World};
+use crate::operator::world::{Pause, World, unfit};
 use crate::store::StoreError;
 
 /// Each bucket's progress changes the sum, so the more there are, the longer the reconciler rests.
@@ -186,17 +185,10 @@ impl<'a> Review<'a> {
                     note_listed(status);
                 }
                 let summary = summarize(spec, generation, status);
-                let (observed, now) = (status.observed_generation, Timestamp::now());
-                conditions::show(&mut status.conditions, &summary.health, observed, now);
+                let (observed, all) = (status.observed_generation, &mut status.conditions);
+                conditions::show(all, &summary.health, observed);
                 for (type_, health) in [("Copied", summary.copied), ("Drained", summary.drained)] {
-                    conditions::set(
-                        &mut status.conditions,
-                        type_,
-                        health.state == State::Ready,
-                        &health,
-                        observed,
-                        now,
-                    );
+                    conditions::set(all, type_, health.state == State::Ready, &health, observed);
                 }
             })
             .await
@@ -209,5 +201,5 @@ fn is_complete(one: &BucketMove) -> bool {
 
 fn unlisted(error: StoreError) -> Pause {
     let state = if error.is_transient() { State::Reconciling } else { State::Stalled };
-    Pause::Unfit(Health::new(state, error.reason(), format!("Cannot list the source pool's buckets: {error}")))
+    unfit(state, error.reason(), format!("Cannot list the source pool's buckets: {error}"))
 }

@@ -130,20 +130,16 @@ pub async fn keep_bucket_moves(
 }
 
 fn bucket_move(of: &PoolDecommission, bucket: BucketStatus) -> BucketMove {
-    let subject_ref = subject_of::<PoolDecommission>(&of.metadata);
-    let (name, owner) = (names::bucket_move(&subject_ref, &bucket.name), owned_by(&subject_ref));
+    let owner = subject_of::<PoolDecommission>(&of.metadata);
     let spec = BucketMoveSpec {
-        subject_ref,
+        subject_ref: owner.clone(),
         source_pool: of.spec.source_pool_ref.name.clone(),
         bucket: bucket.name.clone(),
         target_pool: of.spec.target_pool_ref.name.clone(),
         target_name: bucket.target_name.clone(),
     };
-    let mut new = BucketMove::new(&name, spec);
-    new.status = Some(BucketMoveStatus { bucket, ..BucketMoveStatus::default() });
-    new.metadata.owner_references = Some(vec![owner]);
-    new.labels_mut().insert(names::MANAGED_BY.0.into(), names::MANAGED_BY.1.into());
-    new
+    let new = owned_by(&owner, BucketMove::new(&names::bucket_move(&owner, &bucket.name), spec));
+    BucketMove { status: Some(BucketMoveStatus { bucket, ..BucketMoveStatus::default() }), ..new }
 }
 
 #[cfg(test)]

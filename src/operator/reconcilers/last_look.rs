@@ -30,11 +30,8 @@ pub async fn reopen_refilled(
             let entry = &mut status.bucket;
             if entry.phase == MovePhase::Complete {
                 (entry.phase, entry.copied, entry.late_writes) = (MovePhase::Draining, false, 0);
-                entry.set_health(&Health::new(
-                    State::Reconciling,
-                    Reason::Draining,
-                    "The bucket is being looked at again.",
-                ));
+                let message = "The bucket is being looked at again.";
+                entry.set_health(&Health::new(State::Reconciling, Reason::Draining, message));
             }
         })
         .await?;

@@ -57,8 +57,9 @@ impl Context {
     /// `None` if the resource is gone, or does not decode, which the leader then shows.
     async fn validate<K: Kind>(&self, seen: Option<Seen<K>>) -> Result<Option<Arc<K>>, ApiError> {
         if let (Some(Err(undecodable)), Some(term)) = (&seen, self.term()) {
-            let writer = StatusWriter::new::<K>(&self.operator, &term, &undecodable.object.metadata);
-            writer.show_undecodable(undecodable).await?;
+            let metadata = &undecodable.object.metadata;
+            let writer = StatusWriter::new::<K>(&self.operator, &term, metadata);
+            writer.show_undecodable(&undecodable.error, metadata.generation.unwrap_or_default()).await?;
         }
         Ok(seen.and_then(Result::ok))
     }
@@ -83,10 +84,7 @@ pub fn start(tasks: &mut JoinSet<()>, operator: &Arc<Operator>) {
     tasks.spawn(control(&context, &caches.rebalances, rebalances.boxed(), both(), rebalance::reconcile));
     tasks.spawn(control(&context, &caches.blockers, none(), leader(), blocker::reconcile));
     let shared = operator.clone();
-    tasks.spawn(caches.leases.changes().for_each(move |_| {
-        shared.supervisor.wake();
-        std::future::ready(())
-    }));
+    tasks.spawn(caches.leases.changes().map(move |_| shared.supervisor.wake()).collect::<()>());
 }
 
 /// `related` names the resources to reconcile for a change elsewhere, and `everything` asks for all.
@@ -143,7 +141,7 @@ fn changes<T: Send + Sync + 'static>(value: watch::Receiver<T>) -> BoxStream<'st
 /// A pool is edited or probed, or one of its windows may have opened or closed.
 fn pool_changes(operator: &Arc<Operator>) -> BoxStream<'static, ()> {
     let edits = changes(operator.caches.pools.watch());
-    stream::select_all([edits, changes(operator.pools.watch()), minutes(operator.clone()).boxed()]).boxed()
+    stream::select_all([edits, changes(operator.pools.probed.subscribe()), minutes(operator.clone()).boxed()]).boxed()
 }
 
 /// Windows open and close on the minute.

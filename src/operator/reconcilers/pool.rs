@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use kube::runtime::controller::Action;
 
 use super::{Context, Reconciled};
@@ -34,7 +33,7 @@ pub async fn reconcile(name: Name, context: Arc<Context>) -> Reconciled {
 }
 
 async fn show_probe(operator: &Arc<Operator>, term: &Cancellation, pool: &StoragePool) -> Result<(), ApiError> {
-    let probed = operator.pools.probed().get(&name_of(&pool.metadata)).cloned();
+    let probed = operator.pools.probed.borrow().get(&name_of(&pool.metadata)).cloned();
     let is_current = |uid: &String, generation| {
         (Some(uid), Some(generation)) == (pool.metadata.uid.as_ref(), pool.metadata.generation)
     };
@@ -43,10 +42,11 @@ async fn show_probe(operator: &Arc<Operator>, term: &Cancellation, pool: &Storag
         Ok(_) => probed.health.clone(),
         Err(error) => Health::new(State::Stalled, Reason::InvalidWindow, error.to_string()),
     };
+    let flavor = probed.link.as_ref().map(|link| link.store.capabilities().flavor);
     let show = |status: &mut PoolStatus| {
         if status.observed_generation <= probed.generation {
-            (status.observed_generation, status.flavor) = (probed.generation, probed.flavor().or(status.flavor));
-            conditions::show(&mut status.conditions, &health, probed.generation, Timestamp::now());
+            (status.observed_generation, status.flavor) = (probed.generation, flavor.or(status.flavor));
+            conditions::show(&mut status.conditions, &health, probed.generation);
         }
     };
     StatusWriter::new::<StoragePool>(operator, term, &pool.metadata).update(show).await

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
-use kube::api::{Patch, PatchParams, PostParams};
+use kube::api::{Patch, PatchParams};
 use kube::runtime::controller::Action;
 use kube::{Resource, ResourceExt};
 use serde_json::json;
@@ -20,7 +19,7 @@ use crate::operator::cluster::{ApiError, Cluster, Seen, metadata, owned_by, subj
 use crate::operator::status::StatusWriter;
 use crate::operator::tasks::Task;
 use crate::operator::tasks::survey::SurveyTask;
-use crate::operator::world::{Generation, World};
+use crate::operator::world::World;
 use crate::operator::{Operator, conditions};
 
 pub async fn reconcile(name: Name, context: Arc<Context>) -> Reconciled {
@@ -29,11 +28,11 @@ pub async fn reconcile(name: Name, context: Arc<Context>) -> Reconciled {
     let is_planned = |it: &Arc<PoolRebalance>| it.status.as_ref().is_some_and(|status| status.planned_time.is_some());
 
     let unplanned = seen.iter().flatten().find(|it| !is_planned(it));
-    let survey = unplanned.map(|it| Task::Survey(SurveyTask::new(&World::of(operator), Generation(it.clone()))));
+    let survey = unplanned.map(|it| Task::Survey(SurveyTask::new(&World::of(operator), it)));
     operator.supervisor.want_of_leader(format!("PoolRebalance/{}/{}", name.0, name.1), survey);
 
     if let Some((rebalance, term)) = context.validate(seen).await?.filter(is_planned).zip(context.term()) {
-        let follow = Follow::new(operator, Generation(rebalance));
+        let follow = Follow::new(operator, rebalance);
         follow.run(operator, &term).await?;
         // A move of that name that is someone else's wakes nobody when it goes.
         if follow.moves.iter().any(|one| one.reason == Reason::NotOwned) {
@@ -68,7 +67,7 @@ enum Next {
 }
 
 struct Follow {
-    rebalance: Generation<PoolRebalance>,
+    rebalance: Arc<PoolRebalance>,
     moves: Vec<Standing>,
 }
 
@@ -116,7 +115,7 @@ fn standing(rebalance: &PoolRebalance, planned: &PlannedMove, seen: Option<&Seen
 }
 
 impl Follow {
-    fn new(operator: &Operator, rebalance: Generation<PoolRebalance>) -> Self {
+    fn new(operator: &Operator, rebalance: Arc<PoolRebalance>) -> Self {
         let (namespace, cached) = (rebalance.namespace().unwrap_or_default(), operator.caches.moves.read());
         let seen = |planned: &PlannedMove| cached.get(&(namespace.clone(), planned.decommission.clone()));
         let planned = rebalance.status.iter().flat_map(|status| &status.moves);
@@ -124,8 +123,8 @@ impl Follow {
     }
 
     async fn run(&self, operator: &Arc<Operator>, term: &Cancellation) -> Result<(), ApiError> {
-        let (writer, generation) =
-            (StatusWriter::new::<PoolRebalance>(operator, term, &self.rebalance.metadata), self.rebalance.number());
+        let writer = StatusWriter::new::<PoolRebalance>(operator, term, &self.rebalance.metadata);
+        let generation = self.rebalance.metadata.generation.unwrap_or_default();
         if writer.read().await?.metadata.generation != Some(generation) {
             return Err(ApiError::Conflict);
         }
@@ -145,14 +144,11 @@ impl Follow {
             }
             let (phase, mut health) = self.sum_up(status.within_tolerance == Some(true));
             if let Some((name, error @ (ApiError::Forbidden(_) | ApiError::Invalid(_)))) = &failure {
-                health = Health::new(
-                    State::Stalled,
-                    Reason::MoveRefused,
-                    format!("Cannot write PoolDecommission {name}: {error}"),
-                );
+                let message = format!("Cannot write PoolDecommission {name}: {error}");
+                health = Health::new(State::Stalled, Reason::MoveRefused, message);
             }
             (status.phase, status.observed_generation) = (phase, generation);
-            conditions::show(&mut status.conditions, &health, generation, Timestamp::now());
+            conditions::show(&mut status.conditions, &health, generation);
         };
         writer.update(edit).await?;
         failure.map_or(Ok(()), |(_, error)| Err(error))
@@ -162,12 +158,10 @@ impl Follow {
         let stage = Stage::from(self.rebalance.spec.stage);
         let buckets = vec![MovedBucket { name: planned.bucket.clone(), target_name: None }];
         let spec = DecommissionSpec { buckets, stage, ..DecommissionSpec::between(&planned.from, &planned.to) };
-        let mut new = PoolDecommission::new(&planned.decommission, spec);
-        new.metadata.owner_references = Some(vec![owned_by(&subject_of::<PoolRebalance>(&self.rebalance.metadata))]);
-        new.labels_mut().insert(names::MANAGED_BY.0.into(), names::MANAGED_BY.1.into());
+        let owner = subject_of::<PoolRebalance>(&self.rebalance.metadata);
+        let mut new = owned_by(&owner, PoolDecommission::new(&planned.decommission, spec));
         new.annotations_mut().insert(names::GIVEN_STAGE.into(), format!("{stage:?}"));
-        let api = cluster.api::<PoolDecommission>(&self.rebalance.namespace().unwrap_or_default());
-        match cluster.call(api.create(&PostParams::default(), &new)).await {
+        match cluster.create(&self.rebalance.namespace().unwrap_or_default(), &new).await {
             // The cache will show it in a moment.
             Ok(_) | Err(ApiError::Conflict) => Ok(()),
             Err(error) => Err(error),
@@ -212,11 +206,8 @@ impl Follow {
         let health = match (first(State::Stalled).or_else(|| first(State::Reconciling)), phase) {
             (Some(one), _) => {
                 let reason = if one.state == State::Stalled { Reason::MoveStalled } else { Reason::WaitingForMoves };
-                Health::new(
-                    one.state,
-                    reason,
-                    format!("{tally} PoolDecommission {}: {}.", one.planned.decommission, one.reason),
-                )
+                let message = format!("{tally} PoolDecommission {}: {}.", one.planned.decommission, one.reason);
+                Health::new(one.state, reason, message)
             }
             (None, RebalancePhase::Planned) => {
                 ready(Reason::Planned, "The plan is in status.moves. Set spec.stage to Copy to start.")

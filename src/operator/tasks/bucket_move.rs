@@ -138,7 +138,7 @@ impl MoveTask {
         let lane = if self.spec.stage == Stage::Cutover { Lane::Cutover } else { Lane::Move };
         let control = LiveControl::new(lane, operator, self.bucket.clone(), self.owner.clone(), pools);
         // Read before the fence is checked, so that they are the generations that it names.
-        let policies = task.cancel.race(control.policies()).await??;
+        let policies = task.cancel.race(operator.cluster.policies_of(&self.bucket)).await??;
         // A move that started on an outdated fence would take it for a change of policy.
         if task.cancel.race(control.read_fence()).await?? != work.fence {
             return Err(TaskFailure::Behind);

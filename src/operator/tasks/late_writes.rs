@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
 use crate::api::bucket_move::BucketMove;
-use crate::api::decommission::{BucketStatus, MovePhase, PoolDecommission};
+use crate::api::decommission::{MovePhase, PoolDecommission};
 use crate::core::migration::claim::{Claim, Side};
 use crate::engine::control::{Health, State};
 use crate::engine::supervisor::{TaskContext, TaskFailure};
@@ -15,7 +16,7 @@ use crate::operator::cache::Table;
 use crate::operator::caches::{arriving_at, buckets_of};
 use crate::operator::pools::Link;
 use crate::operator::status::update_bucket;
-use crate::operator::world::{Generation, Pause, World};
+use crate::operator::world::{Pause, World};
 use crate::store::{self, ErrorKind, KeyRange, Store};
 
 const SHORTEST_GAP: Duration = Duration::from_secs(1);
@@ -27,22 +28,22 @@ const MAX_PAGES: usize = 8;
 
 #[derive(Clone, PartialEq)]
 pub struct LateWritesTask {
-    of: Generation<PoolDecommission>,
+    /// The move's.
+    uid: String,
+    created: Option<Time>,
+    gap: Duration,
     /// `None` if the pool is deleted or switched off, which is how a move is meant to end.
     source: Option<Link>,
 }
 
-fn completed<'a>(
-    all: &'a Table<BucketMove>,
-    of: &PoolDecommission,
-) -> impl Iterator<Item = (&'a Arc<BucketMove>, &'a BucketStatus)> + use<'a> {
-    let states = all.under(&of.uid().unwrap_or_default()).flatten().filter_map(|one| Some((one, one.state()?)));
-    states.filter(|(_, entry)| entry.phase == MovePhase::Complete)
+fn completed<'a>(all: &'a Table<BucketMove>, uid: &str) -> impl Iterator<Item = &'a Arc<BucketMove>> + use<'a> {
+    all.under(uid).flatten().filter(|one| one.state().is_some_and(|entry| entry.phase == MovePhase::Complete))
 }
 
 impl LateWritesTask {
-    pub fn new(world: &World, of: &Arc<PoolDecommission>) -> Option<Self> {
-        completed(&world.bucket_moves, of).next()?;
+    pub fn new(world: &World, of: &PoolDecommission) -> Option<Self> {
+        let uid = of.uid()?;
+        completed(&world.bucket_moves, &uid).next()?;
         let (namespace, pool) = (of.namespace().unwrap_or_default(), &of.spec.source_pool_ref.name);
         let answers = |link: &Link| world.probed.get(&link.pool).is_some_and(|it| it.health.state == State::Ready);
         let source = match world.link(&namespace, pool) {
@@ -51,15 +52,14 @@ impl LateWritesTask {
         };
         let has_work = match source {
             Some(_) => !of.spec.suspend && world.open(&namespace, &[pool]).is_ok(),
-            None => completed(&world.bucket_moves, of).any(|(_, entry)| entry.late_writes > 0),
+            None => completed(&world.bucket_moves, &uid).filter_map(|one| one.state()).any(|it| it.late_writes > 0),
         };
-        has_work.then(|| Self { of: Generation(of.clone()), source })
+        let gap = of.spec.catch_up_interval.duration().clamp(SHORTEST_GAP, LONGEST_GAP);
+        has_work.then(|| Self { uid, created: of.creation_timestamp(), gap, source })
     }
 
     pub async fn run(&self, operator: &Operator, task: &TaskContext) -> Result<(), TaskFailure> {
-        let all = || -> Vec<_> {
-            completed(&operator.caches.bucket_moves.read(), &self.of).map(|(one, _)| one.clone()).collect()
-        };
+        let all = || -> Vec<_> { completed(&operator.caches.bucket_moves.read(), &self.uid).cloned().collect() };
         let Some(link) = &self.source else {
             for one in all() {
                 record(operator, task, &one, 0).await?;
@@ -68,7 +68,7 @@ impl LateWritesTask {
         };
         let source = link.store.until(task.cancel.clone()).bare_if(true);
         loop {
-            task.cancel.sleep(self.of.spec.catch_up_interval.duration().clamp(SHORTEST_GAP, LONGEST_GAP)).await?;
+            task.cancel.sleep(self.gap).await?;
             for one in all() {
                 match self.late_writes(operator, source.as_ref(), &one).await {
                     // The pool's probe tells a store that is off from one that failed once.
@@ -96,7 +96,7 @@ impl LateWritesTask {
             Ok(tags) => Ok(Claim::read(&tags).ok().flatten().is_some_and(|tag| Some((tag.id, tag.side)) == own)),
             Err(error) if error.kind == ErrorKind::NotImplemented => {
                 let world = World::of(operator);
-                let is_later = |of: &Arc<PoolDecommission>| of.creation_timestamp() >= self.of.creation_timestamp();
+                let is_later = |of: &Arc<PoolDecommission>| of.creation_timestamp() >= self.created;
                 let mut refills = world.bucket_moves.under(&arriving_at(&buckets_of(one)[0])).flatten();
                 Ok(!refills.any(|other| claim(other).is_some() && world.owner_of(other).is_some_and(is_later)))
             }

@@ -15,49 +15,45 @@ use crate::api::pool::Window;
 use crate::api::reason::Reason;
 use crate::api::rebalance::{PlannedMove, PoolRebalance, PoolUse, RebalanceStatus, SkipReason, SkippedBucket};
 use crate::core::migration::rebalance::{self, Bucket, Pool};
-use crate::engine::control::{Health, State};
+use crate::engine::control::State;
 use crate::engine::supervisor::{TaskContext, TaskFailure};
 use crate::operator::Operator;
 use crate::operator::caches::buckets_of;
 use crate::operator::pools::Link;
 use crate::operator::status::StatusWriter;
 use crate::operator::windows::Schedule;
-use crate::operator::world::{Generation, Pause, World};
+use crate::operator::world::{Pause, World, identity, unfit};
 
 const MAX_SKIPPED: usize = 200;
 
 #[derive(Clone, PartialEq)]
 struct Site {
+    name: String,
     link: Link,
     capacity: u64,
     windows: Vec<Window>,
 }
 
-impl Site {
-    fn name(&self) -> &str {
-        &self.link.pool.1
-    }
-}
-
 #[derive(Clone, PartialEq)]
 pub struct SurveyTask {
-    rebalance: Generation<PoolRebalance>,
+    rebalance: PoolRebalance,
     sites: Result<Vec<Site>, Pause>,
 }
 
 impl SurveyTask {
-    pub fn new(world: &World, rebalance: Generation<PoolRebalance>) -> Self {
+    pub fn new(world: &World, of: &PoolRebalance) -> Self {
+        let rebalance = PoolRebalance { metadata: identity(&of.metadata), spec: of.spec.clone(), status: None };
         let namespace = rebalance.namespace().unwrap_or_default();
         let site = |name: &str| {
             let spec = &world.pool(&namespace, name)?.spec;
             let message = format!("StoragePool {name} has no spec.capacity. Set it.");
-            let capacity =
-                spec.capacity.ok_or(Pause::Unfit(Health::new(State::Stalled, Reason::NoCapacity, message)))?;
+            let capacity = spec.capacity.ok_or(unfit(State::Stalled, Reason::NoCapacity, message))?;
             // The task waits for a window itself, so that it keeps what it has measured.
-            if let Err(unfit @ Pause::Unfit(_)) = world.open(&namespace, &[name]) {
-                return Err(unfit);
+            if let Err(pause @ Pause::Unfit(_)) = world.open(&namespace, &[name]) {
+                return Err(pause);
             }
-            Ok(Site { link: world.link(&namespace, name)?, capacity: capacity.0, windows: spec.windows.clone() })
+            let link = world.link(&namespace, name)?;
+            Ok(Site { name: name.into(), link, capacity: capacity.0, windows: spec.windows.clone() })
         };
         Self { sites: rebalance.spec.pool_refs.iter().map(|pool| site(&pool.name)).collect(), rebalance }
     }
@@ -67,10 +63,8 @@ impl SurveyTask {
     }
 
     pub async fn run(&self, operator: &Arc<Operator>, task: &TaskContext) -> Result<(), TaskFailure> {
-        let (writer, generation) = (
-            StatusWriter::new::<PoolRebalance>(operator, &task.lease, &self.rebalance.metadata),
-            self.rebalance.number(),
-        );
+        let writer = StatusWriter::new::<PoolRebalance>(operator, &task.lease, &self.rebalance.metadata);
+        let generation = self.rebalance.metadata.generation.unwrap_or_default();
         let sites = match &self.sites {
             Ok(sites) => sites,
             Err(Pause::Unfit(health)) => return Ok(writer.show(health, generation).await?),
@@ -114,7 +108,7 @@ impl SurveyTask {
             let bucket = |one: &Measured| Bucket {
                 name: one.name.clone(),
                 bytes: one.bytes,
-                movable: self.skip_reason(site.name(), one, others).is_none(),
+                movable: self.skip_reason(&site.name, one, others).is_none(),
             };
             Pool { capacity: site.capacity, buckets: buckets.iter().map(bucket).collect() }
         };
@@ -125,10 +119,10 @@ impl SurveyTask {
         for (index, (site, buckets)) in sites.iter().zip(measured).enumerate() {
             for bucket in buckets {
                 let taken = name_taken.contains(&(index, bucket.name.as_str())).then_some(SkipReason::NameTaken);
-                if let Some(reason) = self.skip_reason(site.name(), bucket, others).or(taken) {
+                if let Some(reason) = self.skip_reason(&site.name, bucket, others).or(taken) {
                     skipped.push((
                         bucket.bytes,
-                        SkippedBucket { bucket: bucket.name.clone(), pool: site.name().into(), reason },
+                        SkippedBucket { bucket: bucket.name.clone(), pool: site.name.clone(), reason },
                     ));
                 }
             }
@@ -137,15 +131,15 @@ impl SurveyTask {
 
         let mut names = others.move_names.clone();
         let planned_move = |one: &rebalance::Move| PlannedMove {
-            decommission: self.free_name(sites[one.from].name(), one.bucket, &mut names),
+            decommission: self.free_name(&sites[one.from].name, one.bucket, &mut names),
             bucket: one.bucket.into(),
-            from: sites[one.from].name().into(),
-            to: sites[one.to].name().into(),
+            from: sites[one.from].name.clone(),
+            to: sites[one.to].name.clone(),
             bytes: signed(one.bytes.into()),
             phase: MovePhase::Pending,
         };
         let pool_use = |((site, pool), planned): ((&Site, &Pool), u64)| PoolUse {
-            name: site.name().into(),
+            name: site.name.clone(),
             used_bytes: signed(pool.used().into()),
             used_percent: percent(pool.used(), pool.capacity),
             planned_percent: percent(planned, pool.capacity),
