@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 
 use super::cache::Table;
 use super::conditions;
-use crate::api::bucket_move::BucketMove;
+use crate::api::bucket_move::{BucketMove, BucketMoveSpec};
 use crate::api::decommission::{DecommissionSpec, DecommissionStatus, PoolDecommission, Stage};
 use crate::api::reason::Reason;
 use crate::engine::control::{Health, State};
@@ -66,13 +66,34 @@ pub struct Outline {
     pub buckets: Arc<[String]>,
     /// A name in `bucketStages` that is none of them.
     pub unknown: Option<String>,
+    /// The target's name for each bucket that the spec names.
+    targets: BTreeMap<String, String>,
+}
+
+impl Outline {
+    /// `found` are the buckets that `allBuckets` has found.
+    fn new(spec: &DecommissionSpec, found: BTreeSet<&String>) -> Self {
+        let targets: BTreeMap<_, _> = spec.buckets.iter().map(|it| (it.name.clone(), it.target().into())).collect();
+        let buckets = if spec.all_buckets { found } else { targets.keys().collect() };
+        let spec = MoveSpec::of(spec);
+        let unknown = spec.stages.keys().find(|name| !buckets.contains(name)).cloned();
+        Self { spec, unknown, buckets: buckets.into_iter().cloned().collect(), targets }
+    }
+
+    /// Whether the move itself would have made this BucketMove.
+    pub fn asks_for(&self, one: &BucketMoveSpec) -> bool {
+        let spec = &self.spec.common;
+        let target = if spec.all_buckets { Some(&one.bucket) } else { self.targets.get(&one.bucket) };
+        (&spec.source_pool_ref.name, &spec.target_pool_ref.name, target)
+            == (&one.source_pool, &one.target_pool, Some(&one.target_name))
+    }
 }
 
 #[derive(Default)]
 pub struct Outlines(Mutex<BTreeMap<String, (Revision, Arc<Outline>)>>);
 
-/// The move's generation, and how many buckets it has found.
-type Revision = (Option<i64>, usize);
+/// The move's generation and, with `allBuckets`, how many BucketMoves and entries in status it has.
+type Revision = (Option<i64>, Option<[usize; 2]>);
 
 impl Outlines {
     /// `None` while an `allBuckets` move has yet to find its buckets.
@@ -81,13 +102,12 @@ impl Outlines {
             return None;
         }
         let (uid, mut outlines) = (of.uid().unwrap_or_default(), self.0.lock());
-        let revision = (of.metadata.generation, if of.spec.all_buckets { bucket_moves.count(&uid) } else { 0 });
+        // A move that was stored with no BucketMoves has all of its buckets in status, and gets them one by one.
+        let listed = of.status.as_ref().map_or(&[][..], |status| &status.buckets);
+        let revision = (of.metadata.generation, of.spec.all_buckets.then(|| [bucket_moves.count(&uid), listed.len()]));
         if outlines.get(&uid).is_none_or(|(known, _)| *known != revision) {
             let found = bucket_moves.under(&uid).flatten().map(|one| &one.spec.bucket);
-            let buckets: BTreeSet<_> = of.spec.buckets.iter().map(|named| &named.name).chain(found).collect();
-            let spec = MoveSpec::of(&of.spec);
-            let unknown = spec.stages.keys().find(|name| !buckets.contains(name)).cloned();
-            let outline = Outline { spec, unknown, buckets: buckets.into_iter().cloned().collect() };
+            let outline = Outline::new(&of.spec, found.chain(listed.iter().map(|entry| &entry.name)).collect());
             outlines.insert(uid.clone(), (revision, Arc::new(outline)));
         }
         outlines.get(&uid).map(|(_, outline)| outline.clone())
@@ -102,7 +122,29 @@ impl Outlines {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::decommission::BucketStage;
+    use crate::api::blocker::SubjectRef;
+    use crate::api::decommission::{BucketStage, MovedBucket};
+
+    #[test]
+    fn a_move_asks_only_for_its_own_buckets_between_its_own_pools() {
+        let buckets = vec![MovedBucket { name: "a".into(), target_name: Some("z".into()) }];
+        let named = DecommissionSpec { buckets, ..DecommissionSpec::between("old", "new") };
+        let all = DecommissionSpec { all_buckets: true, ..DecommissionSpec::between("old", "new") };
+        for (places, expected) in [
+            (["old", "a", "new", "z"], [true, false]),
+            (["old", "a", "new", "a"], [false, true]),
+            (["old", "b", "new", "b"], [false, true]),
+            (["old", "b", "new", "z"], [false, false]),
+            (["other", "a", "new", "z"], [false, false]),
+            (["old", "a", "other", "a"], [false, false]),
+        ] {
+            let [source_pool, bucket, target_pool, target_name] = places.map(String::from);
+            let subject_ref = SubjectRef { kind: "PoolDecommission".into(), name: "retire".into(), uid: "1".into() };
+            let one = BucketMoveSpec { subject_ref, source_pool, bucket, target_pool, target_name };
+            let asked = [&named, &all].map(|spec| Outline::new(spec, [&one.bucket].into()).asks_for(&one));
+            assert_eq!(asked, expected, "{places:?}");
+        }
+    }
 
     #[test]
     fn an_edit_changes_the_hash_of_the_buckets_that_it_concerns() {

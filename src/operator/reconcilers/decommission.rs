@@ -140,8 +140,15 @@ impl<'a> Review<'a> {
                 Err(trouble) => self.trouble = Some(trouble),
             }
         }
-        keep_bucket_moves(&self.context.operator.cluster, &self.term, &self.of, listing.as_ref(), &mut self.buckets)
-            .await?;
+        let cluster = &self.context.operator.cluster;
+        if listing.is_some() {
+            // A bucket that appeared after the stage was raised must not be judged by the stage before.
+            let live = cluster.metadata::<PoolDecommission>(&name.0, &name.1).await?;
+            if live.and_then(|live| live.generation) != self.of.metadata.generation {
+                return Err(ApiError::Conflict);
+            }
+        }
+        keep_bucket_moves(cluster, &self.term, &self.of, listing.as_ref(), &mut self.buckets).await?;
         self.has_listed = listing.is_some();
         listing.inspect(|_| listings.note(name, &self.of));
         Ok(())

@@ -2,7 +2,7 @@
 //!
 //! It is worked out whole, whichever resource changed. An edit of a policy so stops the bucket's move in the same step.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use kube::ResourceExt;
@@ -18,7 +18,7 @@ use crate::engine::moves::summary::{holds_policies, holds_without_tags};
 use crate::engine::supervisor::{BucketId, Work};
 use crate::operator::Operator;
 use crate::operator::cache::Name;
-use crate::operator::caches::{arriving_at, listed_in};
+use crate::operator::caches::{arriving_at, buckets_of, listed_in};
 use crate::operator::cluster::{metadata, version_of};
 use crate::operator::tasks::Task;
 use crate::operator::tasks::bucket_move::MoveTask;
@@ -39,7 +39,12 @@ impl Declared {
         let mut declared = self.0.lock();
         let before = declared.remove(&resource).unwrap_or_default();
         let world = World::of(operator);
-        for bucket in before.iter().filter(|old| !buckets.contains(old)).chain(&buckets) {
+        let mut concerned: BTreeSet<_> = before.into_iter().chain(buckets.iter().cloned()).collect();
+        // A move tells whether its target has a policy.
+        let arriving = concerned.iter().flat_map(|bucket| world.bucket_moves.under(&arriving_at(bucket)).flatten());
+        let sources: Vec<_> = arriving.flat_map(|one| buckets_of(one)).collect();
+        concerned.extend(sources);
+        for bucket in &concerned {
             operator.supervisor.want(bucket, work_of(&world, bucket));
         }
         declared.extend((!buckets.is_empty()).then_some((resource, buckets)));

@@ -15,7 +15,6 @@ use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::Tier;
 use crate::api::reason::Reason;
 use crate::api::rebalance::PoolRebalance;
-use crate::cancel::Cancellation;
 use crate::engine::audit::Source;
 use crate::engine::control::{Fence, Health, State};
 use crate::engine::expiry::{Options, SourcePolicies, SourcePolicy};
@@ -64,6 +63,10 @@ impl MoveTask {
             if spec.suspend {
                 return Err(Pause::Suspended);
             }
+            if !outline.asks_for(&one.spec) {
+                let message = format!("The move does not ask for BucketMove {}. Delete it.", one.name_any());
+                return Err(unfit(State::Stalled, Reason::InvalidResource, message));
+            }
             // A name that is misspelt must not let the bucket that was meant go on with the rest.
             if let Some(name) = &outline.unknown {
                 let message = format!(
@@ -99,12 +102,13 @@ impl MoveTask {
         let live = task.cancel.race(cluster.call(cluster.api::<BucketMove>(namespace).get(name))).await??;
         let status = live.status.clone().filter(|_| live.uid() == *uid).ok_or(TaskFailure::Behind)?;
         let (mut entry, is_new_spec) = (status.bucket, status.observed_spec != Some(self.spec_hash));
+        // The last look may reopen the bucket before this replica has seen it Complete, so the task keeps asking.
         if entry.phase == MovePhase::Complete {
-            return Ok(());
+            return Err(TaskFailure::Behind);
         }
         let recorder = Recorder {
             cluster: cluster.clone(),
-            lease: task.lease.clone(),
+            task: task.clone(),
             known: live.into(),
             follows: (self.spec.stage, self.spec_hash),
             links: self.links().into_iter().cloned().collect(),
@@ -173,7 +177,8 @@ impl MoveTask {
         };
         let sink = Arc::new(Sink::new(recorder, WRITE_GAP));
         sink.drive(moves::run(context, job, sink.clone()).boxed()).await?;
-        task.ended()
+        // If it was the recorder that stopped it, at Complete, the task is run again.
+        task.ended().and(Err(TaskFailure::Behind))
     }
 
     /// When the move was made, on whose behalf it works, and all of its buckets.
@@ -197,7 +202,7 @@ fn source_policy(policy: &LifecyclePolicy) -> SourcePolicy {
 
 struct Recorder {
     cluster: Cluster,
-    lease: Cancellation,
+    task: TaskContext,
     known: tokio::sync::Mutex<BucketMove>,
     /// The stage, and the hash of the spec.
     follows: (Stage, i64),
@@ -212,9 +217,13 @@ impl Record for Recorder {
         self.links.iter().for_each(|link| link.heed(&entry.health()));
         let (stage, hash) = self.follows;
         let known = &mut *self.known.lock().await;
-        update_bucket(&self.cluster, &self.lease, known, |status| {
+        update_bucket(&self.cluster, &self.task.lease, known, |status| {
             (status.stage, status.observed_spec, status.bucket) = (Some(stage), Some(hash), entry.clone());
         })
-        .await
+        .await?;
+        if entry.phase == MovePhase::Complete {
+            self.task.cancel.cancel();
+        }
+        Ok(())
     }
 }
