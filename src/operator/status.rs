@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::cluster::{API_VERSION, ApiError, Cluster, Kind, is_live, subject_of};
+use super::cluster::{API_VERSION, ApiError, Cluster, Kind, Undecodable, is_live, subject_of};
 use super::{Operator, conditions};
 use crate::api::blocker::SubjectRef;
 use crate::api::bucket_move::{BucketMove, BucketMoveStatus};
@@ -119,9 +119,10 @@ impl StatusWriter {
         .await
     }
 
-    pub async fn show_undecodable(&self, error: &str, generation: i64) -> Result<(), ApiError> {
+    pub async fn show_undecodable(&self, Undecodable { object, error }: &Undecodable) -> Result<(), ApiError> {
         let message = format!("Sluice cannot read this resource, so it does nothing for it: {error}");
-        self.show(&Health::new(State::Stalled, Reason::InvalidResource, message), generation).await
+        let health = Health::new(State::Stalled, Reason::InvalidResource, message);
+        self.show(&health, object.metadata.generation.unwrap_or_default()).await
     }
 
     async fn replace(&self, object: &DynamicObject, status: Value) -> Result<DynamicObject, ApiError> {

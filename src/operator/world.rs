@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use kube::api::ObjectMeta;
 use tokio::sync::watch::Ref;
 
 use super::Operator;
@@ -18,12 +17,6 @@ use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::StoragePool;
 use crate::api::reason::Reason;
 use crate::engine::control::{Health, State};
-
-/// For a task to keep: a change to the rest of the metadata, or to status, then restarts nothing.
-pub fn identity(of: &ObjectMeta) -> ObjectMeta {
-    let (namespace, name, uid) = (of.namespace.clone(), of.name.clone(), of.uid.clone());
-    ObjectMeta { namespace, name, uid, generation: of.generation, ..Default::default() }
-}
 
 /// Why a resource gets no task.
 #[derive(Clone, Debug, PartialEq)]

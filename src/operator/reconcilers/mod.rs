@@ -57,9 +57,8 @@ impl Context {
     /// `None` if the resource is gone, or does not decode, which the leader then shows.
     async fn validate<K: Kind>(&self, seen: Option<Seen<K>>) -> Result<Option<Arc<K>>, ApiError> {
         if let (Some(Err(undecodable)), Some(term)) = (&seen, self.term()) {
-            let metadata = &undecodable.object.metadata;
-            let writer = StatusWriter::new::<K>(&self.operator, &term, metadata);
-            writer.show_undecodable(&undecodable.error, metadata.generation.unwrap_or_default()).await?;
+            let writer = StatusWriter::new::<K>(&self.operator, &term, &undecodable.object.metadata);
+            writer.show_undecodable(undecodable).await?;
         }
         Ok(seen.and_then(Result::ok))
     }

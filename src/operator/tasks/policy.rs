@@ -6,10 +6,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::FutureExt;
 use jiff::Timestamp;
-use kube::api::ObjectMeta;
 use tokio::sync::watch;
 
-use crate::api::policy::{LifecyclePolicy, PolicySpec};
+use crate::api::policy::LifecyclePolicy;
 use crate::api::policy_status::PolicyStatus;
 use crate::api::{PolicyVersion, names};
 use crate::engine::audit::Source;
@@ -24,16 +23,22 @@ use crate::operator::cursors::Cursors;
 use crate::operator::pools::Link;
 use crate::operator::status::{StatusWriter, status_of};
 use crate::operator::turns::Lane;
-use crate::operator::world::{Pause, World, identity, outside_window};
+use crate::operator::world::{Pause, World, outside_window};
 use crate::operator::{Operator, conditions};
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub struct PolicyTask {
-    policy: ObjectMeta,
-    /// Or why it does not decode.
-    spec: Result<PolicySpec, String>,
+    policy: Seen<LifecyclePolicy>,
     bucket: BucketId,
     work: Result<(Link, Fence), Pause>,
+}
+
+/// A change to the policy's status or labels restarts nothing.
+impl PartialEq for PolicyTask {
+    fn eq(&self, other: &Self) -> bool {
+        let identity = |task: &Self| (version_of(metadata(&task.policy)), task.policy.is_ok());
+        (identity(self), &self.work) == (identity(other), &other.work)
+    }
 }
 
 impl PolicyTask {
@@ -59,8 +64,7 @@ impl PolicyTask {
             };
             Ok((link, fence))
         };
-        let spec = policy.as_ref().map(|it| it.spec.clone()).map_err(|it| it.error.clone());
-        Self { work: work(), bucket: bucket.clone(), policy: identity(metadata(policy)), spec }
+        Self { work: work(), bucket: bucket.clone(), policy: policy.clone() }
     }
 
     pub fn links(&self) -> Vec<&Link> {
@@ -68,12 +72,12 @@ impl PolicyTask {
     }
 
     pub async fn run(&self, operator: &Arc<Operator>, task: &TaskContext) -> Result<(), TaskFailure> {
-        let writer = StatusWriter::new::<LifecyclePolicy>(operator, &task.lease, &self.policy);
-        let generation = self.policy.generation.unwrap_or_default();
-        let spec = match &self.spec {
-            Ok(spec) => spec,
-            Err(error) => return Ok(writer.show_undecodable(error, generation).await?),
+        let writer = StatusWriter::new::<LifecyclePolicy>(operator, &task.lease, metadata(&self.policy));
+        let policy = match &self.policy {
+            Ok(policy) => policy,
+            Err(undecodable) => return Ok(writer.show_undecodable(undecodable).await?),
         };
+        let generation = policy.metadata.generation.unwrap_or_default();
         let live = writer.read().await?;
         if live.metadata.generation != Some(generation) {
             return Err(TaskFailure::Behind);
@@ -82,10 +86,10 @@ impl PolicyTask {
         let recorder = Recorder { writer, generation, link: self.work.clone().ok().map(|(link, _)| link) };
         let (link, fence) = match &self.work {
             Ok(work) => work,
-            Err(pause) => return Ok(rest(spec, &recorder, &status, pause).await?),
+            Err(pause) => return Ok(rest(policy, &recorder, &status, pause).await?),
         };
 
-        let subject = subject_of::<LifecyclePolicy>(&self.policy);
+        let subject = subject_of::<LifecyclePolicy>(&policy.metadata);
         let control =
             LiveControl::new(Lane::Expiry, operator, self.bucket.clone(), subject, vec![self.bucket.pool.clone()]);
         let context = control.context(task, fence, Source::Lifecycle);
@@ -93,13 +97,14 @@ impl PolicyTask {
         if status.observed_generation != generation {
             sink.publish(status.clone(), Health::starting());
         }
-        let (cache, name) = (operator.caches.policies.watch(), name_of(&self.policy));
+        let (cache, name) = (operator.caches.policies.watch(), name_of(&policy.metadata));
         let (requests, requested_at) = watch::channel(request(&cache, &name));
-        let (namespace, policy) = (context.namespace.clone(), context.subject.clone());
-        let cursors = Arc::new(Cursors { cluster: operator.cluster.clone(), namespace, policy });
+        let namespace = context.namespace.clone();
+        let cursors =
+            Arc::new(Cursors { cluster: operator.cluster.clone(), namespace, policy: context.subject.clone() });
         let change_log = link.change_log.clone().map(|log| Logged { log, cursors });
         let job = expiry::Job {
-            spec: spec.clone(),
+            spec: policy.spec.clone(),
             status,
             store: link.store.clone(),
             requested_at,
@@ -113,7 +118,12 @@ impl PolicyTask {
     }
 }
 
-async fn rest(spec: &PolicySpec, recorder: &Recorder, last: &PolicyStatus, pause: &Pause) -> Result<(), ApiError> {
+async fn rest(
+    policy: &LifecyclePolicy,
+    recorder: &Recorder,
+    last: &PolicyStatus,
+    pause: &Pause,
+) -> Result<(), ApiError> {
     let (why, message) = match pause {
         Pause::Starting => return Ok(()),
         Pause::Unfit(health) => return recorder.record(last, health).await,
@@ -123,7 +133,7 @@ async fn rest(spec: &PolicySpec, recorder: &Recorder, last: &PolicyStatus, pause
             (Idle::HeldByMove { by: by.clone() }, Some(format!("Held by PoolDecommission {by}. {message}")))
         }
     };
-    let (status, mut health) = expiry::idle(spec, last, &why, Timestamp::now());
+    let (status, mut health) = expiry::idle(&policy.spec, last, &why, Timestamp::now());
     if let Some(message) = message.filter(|_| health.state != State::Stalled) {
         health.message = message;
     }

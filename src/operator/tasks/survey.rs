@@ -7,6 +7,7 @@ use std::sync::Arc;
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use kube::ResourceExt;
+use kube::api::ObjectMeta;
 
 use super::measure::{Measured, Meter, measuring};
 use crate::api::decommission::MovePhase;
@@ -22,7 +23,7 @@ use crate::operator::caches::buckets_of;
 use crate::operator::pools::Link;
 use crate::operator::status::StatusWriter;
 use crate::operator::windows::Schedule;
-use crate::operator::world::{Pause, World, identity, unfit};
+use crate::operator::world::{Pause, World, unfit};
 
 const MAX_SKIPPED: usize = 200;
 
@@ -36,13 +37,16 @@ struct Site {
 
 #[derive(Clone, PartialEq)]
 pub struct SurveyTask {
+    /// Without its status, labels and the like, so that a change to those restarts nothing.
     rebalance: PoolRebalance,
     sites: Result<Vec<Site>, Pause>,
 }
 
 impl SurveyTask {
     pub fn new(world: &World, of: &PoolRebalance) -> Self {
-        let rebalance = PoolRebalance { metadata: identity(&of.metadata), spec: of.spec.clone(), status: None };
+        let ObjectMeta { namespace, name, uid, generation, .. } = of.metadata.clone();
+        let metadata = ObjectMeta { namespace, name, uid, generation, ..Default::default() };
+        let rebalance = PoolRebalance { metadata, spec: of.spec.clone(), status: None };
         let namespace = rebalance.namespace().unwrap_or_default();
         let site = |name: &str| {
             let spec = &world.pool(&namespace, name)?.spec;
