@@ -5,6 +5,7 @@ use kube::ResourceExt;
 
 use super::cluster::{ClusterArgs, Session};
 use super::output::{print, printable};
+use super::pool::connect;
 use crate::api::decommission::{BucketStatus, MovePhase, PoolDecommission};
 use crate::core::migration::claim::Claim;
 use crate::engine::moves;
@@ -53,7 +54,9 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let session = args.cluster.connect().await?;
     let chosen = match (&args.name, args.pool.clone().zip(args.bucket.clone())) {
         (_, Some((pool, bucket))) => {
-            for resource in session.all::<PoolDecommission>(false).await? {
+            for object in session.list::<PoolDecommission>(false).await? {
+                let unreadable = format!("cannot tell whether move {} has this bucket", object.name_any());
+                let resource: PoolDecommission = object.try_parse().context(unreadable)?;
                 if claims(&session, &resource).await?.iter().any(|held| (&held.pool, &held.bucket) == (&pool, &bucket))
                 {
                     refuse_if_running(&resource)?;
@@ -71,7 +74,8 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
         return print("The move has claimed no bucket.\n");
     }
     for Held { pool, bucket, move_id } in chosen {
-        let cleared = match moves::release(session.store(&pool).await?.as_ref(), &bucket, move_id.as_deref()).await {
+        let cleared = match moves::release(connect(&session, &pool).await?.as_ref(), &bucket, move_id.as_deref()).await
+        {
             Err(error) if error.kind == ErrorKind::NoSuchBucket && move_id.is_some() => None,
             cleared => cleared.with_context(|| format!("cannot release {pool}/{bucket}"))?,
         };
