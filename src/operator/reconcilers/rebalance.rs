@@ -28,7 +28,7 @@ pub async fn reconcile(name: Name, context: Arc<Context>) -> Reconciled {
     let is_planned = |it: &Arc<PoolRebalance>| it.status.as_ref().is_some_and(|status| status.planned_time.is_some());
 
     let unplanned = seen.iter().flatten().find(|it| !is_planned(it));
-    let survey = unplanned.map(|it| Task::Survey(SurveyTask::new(&World::of(operator), it)));
+    let survey = unplanned.map(|it| Task::Survey(Box::new(SurveyTask::new(&World::of(operator), it))));
     operator.supervisor.want_of_leader(format!("PoolRebalance/{}/{}", name.0, name.1), survey);
 
     if let Some((rebalance, term)) = context.validate(seen).await?.filter(is_planned).zip(context.term()) {

@@ -23,7 +23,7 @@ pub enum Task {
     Policy(policy::PolicyTask),
     BucketMove(Box<bucket_move::MoveTask>),
     LateWrites(late_writes::LateWritesTask),
-    Survey(survey::SurveyTask),
+    Survey(Box<survey::SurveyTask>),
 }
 
 impl supervisor::Task for Task {
