@@ -1,7 +1,6 @@
 //! A moment's view of the cached resources and the pools' connections, from which reconcilers decide what should run.
 
 use std::collections::BTreeMap;
-use std::ops::Deref;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -9,7 +8,6 @@ use tokio::sync::watch::Ref;
 
 use super::Operator;
 use super::cache::{Name, Table, name_of};
-use super::cluster::Kind;
 use super::move_spec::{Outline, Outlines};
 use super::pools::{Link, Probed};
 use super::windows::{Schedule, next_open};
@@ -19,30 +17,6 @@ use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::StoragePool;
 use crate::api::reason::Reason;
 use crate::engine::control::{Health, State};
-
-/// A resource compared by uid and generation, so that a change to its status or labels restarts nothing.
-#[derive(Clone)]
-pub struct Generation<K>(pub Arc<K>);
-
-impl<K: Kind> Generation<K> {
-    pub fn number(&self) -> i64 {
-        self.meta().generation.unwrap_or_default()
-    }
-}
-
-impl<K: Kind> PartialEq for Generation<K> {
-    fn eq(&self, other: &Self) -> bool {
-        (&self.meta().uid, self.number()) == (&other.meta().uid, other.number())
-    }
-}
-
-impl<K> Deref for Generation<K> {
-    type Target = K;
-
-    fn deref(&self) -> &K {
-        &self.0
-    }
-}
 
 /// Why a resource gets no task.
 #[derive(Clone, Debug, PartialEq)]
@@ -87,7 +61,7 @@ impl<'a> World<'a> {
             policies: caches.policies.read(),
             moves: caches.moves.read(),
             bucket_moves: caches.bucket_moves.read(),
-            probed: operator.pools.probed(),
+            probed: operator.pools.probed.borrow(),
             outlines: &operator.outlines,
             now: Timestamp::now(),
         }

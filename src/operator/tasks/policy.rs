@@ -99,7 +99,9 @@ impl PolicyTask {
         }
         let (cache, name) = (operator.caches.policies.watch(), name_of(&policy.metadata));
         let (requests, requested_at) = watch::channel(request(&cache, &name));
-        let cursors = Arc::new(Cursors::new(&operator.cluster, &context.namespace, &context.subject));
+        let namespace = context.namespace.clone();
+        let cursors =
+            Arc::new(Cursors { cluster: operator.cluster.clone(), namespace, policy: context.subject.clone() });
         let change_log = link.change_log.clone().map(|log| Logged { log, cursors });
         let job = expiry::Job {
             spec: policy.spec.clone(),
@@ -171,7 +173,7 @@ impl Record for Recorder {
         self.link.iter().for_each(|link| link.heed(health));
         let edit = |status: &mut PolicyStatus| {
             let mut conditions = std::mem::take(&mut status.conditions);
-            conditions::show(&mut conditions, health, self.generation, Timestamp::now());
+            conditions::show(&mut conditions, health, self.generation);
             *status = PolicyStatus { observed_generation: self.generation, conditions, ..new.clone() };
         };
         self.writer.update(edit).await
