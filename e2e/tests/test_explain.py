@@ -4,7 +4,7 @@ import pytest
 
 from harness.cluster import API_VERSION
 
-KINDS = ["StoragePool", "LifecyclePolicy", "LifecycleBlocker", "PoolDecommission", "PoolRebalance"]
+KINDS = ["StoragePool", "LifecyclePolicy", "LifecycleBlocker", "PoolDecommission", "BucketMove", "PoolRebalance"]
 
 
 def fields(schema, path):

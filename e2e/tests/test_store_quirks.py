@@ -106,9 +106,13 @@ def test_keys_in_reserved_folders_move_out_of_seaweedfs_and_back_through_its_fil
     assert there.target.shapes() == dict.fromkeys(keys, "v1,v2")
     assert [source.get(key) for key in keys] == [None] * 4
     other = minio.bucket(versioned=True)
-    other.fill(keys, "v1,v2")
+    # SeaweedFS takes no first copy of `app` once there is a key under `app.versions/`.
+    other.fill(keys[:1], "v1,v2")
     back = route(other, seaweedfs, filer=True)
-    back.reach("Drain", accept="UnlistableOnTarget")
+    move = back.reach("Copy", accept="UnlistableOnTarget")
+    other.fill(keys[1:], "v1,v2")
+    move.patch(stage="Drain")
+    move.wait_phase("Complete")
     assert [back.target.get(key) for key in keys] == [b"v2"] * 4
 
 

@@ -96,7 +96,7 @@ pub async fn run(
     let (caches, scope) = (caches?, settings.watched_namespace.clone());
     startup::check_selectors(&cluster, scope.as_deref()).await?;
     let membership = Membership { replica: settings.replica.clone(), scope, lease_duration: settings.lease_duration };
-    let (outlines, pools, audit, counters, buffers, turns) = Default::default();
+    let (outlines, pools, audit, buffers, turns) = Default::default();
     let (events, supervisor) =
         (Events::start(&mut background, cluster.clone(), &settings.replica), Supervisor::new(membership));
     let operator = Arc::new(Operator {
@@ -108,7 +108,7 @@ pub async fn run(
         supervisor,
         events,
         audit,
-        counters,
+        counters: metrics::Counters::new(<tasks::Task as strum::VariantNames>::VARIANTS),
         buffers,
         turns,
     });

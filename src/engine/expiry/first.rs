@@ -1,6 +1,7 @@
 //! Expiry on behalf of a move: takes all the policies of a source bucket, and gives and runs what they have due.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -204,8 +205,10 @@ impl Member {
     async fn report_losses(&self, work: &[Work], outcomes: &[Outcome]) -> Result<(), TaskError> {
         for loss in losses(work.iter().map(|(sent, _)| (&sent.order, &*sent.rule)), outcomes) {
             let mut blockers = Blockers::new(&self.context, self.store.name(), &self.source.spec.bucket);
-            blockers.refresh().await?;
-            blockers.raise(loss).await?;
+            // No later look can find the loss again, so nothing goes on until its blocker is stored.
+            while blockers.refresh().await.is_err() || blockers.raise(loss.clone()).await.is_err() {
+                self.context.cancel.sleep(Duration::from_secs(1)).await?;
+            }
         }
         Ok(())
     }

@@ -56,13 +56,19 @@ impl Audit for CountingAudit {
 }
 
 /// How the reconcilers and the tasks fare.
-#[derive(Default)]
 pub struct Counters {
     reconciles: Mutex<BTreeMap<Labels, Histogram>>,
     task_failures: Mutex<BTreeMap<Labels, u64>>,
 }
 
 impl Counters {
+    /// Each count of failures starts at zero, or `increase` would miss the first.
+    pub fn new(tasks: &[&str]) -> Self {
+        let causes = |task| ["Api", "Returned", "Panicked"].map(|cause| (failure_labels(task, cause), 0));
+        let task_failures = Mutex::new(tasks.iter().copied().flat_map(causes).collect());
+        Self { reconciles: Mutex::default(), task_failures }
+    }
+
     pub fn reconciled(&self, kind: &str, failed: bool, took: Duration) {
         let labels = vec![("kind", kind.to_owned()), ("result", if failed { "Error" } else { "Success" }.to_owned())];
         let histogram = || Histogram::new([0.001, 0.01, 0.1, 1.0, 10.0]);
@@ -70,8 +76,12 @@ impl Counters {
     }
 
     pub fn task_failed(&self, task: &str, cause: &str) {
-        *self.task_failures.lock().entry(vec![("task", task.into()), ("cause", cause.into())]).or_default() += 1;
+        *self.task_failures.lock().entry(failure_labels(task, cause)).or_default() += 1;
     }
+}
+
+fn failure_labels(task: &str, cause: &str) -> Labels {
+    vec![("task", task.into()), ("cause", cause.into())]
 }
 
 #[derive(Debug)]

@@ -18,7 +18,7 @@ use tokio::task::JoinHandle;
 use super::Operator;
 use crate::engine::supervisor::{self, Host, PoolName, TaskContext, TaskFailure};
 
-#[derive(Clone, PartialEq, strum::IntoStaticStr)]
+#[derive(Clone, PartialEq, strum::IntoStaticStr, strum::VariantNames)]
 pub enum Task {
     Policy(policy::PolicyTask),
     BucketMove(Box<bucket_move::MoveTask>),

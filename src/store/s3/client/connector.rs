@@ -23,6 +23,8 @@ use crate::store::{Result, StoreError, rejected, unreachable};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Shorter than any store's own idle limit, so that a write is not sent down a connection that is being closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(8);
+/// Each entry of a version's metadata is a header, and 2 KiB of them can be some hundreds.
+const MAX_HEADERS: usize = 512;
 
 static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
@@ -56,6 +58,7 @@ impl Connector {
         let mut connector = TimeoutConnector::new(https.wrap_connector(tcp));
         connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
         let mut client = Client::builder(TokioExecutor::new());
+        client.http1_max_headers(MAX_HEADERS);
         Ok(Self(client.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).build(connector)))
     }
 
