@@ -269,9 +269,9 @@ pub struct SourceCheck {
     /// Digests of the keys that were quarantined. Cutover passed them over, so the record says nothing of them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub skipped_keys: Vec<String>,
-    /// How many entries that are no newer than the record the source should still hold, those in `removing` apart.
+    /// A digest of the entries that are no newer than the record and should still be on the source, those in `removing` apart.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub entries: Option<i64>,
+    pub left: Option<String>,
     /// Digests of the entries whose removal was sent and not confirmed, in order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub removing: Vec<String>,
@@ -371,9 +371,6 @@ pub struct Tally {
     /// Their entries of which no record says whether Cutover saw them.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub unrecorded_entries: i64,
-    /// Entries that stay on the source and are no newer than Cutover's record.
-    #[serde(default, skip_serializing_if = "is_zero")]
-    pub old_entries: i64,
     /// Keys that a lock keeps on the source.
     pub locked_keys: i64,
     /// Versions that stay on the source.

@@ -202,7 +202,8 @@ pub fn names_a_shield(blocker: &LifecycleBlocker) -> bool {
 fn lower_shield(world: &World, blocker: &LifecycleBlocker) -> bool {
     let (Some(key), true) = (blocker.spec.key.as_deref(), names_a_shield(blocker)) else { return false };
     let side = world.cluster.lock().policy(&blocker.spec.subject_ref.uid).map(|policy| policy.meaning.side);
-    let Some(side) = side else { return false };
+    let is_moves = blocker.spec.subject_ref.kind == "PoolDecommission";
+    let Some(side) = side.or(is_moves.then_some(Side::Source)) else { return false };
     let shields = world.store(side).entries(BUCKET, key).into_iter().map(|stored| stored.entry);
     for shield in shields.filter(|entry| is_shield(entry) && message(blocker).contains(&entry.id)) {
         if world.checker.lock().clients != Some(side) {

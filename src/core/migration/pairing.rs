@@ -31,6 +31,8 @@ pub struct Terms {
     pub adopted_time: Option<Timestamp>,
     /// What was written to the target after this time is a client's, or a copy that a person asked for.
     pub cutover_time: Option<Timestamp>,
+    /// The time of the newest source entry that Cutover verified.
+    pub newest_verified: Option<Timestamp>,
 }
 
 impl Terms {
@@ -182,7 +184,10 @@ impl<'a> Pairing<'a> {
     pub fn twin_of(&self, entry: &Entry, positions: Range<usize>) -> Option<usize> {
         let held = &self.target.entries;
         if entry.is_marker() {
-            return positions.filter(|_| !self.by_id).find(|&position| held[position].is_marker());
+            // Markers look alike, but one that was written after cutover has no copy from before it.
+            let is_late = self.terms.cutover_time.and(self.terms.newest_verified).is_some_and(|time| entry.time > time);
+            let fits = |held: &Entry| held.is_marker() && (!is_late || self.terms.is_after_cutover(held));
+            return positions.filter(|_| !self.by_id).find(|&position| fits(&held[position]));
         }
         let is_encrypted = |entry: &Entry| entry.attributes.as_ref().is_some_and(|own| own.encryption.is_some());
         let may_be_plain = !is_encrypted(entry) || self.terms.accepted.contains(&FindingName::EncryptionNotSupported);

@@ -30,6 +30,7 @@ fn terms(keeps_identity: bool) -> Terms {
         accepted: Vec::new(),
         adopted_time: None,
         cutover_time: None,
+        newest_verified: None,
     }
 }
 

@@ -73,6 +73,11 @@ impl CutoverRecord {
         self.toggle(Item::of(key, entry));
     }
 
+    pub fn remove(&mut self, item: Item) {
+        self.entries -= 1;
+        self.toggle(item);
+    }
+
     /// The two sets must share no entry.
     pub fn join(&mut self, other: &Self) {
         self.entries += other.entries;

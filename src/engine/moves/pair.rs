@@ -4,6 +4,7 @@ use super::{During, KeyError, concurrently};
 use crate::api::blocker::BlockerReason;
 use crate::api::decommission::KeySpan;
 use crate::core::history::{Doubt, Entry, History, NULL_ID, Versioning};
+use crate::core::lifecycle::is_shield;
 use crate::core::migration::pairing::{Equal, copy_id};
 use crate::store::{self, Bucket, KeyRange, Store};
 
@@ -53,6 +54,18 @@ impl KeyPair {
 
     /// Fails unless both histories are the whole truth.
     pub fn certain(&self) -> Result<(), KeyError> {
+        if let Some([version, shield]) = self.source.entries.last_chunk()
+            && is_shield(shield)
+            && !version.is_marker()
+        {
+            let message = format!(
+                "A client undeleted this key while a shield of Sluice's lay on it, and a copy would read as deleted for \
+                 good. On the source, delete marker {:?} by its id to make the key readable, or version {:?} to keep it \
+                 deleted. Then set resolution to Retry.",
+                shield.id, version.id
+            );
+            return Err(KeyError::blocked(BlockerReason::Rejected, &shield.id, message));
+        }
         certain(&self.source, "source").and_then(|()| certain(&self.target, "target"))
     }
 

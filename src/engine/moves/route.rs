@@ -11,6 +11,7 @@ use crate::core::history::{Doubt, Entry};
 use crate::core::migration::claim::State;
 use crate::core::migration::pairing::{Pairing, Terms};
 use crate::core::migration::sync::{self, Conflict, SyncPlan};
+use crate::core::migration::verified::CutoverRecord;
 use crate::engine::bytes::VersionBytes;
 use crate::store::{self, Bucket, Store};
 
@@ -48,6 +49,7 @@ pub fn terms(
         accepted: listed.chain(status.accepted_findings.iter().copied()).collect(),
         adopted_time: status.adopted_time,
         cutover_time: status.cutover_time,
+        newest_verified: status.verified.as_deref().and_then(CutoverRecord::parse).map(|record| record.newest()),
     }
 }
 

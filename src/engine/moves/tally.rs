@@ -22,7 +22,6 @@ impl Tally {
         self.missing_keys += other.missing_keys;
         self.vanished_versions += other.vanished_versions;
         self.unrecorded_entries += other.unrecorded_entries;
-        self.old_entries += other.old_entries;
         self.locked_keys += other.locked_keys;
         self.retained_versions += other.retained_versions;
         self.first_release_time = self.first_release_time.into_iter().chain(other.first_release_time).min();

@@ -147,11 +147,10 @@ fn judge(world: &World, checker: &mut Checker, side: Side, mutation: &Mutation, 
         Warrant::Rule(together) => {
             world.count(if removed { "entries expired" } else { "markers added by a rule" });
             checker.condemned.extend(together);
-            // With no version left under it, a rule's marker looks like a straggler's.
-            if cut && side == Side::Source && checker.entries(side, key).iter().all(|it| it.entry.is_marker()) {
-                checker.bared.insert(key.clone());
+            if cut && side == Side::Source && !removed {
+                checker.hidden_late.insert(key.clone());
             }
-            checker.discarded.extend(version.clone().filter(|_| side == Side::Target));
+            checker.discarded.extend(version.clone().filter(|_| cut && side == Side::Target));
             checker.deleted.extend(version);
         }
         Warrant::Overtook => {
@@ -303,7 +302,10 @@ impl Change<'_> {
             _ => (None, None),
         };
         let Some((rule, moment)) = found else {
-            return careless.ok_or_else(|| self.broken(Promise::OnlyWhatIsDue, "no rule allows it"));
+            return careless
+                .or_else(|| self.was_retagged())
+                .or_else(|| self.is_idle_marker())
+                .ok_or_else(|| self.broken(Promise::OnlyWhatIsDue, "no rule allows it"));
         };
         let whole = matches!(rule.kind, Kind::AllVersions | Kind::UnderMarker);
         let together = moment.entries.iter().filter(|_| whole).cloned().collect();
@@ -319,6 +321,31 @@ impl Change<'_> {
             (true, _) if !self.honours_conditions() => Ok(Warrant::Window("window: a marker hides a restored version")),
             _ => Err(self.broken(Promise::ReadsDoNotChange, "no rule expires what clients read")),
         }
+    }
+
+    /// The markers above an exposed version are judged with it, and go after the looks that its removal takes.
+    fn is_idle_marker(&self) -> Option<Warrant> {
+        let all = self.checker.since(self.side, &self.mutation.key, 0).split_last()?.1;
+        let before = &all[all.iter().rposition(|moment| moment.at.elapsed() > RANKING_AGE).unwrap_or(0)..];
+        let removal = |_: &Policy, moment: &Moment| position(&moment.entries, self.entry()).map(Deed::Remove);
+        let is_idle = self.mutation.effect == Effect::Removed
+            && self.entry().entry.is_marker()
+            && read(self.was()) == read(self.after);
+        (is_idle && Change { before, ..*self }.find_rule(removal).is_some()).then(|| Warrant::Rule(Vec::new()))
+    }
+
+    /// The last look reads no tags on a store that does not list them.
+    fn was_retagged(&self) -> Option<Warrant> {
+        let earlier = self.checker.since(self.side, &self.mutation.key, self.request.described).split_last()?.1;
+        let has_same_entries = |moment: &Moment| {
+            moment.entries.len() == self.was().len() && moment.entries.iter().zip(self.was()).all(|(a, b)| same(a, b))
+        };
+        let removal = |_: &Policy, moment: &Moment| {
+            position(&moment.entries, self.entry()).filter(|_| has_same_entries(moment)).map(Deed::Remove)
+        };
+        let unlisted = self.world.flavor(self.side) != Flavor::MinIO && self.mutation.effect == Effect::Removed;
+        let was_due = unlisted && Change { before: earlier, ..*self }.find_rule(removal).is_some();
+        was_due.then_some(Warrant::Window("window: tags are edited after they were read"))
     }
 
     /// Whether the last look showed another version between this one and the current entry.
@@ -474,7 +501,7 @@ impl Change<'_> {
             }
             // A copy that was carried late, or was found damaged, looks the same whether it is yet to be made or was removed.
             let is_stray = self.checker.strays.iter().any(|it| number(it) == written);
-            if !undoes && read(self.was()) == read(self.after) && (is_stray || self.checker.has(key, Cause::Rot)) {
+            if (is_stray && read(self.was()) == read(self.after)) || (returns && self.checker.has(key, Cause::Rot)) {
                 return Ok(Warrant::Window(NO_TRACE));
             }
             return match self.was_raced() && (!self.honours_conditions() || read(self.was()).is_none()) {

@@ -158,6 +158,7 @@ pub fn on_blocker(world: &World, old: Option<&LifecycleBlocker>, new: &Lifecycle
             let any = |causes: &[Cause]| causes.iter().any(|cause| checker.has(key, *cause));
             let is_odd = any(&[Cause::OddKey, Cause::Confused(Side::Source), Cause::Window]);
             let is_foreign = any(&[Cause::Straggler, Cause::Intruder, Cause::Mirror, Cause::Quarantine]);
+            let has_only_markers = checker.entries(Side::Source, key).iter().all(|it| it.entry.is_marker());
             let has_cause = match spec.reason {
                 BlockerReason::PolicyChanged | BlockerReason::GuardExceeded => true,
                 BlockerReason::LostLog => !world.scenario.sound_log,
@@ -172,7 +173,8 @@ pub fn on_blocker(world: &World, old: Option<&LifecycleBlocker>, new: &Lifecycle
                     checker.has(NESTED_KEY, Cause::OddKey) || checker.has(RESERVED_KEY, Cause::OddKey)
                 }
                 BlockerReason::TargetConflict if key == HIDING_KEY && checker.has(NESTED_KEY, Cause::OddKey) => true,
-                BlockerReason::TargetConflict if checker.bared.contains(key) => true,
+                // With no version left under it, a rule's marker looks like a straggler's.
+                BlockerReason::TargetConflict if checker.hidden_late.contains(key) && has_only_markers => true,
                 BlockerReason::UndeleteOvertaken => checker.uncovered.contains(key),
                 // Copies are missing, and Drain cannot tell that clients removed them: they are many, or it lost its place.
                 BlockerReason::TargetConflict if spec.key.is_none() => {

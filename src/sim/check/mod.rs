@@ -181,8 +181,8 @@ pub struct Checker {
     /// The write under way gives an earlier time as its own.
     pub backdating: bool,
     backdated: Vec<Stored>,
-    /// The keys of which a rule has left only markers on the source, after cutover.
-    bared: BTreeSet<String>,
+    /// The keys that a rule has given a marker on the source, after cutover.
+    hidden_late: BTreeSet<String>,
     past: BTreeMap<(Side, String), Vec<Moment>>,
     actors: BTreeMap<String, Actor>,
     told: BTreeMap<String, reads::Told>,
@@ -205,7 +205,7 @@ pub struct Checker {
     discarded: BTreeSet<(String, u64)>,
     /// Versions that a rule took just after a client had restored them, and that are not yet put back.
     overtaken: Vec<undeletes::Overtaken>,
-    /// The keys whose current entry a client has removed by its id.
+    /// The keys of which a client has removed an entry by its id.
     uncovered: BTreeSet<String>,
     /// When a replica crashed or lost its Lease, or a store went down.
     interruptions: Vec<Instant>,

@@ -64,11 +64,12 @@ pub(super) fn on_clients_change(checker: &mut Checker, side: Side, mutation: &Mu
     // Removing an old version says nothing of what the key should read.
     let moments = checker.since(side, key, 0);
     let was_top = || moments.iter().rev().nth(1).and_then(|it| it.entries.last()).is_some_and(|top| same(top, stored));
-    if *effect == Effect::Removed && !was_top() {
-        return;
-    }
+    let removes_old = *effect == Effect::Removed && !was_top();
     if *effect == Effect::Removed {
         checker.uncovered.insert(key.clone());
+    }
+    if removes_old {
+        return;
     }
     let told = checker.told.entry(key.clone()).or_default();
     match on_time {

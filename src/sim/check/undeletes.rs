@@ -48,7 +48,11 @@ pub(super) fn on_put_back(
     }
     let entries = checker.entries(side, key);
     if entries.iter().filter(|it| number(it) == Some(written)).count() > 1 {
-        return broken("twice");
+        if world.flavor(side) != crate::api::Flavor::Generic {
+            return broken("twice");
+        }
+        world.count("window: a write races a copy that takes no condition");
+        checker.befall(key, Cause::Window);
     }
     let covered = entries.iter().rev().nth(1).filter(|_| read(entries) == Some(written));
     let is_newer = covered.and_then(number).is_some_and(|below| below > written);

@@ -8,7 +8,8 @@ use async_trait::async_trait;
 use super::missing::Mode;
 use super::verifier::{Draining, Verifier};
 use crate::api::decommission::{Pass, Stage, Tally};
-use crate::core::history::{Entry, History, Versioning};
+use crate::core::history::{Entry, Versioning};
+use crate::core::migration::verified::Item;
 use crate::engine::TaskError;
 use crate::engine::deleter::Verified;
 use crate::engine::moves::pass::{Handler, Outcome};
@@ -62,15 +63,8 @@ impl Handler for DrainHandler<'_> {
             self.reread(&mut keys).await?;
             self.remove(&mut keys, |key| &key.going[key.going.len() - usize::from(last_waits(key))..]).await?;
         }
-        let outcome = |Draining { source, going, tally, .. }| {
-            let old_entries = self.verifier.missing.checker.count_old(&source.key, &source.entries[going.len()..]);
-            Tally { changed_keys: i64::from(!going.is_empty()), old_entries, ..tally }
-        };
+        let outcome = |Draining { going, tally, .. }| Tally { changed_keys: i64::from(!going.is_empty()), ..tally };
         Ok(keys.into_iter().map(|key| key.map(outcome)).collect())
-    }
-
-    fn count_old(&self, source: &History) -> i64 {
-        self.verifier.missing.checker.count_old(&source.key, &source.entries)
     }
 
     fn must_stop(&self) -> bool {
@@ -105,7 +99,7 @@ impl DrainHandler<'_> {
     /// Removes the picked entries of each key that has had no error, and checks the fence before each request.
     async fn remove(&self, keys: &mut Keys, pick: fn(&Draining) -> &[Verified]) -> Result<(), TaskError> {
         let (from, checker) = (self.route.from, &self.verifier.missing.checker);
-        let mut queue: Vec<(usize, Verified, Option<String>)> = Vec::new();
+        let mut queue: Vec<(usize, Verified, Option<Item>)> = Vec::new();
         for (index, key) in keys.iter().enumerate() {
             let Ok(key) = key else { continue };
             let item = |verified: &Verified| checker.old_item(&key.source.key, verified.entry());
@@ -113,7 +107,7 @@ impl DrainHandler<'_> {
         }
         for batch in queue.chunks(MAX_BATCH) {
             let batch: Vec<_> = batch.iter().filter(|(index, ..)| keys[*index].is_ok()).collect();
-            let items = batch.iter().filter_map(|(.., item)| item.clone()).collect();
+            let items = batch.iter().filter_map(|(.., item)| *item).collect();
             checker.expect_removal(items).await?;
             let proofs: Vec<_> = batch.iter().map(|(_, verified, _)| verified).collect();
             let results = fence::on_source(self.route).await?.delete(&proofs).await;
@@ -122,7 +116,7 @@ impl DrainHandler<'_> {
                 let entry = verified.entry();
                 match result {
                     Ok(()) => {
-                        gone.extend(item.clone());
+                        gone.extend(item.map(|item| item.to_string()));
                         versions += i64::from(!entry.is_marker());
                         bytes += entry.size.cast_signed();
                         accepted += i64::from(!entry.is_marker() && !verified.has_copy());

@@ -110,7 +110,9 @@ pub fn changes(
         let is_on_top = places.iter().flatten().any(|(_, place)| *place == Place::OnTop);
         // Once the source's own entries are drained, nothing shows whether a client has removed the newest copy.
         let is_versioned = pair.target.versioning == Versioning::Enabled;
-        let is_drained = is_versioned && !pair.target.entries.is_empty() && copies.iter().all(Option::is_none);
+        let mut held = pair.source.entries.iter().zip(copies);
+        let has_copied_version = held.any(|(entry, copy)| !entry.is_marker() && copy.is_some());
+        let is_drained = is_versioned && !pair.target.entries.is_empty() && !has_copied_version;
         may_undo |= is_on_top && (is_emptied || lost_copies || is_drained);
     }
     let objection = late.iter().chain(edits.iter().map(|(index, ..)| index)).find_map(|&index| {

@@ -83,7 +83,7 @@ async fn drain_keys(route: &Route<'_>, blockers: &mut Blockers) -> Result<Option
     // A key that was put off, or that has only now got its blocker, is not in the counts.
     let is_counted = tally.deferred_keys == 0 && tally.causes.is_empty() && !missing.suspects_loss();
     let is_whole = !is_resumed && set_aside(blockers) == before;
-    if is_counted && if is_whole { !checker.record_still_holds(&tally) } else { tally.missing_keys > 0 } {
+    if is_counted && !is_whole && tally.missing_keys > 0 {
         return Ok(None);
     }
     if missing.ask(&tally, blockers).await? {
@@ -93,6 +93,7 @@ async fn drain_keys(route: &Route<'_>, blockers: &mut Blockers) -> Result<Option
         return Ok(None);
     }
     if is_counted && tally.missing_keys > 0 {
+        checker.check_again().await?;
         let changed_before = tally.changed_keys;
         tally = PassRunner { route, handler: &handler(Mode::Release) }.run(blockers).await?.tally;
         tally.changed_keys += changed_before;

@@ -8,7 +8,7 @@ use futures::FutureExt;
 use futures::future::try_join_all;
 use jiff::{SignedDuration, Timestamp};
 
-use crate::api::decommission::{KeySpan, RecordState, SourceCheck, Tally};
+use crate::api::decommission::{KeySpan, RecordState, SourceCheck};
 use crate::core::history::Entry;
 use crate::core::migration::ranges;
 use crate::core::migration::verified::{CutoverRecord, Item};
@@ -19,7 +19,7 @@ use crate::engine::moves::pair::range_of;
 
 /// A store that lists whole seconds can give a write of the next second's first instant the time before it.
 const ROUNDING: SignedDuration = SignedDuration::from_secs(1);
-/// Keeps status small. One that is forgotten and removed again makes the count too low, which only asks a person.
+/// Keeps status small. One that is forgotten and removed again shows as a difference, which only asks a person.
 const MAX_IN_DOUBT: usize = 1000;
 
 #[derive(Default)]
@@ -56,15 +56,16 @@ impl<'a> SourceChecker<'a> {
         recorded.or_else(|| self.route.tracker.read(|status| status.source_cutover_time))
     }
 
-    async fn list_source(&self, blockers: &Blockers) -> Result<Listing, TaskError> {
+    /// Of the entries that `counts`.
+    async fn list_source(&self, counts: impl Fn(&str, &Entry) -> bool + Sync) -> Result<Listing, TaskError> {
         let (context, horizon) = (&self.route.task.context, self.horizon().unwrap_or(Timestamp::MAX));
         let lister = self.route.from.bare_if(true);
         let list = async |span: &KeySpan| {
             let (mut listing, mut range) = (Listing::default(), range_of(span));
             loop {
                 let page = self.route.task.with_retries(|| lister.list(&self.route.source, &range)).await?;
-                for history in page.histories.iter().filter(|history| !blockers.is_quarantined(&history.key)) {
-                    for entry in &history.entries {
+                for history in &page.histories {
+                    for entry in history.entries.iter().filter(|entry| counts(&history.key, entry)) {
                         match entry.time <= horizon {
                             true => listing.old.add(&history.key, entry),
                             false => listing.newer += 1,
@@ -90,7 +91,7 @@ impl<'a> SourceChecker<'a> {
 
     /// Sets `status.lateWrites`, and returns it.
     pub async fn count_late_writes(&self, blockers: &Blockers) -> Result<i64, TaskError> {
-        let Listing { old, newer } = self.list_source(blockers).await?;
+        let Listing { old, newer } = self.list_source(|key, _| !blockers.is_quarantined(key)).await?;
         let is_whole =
             self.route.tracker.read(|status| status.source_check.is_none()) && blockers.unresolved().next().is_none();
         // A write can bear an old time, and a delete can leave nothing behind. An overwrite is counted already.
@@ -114,19 +115,30 @@ impl<'a> SourceChecker<'a> {
             let ahead = verified.newest().duration_since(self.route.source_now().await?) + ROUNDING;
             let wait = Duration::try_from(ahead.min(ROUNDING * 4)).unwrap_or_default();
             self.route.task.context.cancel.sleep(wait).await?;
-            let Listing { old, .. } = self.list_source(blockers).await?;
+            let Listing { old, .. } = self.list_source(|key, _| !blockers.is_quarantined(key)).await?;
             // Only a store that takes times from the writer can gain an entry that looks old.
-            check.entries = self.route.from.capabilities().keeps_identity.then_some(old.entries);
-            match verified.difference(&old) {
-                Some(items) => {
-                    check.record = RecordState::Holds;
-                    check.exceptions = items.iter().map(ToString::to_string).collect();
-                }
-                None if old.entries > verified.entries => check.record = RecordState::Incomplete,
-                None => {}
-            }
+            check.left = self.route.from.capabilities().keeps_identity.then(|| old.to_string());
+            check.record = RecordState::Holds;
+            compare(&mut check, verified, &old);
         }
         tracker.update(|status| (status.source_check, status.late_writes) = (Some(check), 0));
+        Ok(tracker.save().await?)
+    }
+
+    /// Before entries go without a copy: finds those that have come since the last check and look as old as the rest.
+    pub async fn check_again(&self) -> Result<(), TaskError> {
+        let tracker = self.route.tracker;
+        let SourceCheck { left, removing, .. } = tracker.read(|status| status.source_check.clone()).unwrap_or_default();
+        let Some(left) = left.as_deref().and_then(CutoverRecord::parse) else { return Ok(()) };
+        let is_left = |key: &str, entry: &Entry| {
+            self.old_item(key, entry).is_some_and(|item| removing.binary_search(&item.to_string()).is_err())
+        };
+        let Listing { old, .. } = self.list_source(is_left).await?;
+        tracker.update(|status| {
+            let check = status.source_check.get_or_insert_default();
+            check.left = Some(old.to_string());
+            status.unrecorded_accepted &= compare(check, &left, &old);
+        });
         Ok(tracker.save().await?)
     }
 
@@ -137,32 +149,25 @@ impl<'a> SourceChecker<'a> {
         })
     }
 
-    /// The entry's digest, if `SourceCheck::entries` counts it.
-    pub fn old_item(&self, key: &str, entry: &Entry) -> Option<String> {
-        let is_kept = self.route.tracker.read(|status| status.source_check.iter().any(|check| check.entries.is_some()));
-        (is_kept && self.is_old(entry) && !self.was_skipped(key)).then(|| Item::of(key, entry).to_string())
+    /// The entry's digest, if `SourceCheck::left` covers it.
+    pub fn old_item(&self, key: &str, entry: &Entry) -> Option<Item> {
+        let is_kept = self.route.tracker.read(|status| status.source_check.iter().any(|check| check.left.is_some()));
+        (is_kept && self.is_old(entry) && !self.was_skipped(key)).then(|| Item::of(key, entry))
     }
 
-    /// For `Tally::old_entries`.
-    pub fn count_old(&self, key: &str, entries: &[Entry]) -> i64 {
-        let items: Vec<_> = entries.iter().filter_map(|entry| self.old_item(key, entry)).collect();
-        self.route.tracker.read(|status| {
-            let removing = status.source_check.as_ref().map_or(&[][..], |check| &check.removing);
-            items.iter().filter(|item| removing.binary_search(item).is_err()).count() as i64
-        })
-    }
-
-    /// Takes entries off the count before their removal is sent, so that neither a crash nor a lost reply leaves it too high.
-    pub async fn expect_removal(&self, items: Vec<String>) -> Result<(), TaskError> {
+    /// Takes entries out of `SourceCheck::left` before their removal is sent, so that it holds after a crash or a lost reply.
+    pub async fn expect_removal(&self, mut items: Vec<Item>) -> Result<(), TaskError> {
         if items.is_empty() {
             return Ok(());
         }
         self.route.tracker.update(|status| {
             let check = status.source_check.get_or_insert_default();
-            let new: Vec<_> = items.into_iter().filter(|item| check.removing.binary_search(item).is_err()).collect();
-            check.entries = check.entries.map(|entries| entries - new.len() as i64);
+            items.retain(|item| check.removing.binary_search(&item.to_string()).is_err());
+            let mut left = check.left.as_deref().and_then(CutoverRecord::parse).unwrap_or_default();
+            items.iter().for_each(|item| left.remove(*item));
+            check.left = Some(left.to_string());
             check.removing.truncate(MAX_IN_DOUBT);
-            check.removing.extend(new);
+            check.removing.extend(items.iter().map(ToString::to_string));
             check.removing.sort();
         });
         Ok(self.route.tracker.save().await?)
@@ -173,18 +178,16 @@ impl<'a> SourceChecker<'a> {
             status.source_check.iter_mut().for_each(|check| check.removing.retain(|item| !gone.contains(item)));
         });
     }
+}
 
-    /// For a pass that has counted all that stays. Returns false, once, if the source holds more entries from before
-    /// cutover than it should: some have come since it was checked, and no entry's age says any more that Cutover saw it.
-    pub fn record_still_holds(&self, tally: &Tally) -> bool {
-        self.route.tracker.update(|status| {
-            let check = status.source_check.get_or_insert_default();
-            let has_grown = check.entries.is_some_and(|entries| tally.old_entries > entries);
-            check.entries = check.entries.map(|_| tally.old_entries).filter(|_| !has_grown);
-            if has_grown {
-                (check.record, check.removing) = (RecordState::Incomplete, Vec::new());
-            }
-            !has_grown
-        })
+/// Notes how the source's old entries differ from those expected. Returns whether each difference can be named.
+fn compare(check: &mut SourceCheck, expected: &CutoverRecord, found: &CutoverRecord) -> bool {
+    let named = expected.difference(found);
+    match &named {
+        Some(items) => check.exceptions.extend(items.iter().map(ToString::to_string)),
+        None if found.entries > expected.entries => check.record = RecordState::Incomplete,
+        None if check.record == RecordState::Holds => check.record = RecordState::Unknown,
+        None => {}
     }
+    named.is_some()
 }

@@ -15,6 +15,7 @@ use crate::engine::moves::copier::describe::attributes_of;
 use crate::engine::moves::pair::Consent;
 use crate::engine::moves::preflight::is_folder_marker;
 use crate::engine::moves::{Cause, During, KeyError, KeyPair, Route, reader};
+use crate::store::in_reserved_folder;
 
 /// What the target has for each of a key's source entries.
 struct Account {
@@ -85,7 +86,8 @@ impl<'a> Verifier<'a> {
         }
         let (source, key) = (&pair.source, pair.key());
         // Nothing goes on a listing's word that its copy is gone. It is enough for the count, unless it may hide the key.
-        let may_be_hidden = self.route.terms.keeps_identity && key.contains('/') && pair.target.entries.is_empty();
+        let can_hide = (self.route.terms.keeps_identity && key.contains('/')) || in_reserved_folder(key);
+        let may_be_hidden = can_hide && pair.target.entries.is_empty();
         let is_acted_on = mode == Mode::Release || account.absent.iter().any(|(_, why)| *why == Absence::Ruled);
         if !account.absent.is_empty() && !pair.exact && (is_acted_on || may_be_hidden) {
             return Err(KeyError::Stale("the listing shows no copy".into()));

@@ -20,7 +20,6 @@ use super::copier::uploads;
 use super::step::stop_if_blocked;
 use super::{Cause, KeyError, KeyPair, Route, Stop, Task};
 use crate::api::decommission::{KeySpan, Pass, Stage, Tally};
-use crate::core::history::History;
 use crate::core::migration::ranges;
 use crate::engine::TaskError;
 use crate::engine::blockers::Blockers;
@@ -52,11 +51,6 @@ pub trait Handler: Sync {
     /// Whether the bucket must be taken as one range.
     fn needs_key_order(&self) -> bool {
         false
-    }
-
-    /// `Tally::old_entries` for a key that is skipped.
-    fn count_old(&self, _source: &History) -> i64 {
-        0
     }
 
     /// Whether the pass ends after this page, wherever it is.
@@ -168,7 +162,6 @@ impl PassRunner<'_> {
         for KeyPair { source, .. } in pairs.extract_if(.., |pair| set_aside.contains(pair.key())) {
             tally.skipped_keys += 1;
             tally.retained_versions += Tally::of(&source).versions;
-            tally.old_entries += self.handler.count_old(&source);
         }
         let keys: Vec<_> = pairs.iter().map(|pair| pair.key().to_owned()).collect();
         let mut failed = Vec::new();

@@ -63,3 +63,34 @@ async fn a_late_write_is_not_carried_above_a_version_that_a_client_restored_by_c
     assert_eq!(rig.answer(&blocker, Resolution::Resume).await, MovePhase::Blocked);
     assert_eq!([shapes(&rig.source), shapes(&rig.target)], ["a=v1,v2", "a=v1"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_backdated_write_is_kept_although_another_old_version_has_gone_in_its_place() {
+    let mut rig = Rig::new(MinIO, SeaweedFS);
+    ["a", "b"].into_iter().for_each(|key| rig.source.write_shape(B, key, "v1"));
+    let then = rig.source.entries(B, "a")[0].entry.time;
+    rig.go(Stage::Cutover).await;
+    fail(&rig.target, Op::Read, &["b"], Fault::Fail(ErrorKind::AccessDenied));
+    rig.go(Stage::Drain).await;
+    let denied = rig.blocker(BlockerReason::AccessDenied, Some("b"));
+    rig.source.delete_version(B, "b", &rig.source.entries(B, "b")[0].entry.id).unwrap();
+    let now = rig.source.time();
+    rig.source.set_time(then);
+    rig.source.write(B, "backdated", "v1");
+    rig.source.set_time(now);
+    assert_eq!(rig.answer(&denied, Resolution::Retry).await, MovePhase::Blocked);
+    rig.blocker(BlockerReason::TargetConflict, Some("backdated"));
+    assert_eq!(shapes(&rig.source), "backdated=v1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_delete_is_not_taken_for_an_older_marker_on_the_target() {
+    let mut rig = Rig::new(MinIO, SeaweedFS);
+    rig.source.write_shape(B, "a", "v1,M,v2");
+    rig.go(Stage::Cutover).await;
+    rig.source.entries(B, "a").iter().for_each(|old| rig.source.delete_version(B, "a", &old.entry.id).unwrap());
+    rig.source.write_shape(B, "a", "v3,M");
+    rig.source.delete_version(B, "a", &rig.source.entries(B, "a")[0].entry.id).unwrap();
+    assert_eq!((rig.go(Stage::Drain).await, shapes(&rig.source)), (MovePhase::Blocked, "a=M".into()));
+    rig.blocker(BlockerReason::TargetConflict, Some("a"));
+}

@@ -129,3 +129,19 @@ async fn a_target_without_object_lock_stops_the_move_until_that_is_accepted() {
     assert_eq!(rig.go(Stage::Drain).await, MovePhase::Retained);
     assert_eq!([shapes(&rig.source), shapes(&rig.target)], ["a=v1", "a=v1"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_shield_that_hides_a_restored_version_is_not_copied() {
+    let mut rig = Rig::new(MinIO, SeaweedFS);
+    rig.source.write_shape(B, "a", "v1,M");
+    let [version, marker] = rig.source.entries(B, "a").try_into().unwrap();
+    let id = crate::core::lifecycle::shield_id(&version.entry, EPOCH);
+    rig.source.tamper(B, "a", &marker.entry.id, |marker| marker.entry.id = id.clone());
+    assert_eq!((rig.go(Stage::Drain).await, shapes(&rig.target)), (MovePhase::Blocked, String::new()));
+    let blocker = rig.blocker(BlockerReason::Rejected, Some("a"));
+    rig.source.delete_version(B, "a", &id).unwrap();
+    assert_eq!(
+        (rig.answer(&blocker, Resolution::Retry).await, shapes(&rig.target)),
+        (MovePhase::Complete, "a=v1".into())
+    );
+}

@@ -194,26 +194,29 @@ async fn take_copies(run: &mut Run<'_>, round: &mut [Exposed]) -> Result<(), Int
     Ok(())
 }
 
-/// `None` if the version is gone, or its bytes are not what its ETag says.
+/// `None` if the version is gone, or its bytes are not what its ETag, or else a second reading, says.
 async fn copy_of(run: &Run<'_>, key: &str, version: &Entry) -> Result<Option<(Bytes, Arc<Attributes>)>, StoreError> {
     let (store, bucket, mut version) = (run.store(), run.batch.bucket, version.clone());
     if version.attributes.is_none() {
         version.attributes = store.entry(bucket, key, &version.id).await?.and_then(|live| live.attributes);
     }
     let Some(attributes) = version.attributes.clone() else { return Ok(None) };
-    let mut bytes = BytesMut::with_capacity(version.size as usize);
-    if version.size > 0 {
-        let mut body = store.read(bucket, key, &version, None).await?;
-        while let Some(chunk) = body.try_next().await? {
-            if (bytes.len() + chunk.len()) as u64 > version.size {
-                return Ok(None);
+    let read = async || {
+        let mut bytes = BytesMut::with_capacity(version.size as usize);
+        if version.size > 0 {
+            let mut body = store.read(bucket, key, &version, None).await?;
+            while let Some(chunk) = body.try_next().await?.filter(|_| bytes.len() as u64 <= version.size) {
+                bytes.extend_from_slice(&chunk);
             }
-            bytes.extend_from_slice(&chunk);
         }
-    }
-    let damaged =
-        matches!(proof(&version, store.capabilities().flavor), Proof::Whole(md5) if md5[..] != Md5::digest(&bytes)[..]);
-    Ok((!damaged).then(|| (bytes.freeze(), attributes)))
+        Ok::<_, StoreError>(bytes.freeze())
+    };
+    let bytes = read().await?;
+    let is_sound = match proof(&version, store.capabilities().flavor) {
+        Proof::Whole(md5) => md5[..] == Md5::digest(&bytes)[..],
+        _ => bytes.len() as u64 == version.size && bytes == read().await?,
+    };
+    Ok(is_sound.then_some((bytes, attributes)))
 }
 
 async fn raise_shields(run: &mut Run<'_>, round: &mut [Exposed], now: Timestamp) -> Result<(), Interruption> {
