@@ -337,11 +337,12 @@ impl Change<'_> {
     /// The last look reads no tags on a store that does not list them.
     fn was_retagged(&self) -> Option<Warrant> {
         let earlier = self.checker.since(self.side, &self.mutation.key, self.request.described).split_last()?.1;
-        let has_same_entries = |moment: &Moment| {
-            moment.entries.len() == self.was().len() && moment.entries.iter().zip(self.was()).all(|(a, b)| same(a, b))
-        };
         let removal = |_: &Policy, moment: &Moment| {
-            position(&moment.entries, self.entry()).filter(|_| has_same_entries(moment)).map(Deed::Remove)
+            let at = position(&moment.entries, self.entry())?;
+            let retagged = |then: &Stored| {
+                position(self.was(), then).is_some_and(|now| self.was()[now].entry.attributes != then.entry.attributes)
+            };
+            moment.entries.iter().any(retagged).then_some(Deed::Remove(at))
         };
         let unlisted = self.world.flavor(self.side) != Flavor::MinIO && self.mutation.effect == Effect::Removed;
         let was_due = unlisted && Change { before: earlier, ..*self }.find_rule(removal).is_some();
@@ -493,6 +494,14 @@ impl Change<'_> {
         if (undoes || returns) && !self.checker.overruled.contains(key) {
             let is_discarded =
                 |it: &Stored| number(it).is_some_and(|it| self.checker.discarded.contains(&(key.clone(), it)));
+            let source_has_marker = self.checker.entries(Side::Source, key).iter().any(|it| it.entry.is_marker());
+            let was_null_marker =
+                |moment: &Moment| moment.entries.iter().any(|it| it.entry.is_marker() && it.entry.is_null());
+            let lost_its_marker =
+                !source_has_marker && self.checker.since(Side::Source, key, 0).iter().any(was_null_marker);
+            if lost_its_marker && self.checker.uncovered.contains(key) {
+                return Ok(Warrant::Window(NO_TRACE));
+            }
             if self.was().is_empty()
                 && self.before.last().is_some_and(|moment| moment.versioning == Versioning::Enabled)
                 && !self.checker.entries(Side::Source, key).iter().any(is_discarded)

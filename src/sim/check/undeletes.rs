@@ -46,7 +46,7 @@ pub(super) fn on_put_back(
     if stored.body != body_of(key, written) || !checker.deleted.contains(&(key.clone(), written)) {
         return broken("although the key has lost no such bytes");
     }
-    let entries = checker.entries(side, key);
+    let entries = &checker.entries(side, key).to_vec();
     if entries.iter().filter(|it| number(it) == Some(written)).count() > 1 {
         if world.flavor(side) != crate::api::Flavor::Generic {
             return broken("twice");

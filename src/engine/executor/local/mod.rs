@@ -292,7 +292,7 @@ impl<'a> Run<'a> {
             let history = live.get(self.key(step.order)).filter(|history| history.doubt.is_none());
             let same = |entry: &Entry| (&entry.id, entry.time) == (&step.entry.id, step.entry.time);
             self.outcomes[step.order] = match history.map(|history| &history.entries[..]) {
-                Some([only]) if same(only) && is_retagged(&step.entry, only) => {
+                Some([only]) if same(only) && is_edited(&step.entry, only) => {
                     Some(Outcome::NoopResolved(Noop::Changed))
                 }
                 Some([only]) if same(only) => None,
@@ -331,9 +331,10 @@ async fn histories_by_key(store: &dyn Store, bucket: &Bucket, keys: BTreeSet<&St
     Ok(histories.into_iter().map(|history| (history.key.clone(), history)).collect())
 }
 
-/// False unless both looks gave the tags.
-fn is_retagged(judged: &Entry, live: &Entry) -> bool {
-    judged.attributes.as_ref().zip(live.attributes.as_ref()).is_some_and(|(judged, live)| judged.tags != live.tags)
+/// Whether its tags differ, or it is now owed to a replica. False unless both looks gave its attributes.
+fn is_edited(judged: &Entry, live: &Entry) -> bool {
+    let both = judged.attributes.as_ref().zip(live.attributes.as_ref());
+    both.is_some_and(|(judged, live)| judged.tags != live.tags || (live.replication_owed && !judged.replication_owed))
 }
 
 /// Whether a version that lay below the current entry when the order was decided is now current.

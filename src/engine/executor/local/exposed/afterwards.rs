@@ -29,7 +29,7 @@ pub(super) async fn look_afterwards(run: &mut Run<'_>, mut open: Vec<Exposed>) {
         let keys = open.iter().map(|it| &it.history.key).collect();
         let live = histories_by_key(store.as_ref(), run.batch.bucket, keys).await.unwrap_or_default();
         let (mut shielded, mut waiting) = (Vec::new(), Vec::new());
-        for it in open {
+        for mut it in open {
             let live = live.get(&it.history.key).filter(|live| settled || !it.may_land(live));
             if live.is_some_and(|live| it.covers_in(live) < it.above().len()) {
                 run.local.undeletes.note();
@@ -37,7 +37,7 @@ pub(super) async fn look_afterwards(run: &mut Run<'_>, mut open: Vec<Exposed>) {
             match live {
                 None if it.needs_look() => waiting.push(it),
                 Some(live) if !it.is_shielded_in(live) => {
-                    if !repair(run, store.as_ref(), &it, live, last).await {
+                    if !repair(run, store.as_ref(), &mut it, live, last).await {
                         waiting.push(it);
                     }
                 }
@@ -74,11 +74,12 @@ async fn lower_shields(run: &Run<'_>, pool: &Pool, shielded: Vec<Exposed>) -> Ve
 }
 
 /// Returns false if it is worth another try.
-async fn repair(run: &mut Run<'_>, store: &dyn Store, it: &Exposed, live: &History, last: bool) -> bool {
+async fn repair(run: &mut Run<'_>, store: &dyn Store, it: &mut Exposed, live: &History, last: bool) -> bool {
     let principal = &run.local.principal;
     if !it.is_overtaken(live, store) {
         return true;
     }
+    it.was_overtaken = true;
     let act = run.deleter().act(&it.step.due);
     run.outcomes[it.step.order] = Some(match put_back(run, store, it).await {
         Ok(()) => Outcome::NoopResolved(Noop::Changed),

@@ -14,7 +14,7 @@ use md5::{Digest, Md5};
 use tokio::sync::Semaphore;
 
 use self::afterwards::look_afterwards;
-use super::{Run, Step, cancelled, is_retagged};
+use super::{Run, Step, cancelled, is_edited};
 use crate::core::history::{Attributes, Entry, History, Versioning};
 use crate::core::lifecycle::{is_shield, shield_id};
 use crate::core::migration::drain::TICK;
@@ -37,11 +37,13 @@ pub(super) struct Exposed {
     /// The shield's id, and the answer to writing it.
     shield: Option<(String, store::Result<()>)>,
     removal: Option<store::Result<()>>,
+    /// A look has shown that an undelete came first.
+    was_overtaken: bool,
 }
 
 impl Exposed {
     pub fn new(step: Step, history: History) -> Self {
-        Self { step, history, copy: None, shield: None, removal: None }
+        Self { step, history, copy: None, shield: None, removal: None, was_overtaken: false }
     }
 
     /// The entries that keep the version from being read, oldest first.
@@ -92,7 +94,8 @@ impl Exposed {
 
     fn is_overtaken(&self, live: &History, store: &dyn Store) -> bool {
         // While versioning is off, an ordinary delete takes the null version's place.
-        let replaced = self.history.versioning != Versioning::Enabled
+        let replaced = !self.was_overtaken
+            && self.history.versioning != Versioning::Enabled
             && self.above().iter().any(Entry::is_null)
             && self.newer_in(live).is_some();
         let lost_top = self.history.current().is_some_and(|top| live.entry(&top.id).is_none());
@@ -167,7 +170,7 @@ fn objection(run: &Run<'_>, it: &Exposed, live: Option<&History>) -> Option<Noop
     }
     let Some(version) = live.entry(&it.step.entry.id) else { return Some(Noop::Gone) };
     let differs = |judged: &Entry| {
-        live.entry(&judged.id).is_some_and(|entry| entry.time != judged.time || is_retagged(judged, entry))
+        live.entry(&judged.id).is_some_and(|entry| entry.time != judged.time || is_edited(judged, entry))
     };
     let changed = version.etag != it.step.entry.etag
         || it.history.entries.iter().any(differs)
