@@ -667,10 +667,6 @@ spec:
                               format: date-time
                               nullable: true
                               type: string
-                            oldEntries:
-                              description: Entries that stay on the source and are no newer than Cutover's record.
-                              format: int64
-                              type: integer
                             retainedVersions:
                               description: Versions that stay on the source.
                               format: int64
@@ -1005,13 +1001,6 @@ spec:
                       description: How the source compared with what Cutover verified, when Drain began.
                       nullable: true
                       properties:
-                        entries:
-                          description: >-
-                            How many entries that are no newer than the record the source should still
-                            hold, those in `removing` apart.
-                          format: int64
-                          nullable: true
-                          type: integer
                         exceptions:
                           description: >-
                             Digests of the entries that are in the record or on the source and not in both,
@@ -1019,6 +1008,12 @@ spec:
                           items:
                             type: string
                           type: array
+                        left:
+                          description: >-
+                            A digest of the entries that are no newer than the record and should still be
+                            on the source, those in `removing` apart.
+                          nullable: true
+                          type: string
                         record:
                           description: |-
                             Holds: Cutover verified every entry that is no newer than its record, but for the exceptions.

@@ -225,7 +225,8 @@ impl Change<'_> {
             entries: &moment.entries,
             versioning: moment.versioning,
             now: self.mutation.time,
-            origins: &self.checker.origins,
+            // MinIO takes each copy's time from the move.
+            origins: if self.world.flavor(self.side) == Flavor::MinIO { &[] } else { &self.checker.origins },
         }
     }
 

@@ -207,11 +207,9 @@ fn the_move_is_tidy(world: &World) -> Result<(), Violation> {
     let is_recorded = |key: &str, entry: &Entry| {
         records.iter().any(|it| it["key"] == key && it["versionId"] == *entry.id && it["hash"] == *entry.etag)
     };
-    for (key, entries) in source
-        .contents(BUCKET)
-        .iter()
-        .filter(|(key, _)| !checker.resumed.contains(*key) && !checker.has(key, Cause::Quarantine))
-    {
+    for (key, entries) in source.contents(BUCKET).iter().filter(|(key, _)| {
+        !checker.resumed.contains(*key) && !checker.has(key, Cause::Quarantine) && !is_given_up(world, key)
+    }) {
         let is_held = |stored: &&Stored| stored.entry.attributes.as_ref().is_some_and(|it| it.legal_hold);
         let copies = || checker.since(Side::Target, key, 0).iter().flat_map(|moment| &moment.entries);
         let is_lost = |version: &&Stored| {
