@@ -32,6 +32,8 @@ use crate::engine::retry::backoff;
 const MAX_ERROR_WAIT: Duration = Duration::from_secs(15);
 /// How often a move's claim is read while it holds the policy.
 const HELD_POLL: Duration = Duration::from_secs(5);
+/// A watch can miss a blocker that was deleted as soon as it was made.
+const BLOCKER_POLL: Duration = Duration::from_secs(300);
 /// The shortest sleep, which also gathers keys that fall due close together into one batch.
 const MIN_SLEEP: Duration = Duration::from_millis(200);
 /// Sleeps are by our clock and due times by the store's, so the two are compared this often.
@@ -226,12 +228,14 @@ impl Runner {
         self.scanner.drop_read_ahead();
         let tick = self.log.as_ref().and_then(LogSource::next_tick);
         let wake = tick.into_iter().fold(Instant::now() + wait, Instant::min);
+        let is_blocked = self.task.blockers.open().next().is_some();
         let events = OptionFuture::from(self.log.as_mut().map(LogSource::listen));
         let hints = OptionFuture::from(self.feed.as_mut().map(Feed::listen));
         tokio::select! {
             biased;
             () = self.task.context.cancel.wait() => return Err(Cancelled),
             () = self.task.context.control.blockers_changed() => self.blockers_are_stale = true,
+            () = tokio::time::sleep(BLOCKER_POLL), if is_blocked => self.blockers_are_stale = true,
             Ok(()) = self.scanner.requested_at.changed() => {}
             Some(()) = events => {}
             Some(()) = hints => {}
