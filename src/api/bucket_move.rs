@@ -48,6 +48,7 @@ pub struct BucketMoveSpec {
     pub target_name: String,
 }
 
+/// How far the bucket has come, and its checkpoint.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BucketMoveStatus {
