@@ -25,7 +25,7 @@ usage: e2e/run COMMAND
   bench [NAMES]  run the benchmarks, or those named, on a release build
   cargo ARGS     run cargo with real stores up, as in `cargo test real::`
   lint           run the formatters' checks, the linters and the drift checks
-  generate       write crds/, config/default/operator.yaml and the chart of the benchmarks afresh
+  generate       write crds/, config/default/operator.yaml, the tables of reasons and the benchmarks' chart
   exec COMMAND   run a command with the pinned tools on PATH, as in `exec ruff format e2e`
 """
 # The tests mostly wait on servers, so more workers than cores pay off. Each worker has a cluster and stores of its own.

@@ -10,7 +10,7 @@ use crate::store::Bucket;
 
 /// An entry that a rule removes for good or, if `hidden`, puts a marker above.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Due {
+pub struct DueEntry {
     pub key: String,
     pub entry: Entry,
     pub rule_id: String,
@@ -23,11 +23,16 @@ pub trait ExpiryFirst: Send + Sync {
     async fn prepare(&self, bucket: &Bucket) -> Result<(), TaskError>;
 
     /// What is due in these histories and is not spared. It only reads.
-    async fn due(&self, bucket: &Bucket, histories: &[History]) -> Result<Vec<Due>, TaskError>;
+    async fn due(&self, bucket: &Bucket, histories: &[History]) -> Result<Vec<DueEntry>, TaskError>;
 
     /// Runs these, and nothing else, through the executor, and returns those that were done.
     /// What the store refuses for good is left to be moved. The caller holds the bucket lock.
-    async fn expire(&self, bucket: &Bucket, due: &[Due], fence: &dyn FenceCheck) -> Result<Vec<Due>, TaskError>;
+    async fn expire(
+        &self,
+        bucket: &Bucket,
+        due: &[DueEntry],
+        fence: &dyn FenceCheck,
+    ) -> Result<Vec<DueEntry>, TaskError>;
 
     /// Whether a rule had a marker due on this history at that time. It tells a rule's marker from a client's delete:
     /// give the entries below the marker, and the latest time at which it can have been written. It only reads.

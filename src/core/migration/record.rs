@@ -12,7 +12,7 @@ pub const FORMAT: u32 = 1;
 pub enum Outcome {
     Copied,
     Expired,
-    /// Let go under `onTargetChange: Accept`.
+    /// Let go with no copy, which clients had deleted or replaced.
     Accepted,
 }
 

@@ -24,7 +24,7 @@ use crate::engine::blockers::Blockers;
 use crate::engine::control::Context;
 use crate::engine::deleter::{FenceCheck, Pool};
 use crate::engine::executor::{Batch, Executor, Interruption, Judge, Marks, Outcome, Ranking, is_unconditional};
-use crate::engine::expiry_first::{Due, ExpiryFirst};
+use crate::engine::expiry_first::{DueEntry, ExpiryFirst};
 use crate::store::{Bucket, ErrorKind, MAX_BATCH, StoreError};
 
 pub struct SourcePolicy {
@@ -150,7 +150,12 @@ impl Member {
     }
 
     /// Runs those of `due` that the policy asks for now.
-    async fn expire(&self, bucket: &Bucket, due: &[&Due], fence: &dyn FenceCheck) -> Result<Vec<Due>, TaskError> {
+    async fn expire(
+        &self,
+        bucket: &Bucket,
+        due: &[&DueEntry],
+        fence: &dyn FenceCheck,
+    ) -> Result<Vec<DueEntry>, TaskError> {
         let keys = due.iter().map(|due| &due.key).filter(|key| self.plain.concerns(key));
         let keys: Vec<_> = keys.collect::<BTreeSet<_>>().into_iter().cloned().collect();
         if !keys.is_empty() {
@@ -258,12 +263,12 @@ impl ExpiryFirst for SourcePolicies {
         Ok(())
     }
 
-    async fn due(&self, bucket: &Bucket, histories: &[History]) -> Result<Vec<Due>, TaskError> {
+    async fn due(&self, bucket: &Bucket, histories: &[History]) -> Result<Vec<DueEntry>, TaskError> {
         if self.acting().next().is_none() {
             return Ok(Vec::new());
         }
         let mut histories = histories.to_vec();
-        let mut found: BTreeMap<(usize, usize), Due> = BTreeMap::new();
+        let mut found: BTreeMap<(usize, usize), DueEntry> = BTreeMap::new();
         for member in self.acting() {
             for (index, actions) in member.actions(bucket, &mut histories).await?.iter().enumerate() {
                 for action in actions {
@@ -279,7 +284,12 @@ impl ExpiryFirst for SourcePolicies {
         Ok(found.into_values().collect())
     }
 
-    async fn expire(&self, bucket: &Bucket, due: &[Due], fence: &dyn FenceCheck) -> Result<Vec<Due>, TaskError> {
+    async fn expire(
+        &self,
+        bucket: &Bucket,
+        due: &[DueEntry],
+        fence: &dyn FenceCheck,
+    ) -> Result<Vec<DueEntry>, TaskError> {
         let mut done = Vec::new();
         for member in self.acting() {
             let finished: BTreeSet<_> = done.iter().map(identity).collect();
@@ -316,15 +326,15 @@ impl ExpiryFirst for SourcePolicies {
 }
 
 /// An order, and the entries that it takes.
-type Work = (Sent, Vec<Due>);
+type Work = (Sent, Vec<DueEntry>);
 
 /// The entries that an action removes or hides. A marker that takes the null version's place touches two.
 fn touched(action: &Action) -> impl Iterator<Item = usize> {
     action.removed().chain(action.entries.clone()).collect::<BTreeSet<_>>().into_iter()
 }
 
-fn dues(history: &History, action: &Action) -> Vec<Due> {
-    let due = |at| Due {
+fn dues(history: &History, action: &Action) -> Vec<DueEntry> {
+    let due = |at| DueEntry {
         key: history.key.clone(),
         entry: Entry::clone(&history.entries[at]),
         rule_id: action.rule.rule_id.clone(),
@@ -333,7 +343,7 @@ fn dues(history: &History, action: &Action) -> Vec<Due> {
     touched(action).map(due).collect()
 }
 
-fn identity(due: &Due) -> (&str, &str, Timestamp, &str, bool) {
+fn identity(due: &DueEntry) -> (&str, &str, Timestamp, &str, bool) {
     (&due.key, &due.entry.id, due.entry.time, &due.entry.etag, due.hidden)
 }
 

@@ -8,7 +8,7 @@ use super::{Job, KeyPair, Route, Task, histories};
 use crate::core::history::{Entry, History};
 use crate::core::migration::record::{self, Record};
 use crate::engine::TaskError;
-use crate::engine::expiry_first::Due;
+use crate::engine::expiry_first::DueEntry;
 
 pub struct Expirer<'a> {
     route: &'a Route<'a>,
@@ -40,8 +40,9 @@ impl<'a> Expirer<'a> {
         if due.is_empty() {
             return Ok(());
         }
-        let records = |due: &[Due]| -> Vec<Record> {
-            let record = |due: &Due| Record::new(record::Outcome::Expired, context.source, &due.key, &due.entry, None);
+        let records = |due: &[DueEntry]| -> Vec<Record> {
+            let record =
+                |due: &DueEntry| Record::new(record::Outcome::Expired, context.source, &due.key, &due.entry, None);
             let removed = due.iter().filter(|due| !due.hidden);
             removed.map(|due| Record { rule: Some(due.rule_id.clone()), ..record(due) }).collect()
         };

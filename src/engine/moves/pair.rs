@@ -54,6 +54,10 @@ impl KeyPair {
 
     /// Fails unless both histories are the whole truth.
     pub fn certain(&self) -> Result<(), KeyError> {
+        self.certain_source().and_then(|()| certain(&self.target, "target"))
+    }
+
+    fn certain_source(&self) -> Result<(), KeyError> {
         if let Some([version, shield]) = self.source.entries.last_chunk()
             && is_shield(shield)
             && !version.is_marker()
@@ -66,7 +70,7 @@ impl KeyPair {
             );
             return Err(KeyError::blocked(BlockerReason::Rejected, &shield.id, message));
         }
-        certain(&self.source, "source").and_then(|()| certain(&self.target, "target"))
+        certain(&self.source, "source")
     }
 
     /// SeaweedFS can contradict itself on a key after a client has deleted a version of it by id.
@@ -76,7 +80,7 @@ impl KeyPair {
 
     /// What clients do to the target is their business. The copies that it lists can still be verified.
     pub fn certain_after_cutover(&self) -> Result<(), KeyError> {
-        if self.has_muddled_target() { certain(&self.source, "source") } else { self.certain() }
+        if self.has_muddled_target() { self.certain_source() } else { self.certain() }
     }
 }
 
