@@ -99,6 +99,7 @@ spec:
             - message: a BucketMove's spec is immutable; edit its PoolDecommission
               rule: self == oldSelf
           status:
+            description: How far the bucket has come, and its checkpoint.
             nullable: true
             properties:
               acceptedFindings:

@@ -39,7 +39,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show pools, policies, moves and blockers
+    /// Show pools, policies, moves, rebalances and blockers
     Status(status::Args),
     /// Show what the policies in a file would expire; it only reads
     Plan(plan::Args),

@@ -149,6 +149,11 @@ fn judge(world: &World, checker: &mut Checker, side: Side, mutation: &Mutation, 
             checker.condemned.extend(together);
             if cut && side == Side::Source && !removed {
                 checker.hidden_late.insert(key.clone());
+                // Once the newer objects are drained, nothing shows that they made this one due.
+                let ranks = |rule: &Rule| matches!(rule.kind, Kind::Current { keep_newest: 1.. });
+                if checker.actors[&*mutation.actor].fenced.1.iter().any(|(_, policy)| policy.acting().any(ranks)) {
+                    checker.befall(key, Cause::Straggler);
+                }
             }
             checker.discarded.extend(version.clone().filter(|_| cut && side == Side::Target));
             checker.deleted.extend(version);
@@ -337,7 +342,7 @@ impl Change<'_> {
 
     /// The last look reads no tags on a store that does not list them.
     fn was_retagged(&self) -> Option<Warrant> {
-        let earlier = self.checker.since(self.side, &self.mutation.key, self.request.described).split_last()?.1;
+        let earlier = self.checker.since(self.side, &self.mutation.key, self.request.judged).split_last()?.1;
         let removal = |_: &Policy, moment: &Moment| {
             let at = position(&moment.entries, self.entry())?;
             let retagged = |then: &Stored| {
@@ -345,7 +350,8 @@ impl Change<'_> {
             };
             moment.entries.iter().any(retagged).then_some(Deed::Remove(at))
         };
-        let unlisted = self.world.flavor(self.side) != Flavor::MinIO && self.mutation.effect == Effect::Removed;
+        let unlisted = (self.world.flavor(self.side) != Flavor::MinIO || self.world.scenario.replicates)
+            && self.mutation.effect == Effect::Removed;
         let was_due = unlisted && Change { before: earlier, ..*self }.find_rule(removal).is_some();
         was_due.then_some(Warrant::Window("window: tags are edited after they were read"))
     }

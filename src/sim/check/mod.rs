@@ -147,9 +147,10 @@ impl Actor {
         last.map_or(self.started, |(.., step)| *step)
     }
 
-    fn described(&self, side: Side, key: &str) -> u64 {
+    /// The step of the listing of this key that lies so many before its last.
+    fn listed_earlier(&self, side: Side, key: &str, back: usize) -> u64 {
         let mut listings = self.listings.iter().rev().filter(|(on, reach, _)| *on == side && reach.covers(key));
-        listings.nth(1).map_or(self.started, |(.., step)| *step)
+        listings.nth(back).map_or(self.started, |(.., step)| *step)
     }
 }
 
@@ -160,6 +161,8 @@ struct Request {
     listed: [u64; 2],
     /// When it listed the key before that. Its last look before a removal need not read tags.
     described: u64,
+    /// The earliest listing on which a rule can have judged it. Up to three looks follow that one.
+    judged: u64,
     policies: Policies,
     after_cutover: bool,
 }
@@ -376,11 +379,15 @@ pub fn on_call(world: &World, side: Side, call: &Call, fault: Fault) -> u64 {
                 if actor.fenced.0 > actor.listed(side, None) {
                     policies.extend(actor.fenced.1.iter().cloned());
                 }
-                Arc::new(Request { listed: [0; 2], described: 0, policies, after_cutover })
+                Arc::new(Request { listed: [0; 2], described: 0, judged: 0, policies, after_cutover })
             });
             let listed = [Side::Source, Side::Target].map(|side| actor.listed(side, Some(call.key)));
-            let request =
-                Arc::new(Request { listed, described: actor.described(side, call.key), ..Request::clone(&request) });
+            let request = Arc::new(Request {
+                listed,
+                described: actor.listed_earlier(side, call.key, 1),
+                judged: actor.listed_earlier(side, call.key, 3),
+                ..Request::clone(&request)
+            });
             if deletes {
                 actor.batch = Some((now, request.clone()));
             }

@@ -2,6 +2,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::*;
 use crate::core::lifecycle::is_shield;
+use crate::store::memory;
 
 const NONCURRENT: &str = "noncurrentVersionExpiration: {noncurrentDays: 1}";
 const LARGE: usize = (1 << 20) + 1;
@@ -177,4 +178,28 @@ async fn a_write_before_the_last_look_can_spare_the_version_under_it() {
     rig.apply(&format!("exclude: [{{tags: {{keep: 'yes'}}}}], {}", rule(NONCURRENT))).await;
     pass("1m").await;
     assert_eq!(rig.store.shape(B, "a"), "x,v2,v3");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_defeats_a_put_back_does_not_hide_the_loss() {
+    let mut rig = Rig::with_covered(Flavor::MinIO, "a", 1, "v2").await;
+    rig.store.configure(B, |bucket| bucket.versioning = Versioning::Suspended);
+    rig.store.delete_version(B, "a", &rig.store.get(B, "a").unwrap().entry.id).unwrap();
+    rig.store.write(B, "a", "null");
+    pass("3d").await;
+    let (store, puts) = (rig.store.clone(), AtomicUsize::new(0));
+    rig.store.set_hook(move |call| match (call.op, call.phase) {
+        (Op::Remove, memory::Phase::Before) => {
+            assert!(undelete(&store, "a"));
+            Fault::None
+        }
+        (Op::Put, memory::Phase::Before) if puts.fetch_add(1, Ordering::Relaxed) == 0 => {
+            store.write(B, "a", "later");
+            Fault::Fail(ErrorKind::Unavailable)
+        }
+        _ => Fault::None,
+    });
+    rig.apply(&rule(NONCURRENT)).await;
+    pass("1m").await;
+    assert_eq!(rig.blocker().spec.reason, BlockerReason::UndeleteOvertaken);
 }

@@ -13,7 +13,6 @@ use crate::api::blocker::{BlockerReason, Resolution};
 use crate::api::decommission::{OnTargetChange, RecordState, SourceCheck, Tally};
 use crate::core::history::{Entry, History};
 use crate::core::migration::claim::{ALL_DAMAGED, DAMAGED_TAG, State};
-use crate::core::migration::drain::TICK;
 use crate::core::migration::verified::Item;
 use crate::engine::blockers::{Blockers, Failure};
 use crate::engine::deleter::Absence;
@@ -87,10 +86,8 @@ impl<'a> MissingCopies<'a> {
             // Once a move is Retained the source's policies run again.
             let may_be_ruled = entry.is_marker() && self.route.state == State::Done;
             let below = History { entries: source.entries[..index].to_vec(), ..History::empty(key, source.versioning) };
-            // A rule's marker is dated a tick early.
-            let written = entry.written_by().checked_add(TICK).unwrap_or(entry.time);
-            let is_ruled =
-                may_be_ruled && self.route.task.job.expiry.would_hide(&self.route.source, &below, written).await?;
+            let is_ruled = may_be_ruled
+                && self.route.task.job.expiry.would_hide(&self.route.source, &below, entry.written_by()).await?;
             return Ok(if is_ruled { Absence::Ruled } else { Absence::Late });
         }
         Ok(match record {

@@ -79,9 +79,9 @@ async fn repair(run: &mut Run<'_>, store: &dyn Store, it: &mut Exposed, live: &H
     if !it.is_overtaken(live, store) {
         return true;
     }
-    it.was_overtaken = true;
+    let result = put_back(run, store, it).await;
     let act = run.deleter().act(&it.step.due);
-    run.outcomes[it.step.order] = Some(match put_back(run, store, it).await {
+    run.outcomes[it.step.order] = Some(match result {
         Ok(()) => Outcome::NoopResolved(Noop::Changed),
         Err(error) if !last && (error.is_transient() || error.kind == ErrorKind::PreconditionFailed) => {
             return false;
@@ -94,8 +94,8 @@ async fn repair(run: &mut Run<'_>, store: &dyn Store, it: &mut Exposed, live: &H
     true
 }
 
-async fn put_back(run: &Run<'_>, store: &dyn Store, it: &Exposed) -> store::Result<()> {
-    let (bucket, version) = (run.batch.bucket, &it.step.entry);
+async fn put_back(run: &Run<'_>, store: &dyn Store, it: &mut Exposed) -> store::Result<()> {
+    let bucket = run.batch.bucket;
     let refusal = |detail| Err(StoreError::new(ErrorKind::Rejected, detail));
     // One listing that left an entry out must not bring deleted data back.
     let live = store.history(bucket, &it.history.key).await?;
@@ -105,6 +105,8 @@ async fn put_back(run: &Run<'_>, store: &dyn Store, it: &Exposed) -> store::Resu
     if let Some(doubt) = &live.doubt {
         return Err(StoreError::new(ErrorKind::Unavailable, doubt.to_string()));
     }
+    it.was_overtaken = true;
+    let version = &it.step.entry;
     let Some((bytes, attributes)) = &it.copy else {
         return refusal("Sluice held no copy of it");
     };

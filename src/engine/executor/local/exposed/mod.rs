@@ -37,7 +37,7 @@ pub(super) struct Exposed {
     /// The shield's id, and the answer to writing it.
     shield: Option<(String, store::Result<()>)>,
     removal: Option<store::Result<()>>,
-    /// A look has shown that an undelete came first.
+    /// Two looks have shown that an undelete came first. A later write can take away the signs of it.
     was_overtaken: bool,
 }
 
@@ -94,13 +94,12 @@ impl Exposed {
 
     fn is_overtaken(&self, live: &History, store: &dyn Store) -> bool {
         // While versioning is off, an ordinary delete takes the null version's place.
-        let replaced = !self.was_overtaken
-            && self.history.versioning != Versioning::Enabled
+        let replaced = self.history.versioning != Versioning::Enabled
             && self.above().iter().any(Entry::is_null)
             && self.newer_in(live).is_some();
         let lost_top = self.history.current().is_some_and(|top| live.entry(&top.id).is_none());
         let uncovered = self.covers_in(live) == 0 || (lost_top && store.capabilities().revives_versions);
-        live.entry(&self.step.entry.id).is_none() && uncovered && !replaced
+        live.entry(&self.step.entry.id).is_none() && (self.was_overtaken || (uncovered && !replaced))
     }
 
     /// The current entry, if it was written since the key was judged.
