@@ -169,7 +169,9 @@ fn judge(world: &World, checker: &mut Checker, side: Side, mutation: &Mutation, 
             world.count("entries copied");
             let mut held = checker.since(Side::Source, key, 0).iter().flat_map(|moment| &moment.entries);
             let is_stamped = stored.entry.attributes.as_ref().is_some_and(|it| it.metadata.contains_key(STAMP_NAME));
-            let origin = held.find(|it| is_stamped && !cut && number(it) == number(stored));
+            // MinIO takes each copy's time from the move.
+            let is_dated_by_stamp = is_stamped && !cut && world.flavor(side) != Flavor::MinIO;
+            let origin = held.find(|it| is_dated_by_stamp && number(it) == number(stored));
             let time = origin.map(|it| it.entry.time + Duration::from_secs(it.entry.whole_seconds.into()));
             checker.origins.extend(time.map(|time| (stored.clone(), time)));
         }
@@ -230,8 +232,7 @@ impl Change<'_> {
             entries: &moment.entries,
             versioning: moment.versioning,
             now: self.mutation.time,
-            // MinIO takes each copy's time from the move.
-            origins: if self.world.flavor(self.side) == Flavor::MinIO { &[] } else { &self.checker.origins },
+            origins: &self.checker.origins,
         }
     }
 
@@ -533,6 +534,7 @@ impl Change<'_> {
         if self.after.iter().filter(|it| number(it) == Some(written) && is_ours(it)).count() > 1 {
             return match entry.is_null() && is_hidden(self.world, Side::Target, key) {
                 true => Ok(Warrant::Window(HIDDEN)),
+                false if self.checker.put_back.contains(key) => Ok(Warrant::Copy),
                 false => Err(self.broken(Promise::StepsCanBeRepeated, "a duplicate")),
             };
         }

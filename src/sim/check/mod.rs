@@ -210,6 +210,8 @@ pub struct Checker {
     overtaken: Vec<undeletes::Overtaken>,
     /// The keys of which a client has removed an entry by its id.
     uncovered: BTreeSet<String>,
+    /// The keys that have got a version back, which is then a new one with the same bytes.
+    put_back: BTreeSet<String>,
     /// When a replica crashed or lost its Lease, or a store went down.
     interruptions: Vec<Instant>,
     /// Each entry that the move took from the source, with its key and whether a rule allowed that.

@@ -87,7 +87,9 @@ pub(super) fn hand_over(world: &World, checker: &mut Checker, key: &str) -> Resu
     let entries = checker.entries(Side::Target, key);
     let found = read(entries);
     let put_there = entries.last().is_some_and(|top| checker.theirs.iter().any(|theirs| same(theirs, top)));
-    let only_mirrored = checker.has(key, Cause::Mirror) && checker.entries(Side::Source, key).is_empty();
+    let is_mirrors = entries.last().is_some_and(|top| checker.mirrored.iter().any(|it| same(it, top)));
+    let only_mirrored = checker.has(key, Cause::Mirror)
+        && (checker.entries(Side::Source, key).is_empty() || (is_mirrors && checker.has(key, Cause::Straggler)));
     let is_under_quarantine = is_hidden(world, Side::Source, key) && checker.has(HIDING_KEY, Cause::Quarantine);
     let left_behind = checker.has(key, Cause::Quarantine) || is_under_quarantine || is_given_up(world, key);
     let is_accepted = |finding| world.accepted.lock().contains(&finding);

@@ -65,6 +65,7 @@ pub(super) fn on_put_back(
         (_, true) => "versions put back",
         _ => "versions put back for an undelete that came just too late",
     };
+    checker.put_back.insert(key.clone());
     note!(world, "{outcome}");
     world.count(outcome);
     if side == checker.clients_side() {
