@@ -33,6 +33,12 @@ impl LifecycleBlocker {
         self.status.as_ref().map(|status| status.resolution).unwrap_or_default()
     }
 
+    /// A replica that has lost the Lease must not write it: the next holder may have dealt with its cause.
+    /// Only the news of a loss goes out all the same, since nobody else can find that again.
+    pub fn needs_lease(&self) -> bool {
+        self.spec.reason != BlockerReason::UndeleteOvertaken
+    }
+
     /// Whether a person has asked for the work to be tried again.
     pub fn is_answered(&self) -> bool {
         matches!(

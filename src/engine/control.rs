@@ -52,7 +52,7 @@ pub trait Control: Send + Sync {
     async fn blockers(&self, subject: &SubjectRef) -> Result<Vec<LifecycleBlocker>, ControlError>;
 
     /// Creates the blocker or, if it has a resourceVersion, replaces exactly that version.
-    /// A create adds the namespace, labels and owner.
+    /// A create adds the namespace, labels and owner. One that `needs_lease` is refused once the Lease is lost.
     async fn write_blocker(&self, blocker: &LifecycleBlocker) -> Result<LifecycleBlocker, ControlError>;
 
     /// Returns once one of the task's blockers has changed or gone since the last return.

@@ -6,19 +6,20 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::future::try_join_all;
 use jiff::Timestamp;
+use kube::ResourceExt;
 use kube::api::PostParams;
 use kube::runtime::events::EventType;
-use kube::{Resource, ResourceExt};
 use tokio::sync::watch;
 
 use super::cache::Table;
-use super::cluster::{ApiError, decode, metadata, owned_by, version_of};
-use super::move_spec::MoveSpec;
+use super::cluster::{ApiError, metadata, owned_by, version_of};
+use super::live_spec::LiveSpec;
+use super::status::under_lease;
 use super::turns::{Lane, Queue};
 use super::{Operator, quarantines};
 use crate::api::blocker::{LifecycleBlocker, Phase, SubjectRef};
-use crate::api::decommission::PoolDecommission;
 use crate::api::pool::StoragePool;
+use crate::cancel::Cancellation;
 use crate::engine::audit::Source;
 use crate::engine::control::{Context, Control, ControlError, Fence, Turn};
 use crate::engine::supervisor::{BucketId, TaskContext};
@@ -36,8 +37,9 @@ pub struct LiveControl {
     /// The names of the pools in the fence.
     pools: Vec<String>,
     queue: Queue,
-    /// A move's generation as last read, and the hash of what it asks of this bucket.
-    asked: parking_lot::Mutex<Option<(i64, i64)>>,
+    /// `None` for a policy's task.
+    own_move: Option<Arc<LiveSpec>>,
+    lease: Cancellation,
     watched: tokio::sync::Mutex<(watch::Receiver<Table<LifecycleBlocker>>, Versions)>,
     /// Each blocker's phase as last read or written, which tells a transition from any other write.
     phases: parking_lot::Mutex<BTreeMap<String, Phase>>,
@@ -47,6 +49,7 @@ impl LiveControl {
     pub fn new(
         lane: Lane,
         operator: &Arc<Operator>,
+        task: &TaskContext,
         bucket: BucketId,
         subject: SubjectRef,
         pools: Vec<String>,
@@ -57,7 +60,8 @@ impl LiveControl {
             operator: operator.clone(),
             watched: tokio::sync::Mutex::new((cache, versions)),
             phases: Default::default(),
-            asked: Default::default(),
+            own_move: (lane != Lane::Expiry).then(|| operator.live_specs.of(&bucket.namespace, &subject)),
+            lease: task.lease.clone(),
             queue: operator.turns.queue(lane, format!("{}/{}", bucket.namespace, pools.join("/"))),
             bucket,
             subject,
@@ -82,37 +86,17 @@ impl LiveControl {
     pub async fn read_fence(&self) -> Result<Fence, ApiError> {
         let (cluster, namespace) = (&self.operator.cluster, &self.bucket.namespace);
         let pools = try_join_all(self.pools.iter().map(|pool| cluster.metadata::<StoragePool>(namespace, pool)));
-        let (policies, pools, own_move) = tokio::try_join!(cluster.policies_of(&self.bucket), pools, self.own_move())?;
+        let own_move = async {
+            let Some(spec) = &self.own_move else { return Ok(None) };
+            spec.hash_for(cluster, &self.bucket.bucket).await
+        };
+        let (policies, pools, own_move) = tokio::try_join!(cluster.policies_of(&self.bucket), pools, own_move)?;
         let own_policy = policies.iter().map(metadata).map(version_of).find(|one| one.uid == self.subject.uid);
         Ok(Fence {
             subject: own_move.or(own_policy.map(|own| own.generation)).map(|number| (self.subject.uid.clone(), number)),
             policies: policies.iter().map(metadata).map(version_of).collect(),
             pools: pools.into_iter().map(|pool| pool.and_then(|pool| pool.uid).unwrap_or_default()).collect(),
         })
-    }
-
-    /// What the task's move asks of its bucket now, as a hash. The spec can be large, so it is read only after an edit.
-    async fn own_move(&self) -> Result<Option<i64>, ApiError> {
-        let (cluster, SubjectRef { kind, name, uid }) = (&self.operator.cluster, &self.subject);
-        if *kind != PoolDecommission::kind(&()) {
-            return Ok(None);
-        }
-        let live = cluster.metadata::<PoolDecommission>(&self.bucket.namespace, name).await?;
-        let Some(live) = live.as_ref().map(version_of).filter(|live| live.uid == *uid) else { return Ok(None) };
-        if let Some((_, hash)) = self.asked.lock().filter(|(generation, _)| *generation == live.generation) {
-            return Ok(Some(hash));
-        }
-        let is_that = |of: &Arc<PoolDecommission>| version_of(&of.metadata) == live;
-        let name = (self.bucket.namespace.clone(), name.clone());
-        let of = match self.operator.caches.moves.get(&name).and_then(Result::ok).filter(is_that) {
-            Some(cached) => Some(cached),
-            None => decode(cluster.call(cluster.raw::<PoolDecommission>(Some(&name.0)).get(&name.1)).await?)
-                .ok()
-                .filter(is_that),
-        };
-        let hash = of.map(|of| MoveSpec::of(&of.spec).hash_for(&self.bucket.bucket));
-        *self.asked.lock() = hash.map(|hash| (live.generation, hash));
-        Ok(hash)
     }
 
     fn announce(&self, blocker: &LifecycleBlocker, created: bool) {
@@ -176,13 +160,18 @@ impl Control for LiveControl {
             quarantines::remember(cluster, namespace, blocker).await?;
         }
         let creating = blocker.resource_version().is_none();
-        let stored = if creating {
+        let write = async {
+            let (api, params) = (cluster.api::<LifecycleBlocker>(namespace), PostParams::default());
+            if !creating {
+                return api.replace(&blocker.name_any(), &params, blocker).await;
+            }
             let mut new = owned_by(&blocker.spec.subject_ref, blocker.clone());
             new.metadata.namespace = Some(namespace.clone());
-            cluster.create(namespace, &new).await?
-        } else {
-            let api = cluster.api::<LifecycleBlocker>(namespace);
-            cluster.call(api.replace(&blocker.name_any(), &PostParams::default(), blocker)).await?
+            api.create(&params, &new).await
+        };
+        let stored = match blocker.needs_lease() {
+            true => under_lease(cluster, &self.lease, write).await?,
+            false => cluster.call(write).await?,
         };
         self.announce(&stored, creating);
         if stored.phase() == Phase::Resolved {

@@ -14,6 +14,7 @@ mod cursors;
 mod events;
 mod http;
 mod leases;
+mod live_spec;
 mod metrics;
 mod move_spec;
 mod options;
@@ -72,6 +73,7 @@ pub struct Operator {
     cluster: Cluster,
     caches: Caches,
     outlines: move_spec::Outlines,
+    live_specs: live_spec::LiveSpecs,
     pools: Pools,
     supervisor: Supervisor<tasks::Task>,
     events: Events,
@@ -96,7 +98,7 @@ pub async fn run(
     let (caches, scope) = (caches?, settings.watched_namespace.clone());
     startup::check_selectors(&cluster, scope.as_deref()).await?;
     let membership = Membership { replica: settings.replica.clone(), scope, lease_duration: settings.lease_duration };
-    let (outlines, pools, audit, buffers, turns) = Default::default();
+    let (outlines, live_specs, pools, audit, buffers, turns) = Default::default();
     let (events, supervisor) =
         (Events::start(&mut background, cluster.clone(), &settings.replica), Supervisor::new(membership));
     let operator = Arc::new(Operator {
@@ -104,6 +106,7 @@ pub async fn run(
         cluster,
         caches,
         outlines,
+        live_specs,
         pools,
         supervisor,
         events,

@@ -186,11 +186,12 @@ pub async fn update_bucket(
         }
         // After a failed write nobody knows what is stored.
         known.metadata.resource_version = None;
+        // This turns field tracking off for it. It has one writer, and tracking is much of a write's cost.
+        new.metadata.managed_fields = Some(vec![Default::default()]);
         match under_lease(cluster, lease, api.replace(&name, &PostParams::default(), &new)).await {
             Err(ApiError::Conflict) => {}
             stored => {
                 *known = stored?;
-                known.metadata.managed_fields = None;
                 return Ok(());
             }
         }

@@ -117,6 +117,9 @@ impl Control for Access {
     async fn write_blocker(&self, blocker: &LifecycleBlocker) -> Result<LifecycleBlocker, ControlError> {
         let (world, name) = (self.world(), blocker.name_any());
         let write = || {
+            if blocker.needs_lease() && self.lease.check().is_err() {
+                return Err(ApiError::LeaseLost.into());
+            }
             let old = world.cluster.lock().blockers.get(&name).cloned();
             if old.as_ref().and_then(ResourceExt::resource_version) != blocker.resource_version() {
                 return Err(ControlError::Conflict);

@@ -26,10 +26,6 @@ use crate::operator::tasks::late_writes::LateWritesTask;
 use crate::operator::world::{Pause, World, unfit};
 use crate::store::StoreError;
 
-/// Each bucket's progress changes the sum, so the more there are, the longer the reconciler rests.
-const REST_FOR_EACH_BUCKET: Duration = Duration::from_millis(50);
-const LONGEST_REST: Duration = Duration::from_secs(2);
-
 pub async fn reconcile(name: Name, context: Arc<Context>) -> Reconciled {
     let seen = context.operator.caches.moves.get(&name);
     declare_work(&context, &name, seen.as_ref().and_then(|seen| seen.as_ref().ok()));
@@ -43,11 +39,18 @@ pub async fn reconcile(name: Name, context: Arc<Context>) -> Reconciled {
     review.look_once_more_if_done().await?;
     review.sum_up().await?;
 
-    let others = review.buckets.len().saturating_sub(1).try_into().unwrap_or(u32::MAX);
+    let rest = rest_for(review.buckets.len());
     let looks_again = review.trouble.is_some() || (cached.spec.all_buckets && !review.was_complete());
     drop(review);
-    tokio::time::sleep(REST_FOR_EACH_BUCKET.saturating_mul(others).min(LONGEST_REST)).await;
+    tokio::time::sleep(rest).await;
     Ok(if looks_again { Action::requeue(LISTING_GAP) } else { Action::await_change() })
+}
+
+/// Each bucket's progress changes the sum, and a write of it costs in step with their number. So the reconciler rests
+/// 50 ms for each further bucket up to 2 s, and 5 ms for each where that is longer.
+fn rest_for(buckets: usize) -> Duration {
+    let others = buckets.saturating_sub(1) as u64;
+    Duration::from_millis((50 * others).min(2000).max(5 * others))
 }
 
 pub fn woken_by(change: &Change<BucketMove>) -> Option<Name> {

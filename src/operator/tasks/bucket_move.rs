@@ -140,7 +140,7 @@ impl MoveTask {
     ) -> Result<(), TaskFailure> {
         let pools = vec![self.spec.source_pool_ref.name.clone(), self.spec.target_pool_ref.name.clone()];
         let lane = if self.spec.stage == Stage::Cutover { Lane::Cutover } else { Lane::Move };
-        let control = LiveControl::new(lane, operator, self.bucket.clone(), self.owner.clone(), pools);
+        let control = LiveControl::new(lane, operator, task, self.bucket.clone(), self.owner.clone(), pools);
         // Read before the fence is checked, so that they are the generations that it names.
         let policies = task.cancel.race(operator.cluster.policies_of(&self.bucket)).await??;
         // A move that started on an outdated fence would take it for a change of policy.

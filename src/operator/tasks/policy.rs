@@ -90,8 +90,8 @@ impl PolicyTask {
         };
 
         let subject = subject_of::<LifecyclePolicy>(&policy.metadata);
-        let control =
-            LiveControl::new(Lane::Expiry, operator, self.bucket.clone(), subject, vec![self.bucket.pool.clone()]);
+        let pools = vec![self.bucket.pool.clone()];
+        let control = LiveControl::new(Lane::Expiry, operator, task, self.bucket.clone(), subject, pools);
         let context = control.context(task, fence, Source::Lifecycle);
         let sink = Arc::new(Sink::new(recorder, WRITE_GAP));
         if status.observed_generation != generation {
