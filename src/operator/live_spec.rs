@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::cluster::{ApiError, Cluster, decode, version_of};
+use super::cluster::{ApiError, Cluster, decode, is_live, version_of};
 use super::move_spec::MoveSpec;
 use crate::api::PolicyVersion;
 use crate::api::blocker::SubjectRef;
@@ -55,9 +55,11 @@ impl LiveSpec {
         if let Some(known) = before.and_then(Result::ok).flatten().filter(|known| known.0 == live) {
             return Ok(Some(known));
         }
+        // It may have been edited once more, and then this read is the fresher one.
         let whole = cluster.call(cluster.raw::<PoolDecommission>(Some(&self.namespace)).get(name)).await?;
-        let of = decode::<PoolDecommission>(whole).ok().filter(|of| version_of(&of.metadata) == live);
-        Ok(of.map(|of| Arc::new((live, MoveSpec::of(&of.spec)))))
+        let of = decode::<PoolDecommission>(whole).ok();
+        let of = of.filter(|of| of.metadata.uid.as_ref() == Some(uid) && is_live(&of.metadata));
+        Ok(of.map(|of| Arc::new((version_of(&of.metadata), MoveSpec::of(&of.spec)))))
     }
 }
 

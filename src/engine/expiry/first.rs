@@ -211,7 +211,12 @@ impl Member {
         for loss in losses(work.iter().map(|(sent, _)| (&sent.order, &*sent.rule)), outcomes) {
             let mut blockers = Blockers::new(&self.context, self.store.name(), &self.source.spec.bucket);
             // No later look can find the loss again, so nothing goes on until its blocker is stored.
-            while blockers.refresh().await.is_err() || blockers.raise(loss.clone()).await.is_err() {
+            loop {
+                // This can fail at another blocker once the Lease is lost. A stale view only makes the write conflict.
+                drop(blockers.refresh().await);
+                if blockers.raise(loss.clone()).await.is_ok() {
+                    break;
+                }
                 self.context.cancel.sleep(Duration::from_secs(1)).await?;
             }
         }
