@@ -90,6 +90,11 @@ impl Terms {
     pub fn is_after_cutover(&self, held: &Entry) -> bool {
         self.cutover_time.is_some_and(|time| held.written_by() > time)
     }
+
+    /// Whether what passes for the version's copy can be a client's write. No client chooses its version's id.
+    pub fn may_be_clients(&self, key: &str, version: &Entry, held: &Entry) -> bool {
+        self.is_after_cutover(held) && !(self.keeps_identity && held.id == copy_id(key, version))
+    }
 }
 
 /// The id that a copy has on a target that keeps identity. It is always a dashed,

@@ -333,3 +333,11 @@ fn a_delete_in_the_second_of_cutover_is_a_clients() {
         assert_eq!(places(&source("v12"), &held, &Terms { cutover_time, ..terms(false) }), None);
     }
 }
+
+#[test]
+fn what_has_a_copys_own_id_is_no_clients_write_however_late_its_time() {
+    let version = entry("v1");
+    let held = Entry { id: super::pairing::copy_id(KEY, &version), time: at(11), ..version.clone() };
+    assert!(!cut_over(true).may_be_clients(KEY, &version, &held));
+    assert!(cut_over(true).may_be_clients(KEY, &version, &Entry { id: "other".into(), ..held }));
+}

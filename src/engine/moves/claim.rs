@@ -240,7 +240,12 @@ impl<'a> Claimant<'a> {
         // Where copies keep their times, none is much newer than the newest entry that was verified.
         let newest = verified.as_deref().and_then(CutoverRecord::parse).filter(|_| to.capabilities().keeps_identity);
         let newest = newest.and_then(|verified| verified.newest().checked_add(SignedDuration::from_secs(1)).ok());
-        let time = cutover_time(&tags_or_none(to, target).await?).or(newest);
+        let tags = tags_or_none(to, target).await?;
+        let time = match Claim::read(&tags) {
+            // Clients have not been sent to the target yet.
+            Ok(Some(Claim { state: State::Copying, .. })) => Some(to.now(target).await?),
+            _ => cutover_time(&tags).or(newest),
+        };
         self.task.tracker.update(|status| {
             if verified.is_some() && verified != status.verified {
                 (status.verified, status.cutover_time, status.carried_edits) = (verified, time, Vec::new());

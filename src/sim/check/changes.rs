@@ -143,12 +143,22 @@ fn judge(world: &World, checker: &mut Checker, side: Side, mutation: &Mutation, 
     if changes_read && *effect != Effect::Edited && !matches!(warrant, Warrant::Overtook) {
         checker.accept_read(key, (role, side) == (Role::Move, Side::Target));
     }
+    if (role, side, *effect) == (Role::Move, Side::Target, Effect::Added) {
+        let mut held = checker.since(Side::Source, key, 0).iter().flat_map(|moment| &moment.entries);
+        let is_stamped = stored.entry.attributes.as_ref().is_some_and(|it| it.metadata.contains_key(STAMP_NAME));
+        // MinIO takes each copy's time from the move.
+        let is_dated_by_stamp = is_stamped && !cut && world.flavor(side) != Flavor::MinIO;
+        let origin = held.find(|it| is_dated_by_stamp && number(it) == number(stored));
+        let time = origin.map(|it| it.entry.time + Duration::from_secs(it.entry.whole_seconds.into()));
+        checker.origins.extend(time.map(|time| (stored.clone(), time)));
+    }
     match warrant {
         Warrant::Rule(together) => {
             world.count(if removed { "entries expired" } else { "markers added by a rule" });
             checker.condemned.extend(together);
             if cut && side == Side::Source && !removed {
-                checker.hidden_late.insert(key.clone());
+                let hidden = checker.entries(side, key).iter().rev().find_map(number);
+                checker.hidden_late.insert(key.clone(), (hidden, checker.actors[&*mutation.actor].fenced.1.clone()));
                 // Once the newer objects are drained, nothing shows that they made this one due.
                 let ranks = |rule: &Rule| matches!(rule.kind, Kind::Current { keep_newest: 1.. });
                 if checker.actors[&*mutation.actor].fenced.1.iter().any(|(_, policy)| policy.acting().any(ranks)) {
@@ -165,16 +175,7 @@ fn judge(world: &World, checker: &mut Checker, side: Side, mutation: &Mutation, 
             checker.deleted.extend(version);
         }
         Warrant::Copy if side == Side::Source => world.count("entries drained"),
-        Warrant::Copy if *effect == Effect::Added => {
-            world.count("entries copied");
-            let mut held = checker.since(Side::Source, key, 0).iter().flat_map(|moment| &moment.entries);
-            let is_stamped = stored.entry.attributes.as_ref().is_some_and(|it| it.metadata.contains_key(STAMP_NAME));
-            // MinIO takes each copy's time from the move.
-            let is_dated_by_stamp = is_stamped && !cut && world.flavor(side) != Flavor::MinIO;
-            let origin = held.find(|it| is_dated_by_stamp && number(it) == number(stored));
-            let time = origin.map(|it| it.entry.time + Duration::from_secs(it.entry.whole_seconds.into()));
-            checker.origins.extend(time.map(|time| (stored.clone(), time)));
-        }
+        Warrant::Copy if *effect == Effect::Added => world.count("entries copied"),
         // A straggler's overwrite, carried to an unversioned target, overwrites there too.
         Warrant::Copy if removed && cut => {
             let overwritten = stored.entry.is_null() && checker.entries(side, key).iter().any(|it| it.entry.is_null());
@@ -311,6 +312,7 @@ impl Change<'_> {
         let Some((rule, moment)) = found else {
             return careless
                 .or_else(|| self.was_retagged())
+                .or_else(|| self.raced_a_ranking())
                 .or_else(|| self.is_idle_marker())
                 .ok_or_else(|| self.broken(Promise::OnlyWhatIsDue, "no rule allows it"));
         };
@@ -339,6 +341,16 @@ impl Change<'_> {
             && self.entry().entry.is_marker()
             && read(self.was()) == read(self.after);
         (is_idle && Change { before, ..*self }.find_rule(removal).is_some()).then(|| Warrant::Rule(Vec::new()))
+    }
+
+    /// The newest objects are read after the last look, and that read can pass over this key.
+    fn raced_a_ranking(&self) -> Option<Warrant> {
+        let before = self.checker.since(self.side, &self.mutation.key, self.request.described).split_last()?.1;
+        let ranks = |rule: &Rule| matches!(rule.kind, Kind::Current { keep_newest: 1.. });
+        self.request.policies.iter().find(|(_, policy)| policy.acting().any(ranks))?;
+        let slot = |moment: &Moment| moment.entries.iter().position(|stored| stored.entry.is_null());
+        Change { before, ..*self }
+            .careless(|moment| slot(moment).filter(|_| self.entry().entry.is_null()).map(Deed::Remove))
     }
 
     /// The last look reads no tags on a store that does not list them.
@@ -423,7 +435,10 @@ impl Change<'_> {
             let unheeded = position(&self.checker.strays, entry).is_some()
                 && !was_resumed
                 && handed_over.iter().all(|moment| read(&moment.entries).is_some());
-            return match unheeded {
+            // A rule would have written the same marker.
+            let before = self.checker.since(Side::Source, key, 0);
+            let is_ruled = || Change { before, ..*self }.find_rule(|_, _| Some(Deed::Hide)).is_some();
+            return match unheeded && !is_ruled() {
                 true => Err(self.broken(Promise::NothingIsDropped, "a straggler's delete is dropped")),
                 false => self.unless_it_uncovers(Warrant::Copy),
             };
@@ -442,7 +457,11 @@ impl Change<'_> {
             let (ours, theirs) =
                 (tags(self.checker.since(Side::Source, key, self.request.described)), tags(handed_over));
             if !discarded && !was_resumed && !ours.iter().any(|tags| theirs.contains(tags)) {
-                return Err(self.broken(Promise::NothingIsDropped, "a straggler's tags are dropped"));
+                let copied_with = tags(self.checker.since(Side::Target, key, 0)).into_iter().next();
+                return match self.checker.status_was_lost && ours.last() == copied_with.as_ref() {
+                    true => Ok(Warrant::Window("window: a straggler restores the tags in a copy's stamp")),
+                    false => Err(self.broken(Promise::NothingIsDropped, "a straggler's tags are dropped")),
+                };
             }
             return self.unless_it_uncovers(Warrant::Copy);
         }
@@ -492,6 +511,11 @@ impl Change<'_> {
             if unguarded && effect == Effect::Added && is_hidden(self.world, Side::Target, key) {
                 return Ok(Warrant::Window(HIDDEN));
             }
+            // Its ETag is all that a condition can tell a write by.
+            let has_same_bytes = |moment: &Moment| moment.entries.iter().any(|it| it.entry.etag == theirs.entry.etag);
+            if unseen && theirs.entry.is_null() && self.before.first().is_some_and(has_same_bytes) {
+                return Ok(Warrant::Window("window: a rewrite with identical bytes"));
+            }
             return match unseen && unguarded {
                 true => Ok(Warrant::Window(UNGUARDED)),
                 false => Err(self.broken(Promise::ReadsDoNotChange, "it covers or replaces a client's write")),
@@ -507,7 +531,11 @@ impl Change<'_> {
                 |moment: &Moment| moment.entries.iter().any(|it| it.entry.is_marker() && it.entry.is_null());
             let lost_its_marker =
                 !source_has_marker && self.checker.since(Side::Source, key, 0).iter().any(was_null_marker);
-            if lost_its_marker && self.checker.uncovered.contains(key) {
+            let mut once = self.checker.since(Side::Source, key, 0).iter().flat_map(|moment| &moment.entries);
+            let is_replaced =
+                |it: &Stored| it.entry.is_null() && position(self.checker.entries(Side::Source, key), it).is_none();
+            let lost_its_version = source_has_marker && once.any(|it| is_replaced(it) && is_discarded(it));
+            if (lost_its_marker || lost_its_version) && self.checker.uncovered.contains(key) {
                 return Ok(Warrant::Window(NO_TRACE));
             }
             if self.was().is_empty()
@@ -518,6 +546,16 @@ impl Change<'_> {
             }
             // A copy that was carried late, or was found damaged, looks the same whether it is yet to be made or was removed.
             let is_stray = self.checker.strays.iter().any(|it| number(it) == written);
+            let has_our_marker =
+                |moment: &Moment| moment.entries.last().is_some_and(|top| top.entry.is_marker() && !is_theirs(top));
+            let earlier = self.checker.since(Side::Target, key, self.checker.cutover.unwrap_or_default()).iter();
+            let was_carried =
+                entry.is_marker() && earlier.rev().skip(1).skip_while(|it| has_our_marker(it)).any(has_our_marker);
+            if was_carried
+                && self.checker.strays.iter().any(|it| position(self.checker.entries(Side::Source, key), it).is_some())
+            {
+                return Ok(Warrant::Window(NO_TRACE));
+            }
             if (is_stray && read(self.was()) == read(self.after)) || (returns && self.checker.has(key, Cause::Rot)) {
                 return Ok(Warrant::Window(NO_TRACE));
             }

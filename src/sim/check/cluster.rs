@@ -1,8 +1,13 @@
 //! Holds what Sluice sends against what the cluster shows, and the other way round: promises 4, 5 and 6, and the guard.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
 use super::ending::is_given_up;
 use super::oracle::{self, Deed, Key};
-use super::{Cause, Checker, Promise, Request, Role, Violation, shape};
+use super::{Cause, Checker, Policies, Promise, Request, Role, Violation, live_policies, number, shape};
 use crate::api::blocker::{BlockerReason, LifecycleBlocker, Phase, Resolution};
 use crate::api::decommission::{BucketStatus, FindingName, MovePhase, Stage};
 use crate::core::migration::claim::CLAIM_TAG;
@@ -72,7 +77,10 @@ pub(super) fn judge_sending(
     };
     let stopped =
         moving.is_some_and(|it| it.spec.stage > Stage::Plan && cluster.blockers_of(&it.subject.uid).any(stops));
-    if side == Side::Source && stopped {
+    // A new policy that is already running stops once the supervisor's cache shows the hold.
+    let cache_lag = Duration::from_millis(world.scenario.weather.cache_lag);
+    let is_unaware = role == Role::Policy && checker.stopped_at.is_some_and(|at| at.elapsed() <= cache_lag);
+    if side == Side::Source && stopped && !is_unaware {
         return broken(Promise::PolicyChangeStopsWork, "while a PolicyChanged blocker is open");
     }
     let claim = store.tags_of(BUCKET).remove(CLAIM_TAG).unwrap_or_default();
@@ -135,7 +143,7 @@ pub fn on_answer(world: &World, blocker: &LifecycleBlocker, resolution: Resoluti
 }
 
 pub fn on_blocker(world: &World, old: Option<&LifecycleBlocker>, new: &LifecycleBlocker) {
-    let (checker, spec) = (world.checker.lock(), &new.spec);
+    let (mut checker, spec) = (world.checker.lock(), &new.spec);
     let what = format!("{:?} blocker of {} for {:?}", spec.reason, spec.subject_ref.name, spec.key);
     let answer = old.map(LifecycleBlocker::resolution).unwrap_or_default();
     let is_moves_key = spec.key.is_some() && spec.subject_ref.kind == "PoolDecommission";
@@ -154,11 +162,19 @@ pub fn on_blocker(world: &World, old: Option<&LifecycleBlocker>, new: &Lifecycle
         }
         Phase::Open if !was_open => {
             world.count("blockers opened");
+            if spec.reason == BlockerReason::PolicyChanged {
+                checker.stopped_at = Some(Instant::now());
+            }
             let tight = world.scenario.attempts < 30;
             let any = |causes: &[Cause]| causes.iter().any(|cause| checker.has(key, *cause));
             let is_odd = any(&[Cause::OddKey, Cause::Confused(Side::Source), Cause::Window]);
             let is_foreign = any(&[Cause::Straggler, Cause::Intruder, Cause::Mirror, Cause::Quarantine]);
-            let has_only_markers = checker.entries(Side::Source, key).iter().all(|it| it.entry.is_marker());
+            let is_unexplained = |(hidden, policies): &(Option<u64>, Policies)| {
+                let is_live =
+                    |(_, then): &(String, _)| live_policies(world).iter().any(|(_, now)| Arc::ptr_eq(now, then));
+                !policies.iter().all(is_live)
+                    || !checker.entries(Side::Source, key).iter().any(|it| number(it) == *hidden)
+            };
             let has_cause = match spec.reason {
                 BlockerReason::PolicyChanged | BlockerReason::GuardExceeded => true,
                 BlockerReason::LostLog => !world.scenario.sound_log,
@@ -173,8 +189,8 @@ pub fn on_blocker(world: &World, old: Option<&LifecycleBlocker>, new: &Lifecycle
                     checker.has(NESTED_KEY, Cause::OddKey) || checker.has(RESERVED_KEY, Cause::OddKey)
                 }
                 BlockerReason::TargetConflict if key == HIDING_KEY && checker.has(NESTED_KEY, Cause::OddKey) => true,
-                // With no version left under it, a rule's marker looks like a straggler's.
-                BlockerReason::TargetConflict if checker.hidden_late.contains(key) && has_only_markers => true,
+                // Once its rule or the version under it is gone, a rule's marker looks like a straggler's.
+                BlockerReason::TargetConflict if checker.hidden_late.get(key).is_some_and(is_unexplained) => true,
                 BlockerReason::UndeleteOvertaken => checker.uncovered.contains(key),
                 // Copies are missing, and Drain cannot tell that clients removed them: they are many, or it lost its place.
                 BlockerReason::TargetConflict if spec.key.is_none() => {

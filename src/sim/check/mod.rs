@@ -184,8 +184,10 @@ pub struct Checker {
     /// The write under way gives an earlier time as its own.
     pub backdating: bool,
     backdated: Vec<Stored>,
-    /// The keys that a rule has given a marker on the source, after cutover.
-    hidden_late: BTreeSet<String>,
+    /// The keys that a rule has given a marker on the source after cutover, with the version under it and the policies.
+    hidden_late: BTreeMap<String, (Option<u64>, Policies)>,
+    /// When a PolicyChanged blocker last opened.
+    stopped_at: Option<Instant>,
     past: BTreeMap<(Side, String), Vec<Moment>>,
     actors: BTreeMap<String, Actor>,
     told: BTreeMap<String, reads::Told>,

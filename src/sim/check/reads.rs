@@ -64,7 +64,8 @@ pub(super) fn on_clients_change(checker: &mut Checker, side: Side, mutation: &Mu
     // Removing an old version says nothing of what the key should read.
     let moments = checker.since(side, key, 0);
     let was_top = || moments.iter().rev().nth(1).and_then(|it| it.entries.last()).is_some_and(|top| same(top, stored));
-    let removes_old = *effect == Effect::Removed && !was_top();
+    let was_read = number(stored).is_some_and(|written| checker.told(key) == Some(written));
+    let removes_old = *effect == Effect::Removed && !was_top() && !was_read;
     if *effect == Effect::Removed {
         checker.uncovered.insert(key.clone());
     }

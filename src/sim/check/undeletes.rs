@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::reads::read;
 use super::{Cause, Checker, Promise, Violation, body_of, name, number};
+use crate::api::Flavor;
 use crate::sim::world::{Side, World, note};
 use crate::store::memory::{Effect, Mutation};
 
@@ -48,15 +49,17 @@ pub(super) fn on_put_back(
     }
     let entries = &checker.entries(side, key).to_vec();
     if entries.iter().filter(|it| number(it) == Some(written)).count() > 1 {
-        if world.flavor(side) != crate::api::Flavor::Generic {
-            return broken("twice");
-        }
-        world.count("window: a write races a copy that takes no condition");
+        let below = checker.entries(side, key).iter().rev().nth(1);
+        world.count(match world.flavor(side) {
+            Flavor::Generic => "window: a write races a copy that takes no condition",
+            _ if below.is_some_and(|it| it.entry.is_marker()) => "window: a put-back arrives after the next delete",
+            _ => return broken("twice"),
+        });
         checker.befall(key, Cause::Window);
     }
     let covered = entries.iter().rev().nth(1).filter(|_| read(entries) == Some(written));
     let is_newer = covered.and_then(number).is_some_and(|below| below > written);
-    if is_newer && world.flavor(side) != crate::api::Flavor::Generic {
+    if is_newer && world.flavor(side) != Flavor::Generic {
         return broken("above a later write");
     }
     let owed = checker.overtaken.extract_if(.., |it| (&it.key, it.number) == (key, written)).count() > 0;

@@ -120,11 +120,14 @@ impl<'a> Run<'a> {
         let orders: BTreeMap<_, _> = plan.exposed.iter().map(|it| (self.key(it.step.order), it.step.order)).collect();
         self.delete(&below).await?;
         exposed::remove(self, plan.exposed, now).await?;
+        // They stay with any older version too, which they keep deleted.
+        let stays = |step: &&Step| !matches!(self.outcomes[step.order], None | Some(Outcome::Done));
+        let kept: BTreeSet<_> = below.iter().filter(stays).map(|step| self.key(step.order)).collect();
         for step in &above {
             let noop = match self.outcomes[orders[self.key(step.order)]] {
-                None | Some(Outcome::Done) => continue,
+                None | Some(Outcome::Done) if !kept.contains(self.key(step.order)) => continue,
                 Some(Outcome::NoopResolved(Noop::Undeletes)) => Noop::Undeletes,
-                Some(_) => Noop::Changed,
+                _ => Noop::Changed,
             };
             self.outcomes[step.order].get_or_insert(Outcome::NoopResolved(noop));
         }

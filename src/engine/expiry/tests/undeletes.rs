@@ -160,6 +160,20 @@ async fn a_marker_just_below_the_current_entry_stays_while_it_covers_a_version()
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_marker_stays_while_a_version_under_it_could_not_be_removed() {
+    let mut rig = Rig::new(Flavor::Aws, Versioning::Enabled);
+    rig.store.write_shape(B, "a", "v1,v2,M,M");
+    pass("3d").await;
+    let removals = AtomicUsize::new(0);
+    rig.store.set_hook(move |call| {
+        let is_first = call.op == Op::Remove && removals.fetch_add(1, Ordering::Relaxed) == 0;
+        if is_first { Fault::Fail(ErrorKind::AccessDenied) } else { Fault::None }
+    });
+    rig.apply(&rule(NONCURRENT)).await;
+    assert_eq!(rig.store.shape(B, "a"), "v1,M,M");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_version_that_seaweedfs_revives_from_under_a_second_marker_is_put_back() {
     let mut rig = Rig::with_covered(Flavor::SeaweedFS, "a", 1, "M,M").await;
     rig.before(Op::Remove, |store| assert!(undelete(store, "a")));

@@ -97,7 +97,8 @@ pub fn changes(
         let pairing = route.pairing(pair);
         // A client that restores a version by copying it leaves what passes for its copy.
         let is_restored = |(version, at): &(&Entry, usize)| {
-            !version.is_marker() && is_old(version) && pairing.terms.is_after_cutover(&pair.target.entries[*at])
+            let held = &pair.target.entries[*at];
+            !version.is_marker() && is_old(version) && pairing.terms.may_be_clients(key, version, held)
         };
         let mut held = pair.source.entries.iter().zip(copies).filter_map(|(version, at)| Some((version, (*at)?)));
         let restored = held.find(is_restored).map(|(_, at)| at);

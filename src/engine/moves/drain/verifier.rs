@@ -149,7 +149,7 @@ impl<'a> Verifier<'a> {
         }
         let encrypted = |entry: &Entry| entry.attributes.as_ref().is_some_and(|own| own.encryption.is_some());
         if encrypted(entry) && !encrypted(copy) && !self.route.accepts(FindingName::EncryptionNotSupported) {
-            if self.route.terms.is_after_cutover(copy) && self.missing.checker.is_old(entry) {
+            if self.route.terms.may_be_clients(key, entry, copy) && self.missing.checker.is_old(entry) {
                 return Ok(None);
             }
             let message = format!(
@@ -169,7 +169,7 @@ impl<'a> Verifier<'a> {
                 return Ok(Some(verified));
             }
         }
-        if copy.etag != entry.etag && self.route.terms.is_after_cutover(copy) {
+        if copy.etag != entry.etag && self.route.terms.may_be_clients(key, entry, copy) {
             return Ok(None);
         }
         self.missing.distrust(key, entry).await?;

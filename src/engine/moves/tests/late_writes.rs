@@ -50,6 +50,23 @@ async fn a_damaged_copy_that_a_person_deletes_is_no_clients_delete_to_a_move_mad
 }
 
 #[tokio::test(start_paused = true)]
+async fn copies_keep_their_ages_when_status_is_lost_between_cutovers_two_tags() {
+    let mut rig = Rig::new(MinIO, SeaweedFS);
+    rig.source.write_shape(B, "a", "v1");
+    rig.go(Stage::Copy).await;
+    fail(&rig.target, Op::PutBucketTags, &[""], Fault::Fail(ErrorKind::Unavailable));
+    assert_ne!(rig.go(Stage::Cutover).await, MovePhase::CutOver);
+    rig.cancel.cancel();
+    rig.target.clear_hooks();
+
+    rig.plane = Plane::new(&rig.source);
+    rig.plane.records.lock().status = BucketStatus::new(B, B);
+    assert_eq!(rig.go(Stage::Drain).await, MovePhase::Complete);
+    let cutover = crate::core::migration::claim::cutover_time(&rig.target.tags_of(B));
+    assert!(cutover > Some(rig.target.get(B, "a").unwrap().entry.time), "{cutover:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_late_write_is_not_carried_above_a_version_that_a_client_restored_by_copying() {
     let mut rig = Rig::new(MinIO, SeaweedFS);
     rig.source.write_shape(B, "a", "v1");
