@@ -140,6 +140,8 @@ spec:
                   - ContentTypeReset
                   - TargetDiffers
                   - TargetOnlyKeys
+                  - HistoryNotSupported
+                  - MetadataRenamed
                   type: string
                 type: array
               adoptedTime:
@@ -287,6 +289,8 @@ spec:
                       - ContentTypeReset
                       - TargetDiffers
                       - TargetOnlyKeys
+                      - HistoryNotSupported
+                      - MetadataRenamed
                       type: string
                     stops:
                       description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -582,6 +586,8 @@ spec:
                           - ContentTypeReset
                           - TargetDiffers
                           - TargetOnlyKeys
+                          - HistoryNotSupported
+                          - MetadataRenamed
                           type: string
                         versions:
                           description: The versions that Plan saw it on.

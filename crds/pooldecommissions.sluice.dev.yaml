@@ -108,6 +108,8 @@ spec:
                       - ContentTypeReset
                       - TargetDiffers
                       - TargetOnlyKeys
+                      - HistoryNotSupported
+                      - MetadataRenamed
                       type: string
                   required:
                   - bucket
@@ -401,6 +403,8 @@ spec:
                         - ContentTypeReset
                         - TargetDiffers
                         - TargetOnlyKeys
+                        - HistoryNotSupported
+                        - MetadataRenamed
                         type: string
                       type: array
                     adoptedTime:
@@ -497,6 +501,8 @@ spec:
                             - ContentTypeReset
                             - TargetDiffers
                             - TargetOnlyKeys
+                            - HistoryNotSupported
+                            - MetadataRenamed
                             type: string
                           stops:
                             description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -785,6 +791,8 @@ spec:
                                 - ContentTypeReset
                                 - TargetDiffers
                                 - TargetOnlyKeys
+                                - HistoryNotSupported
+                                - MetadataRenamed
                                 type: string
                               versions:
                                 description: The versions that Plan saw it on.
@@ -1215,6 +1223,8 @@ spec:
                       - ContentTypeReset
                       - TargetDiffers
                       - TargetOnlyKeys
+                      - HistoryNotSupported
+                      - MetadataRenamed
                       type: string
                     stops:
                       description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -1345,6 +1355,8 @@ spec:
                           - ContentTypeReset
                           - TargetDiffers
                           - TargetOnlyKeys
+                          - HistoryNotSupported
+                          - MetadataRenamed
                           type: string
                         versions:
                           description: The versions that Plan saw it on.

@@ -233,6 +233,8 @@ spec:
                 - MinIO
                 - SeaweedFS
                 - AWS
+                - Ceph
+                - Garage
                 - Generic
                 - null
                 nullable: true
@@ -419,6 +421,8 @@ spec:
                 - MinIO
                 - SeaweedFS
                 - AWS
+                - Ceph
+                - Garage
                 - Generic
                 - null
                 nullable: true

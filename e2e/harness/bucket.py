@@ -97,9 +97,9 @@ class Bucket:
         return [self._mark(key) if word == "M" else self.put(key, word, **options) for word in shape.split(",")]
 
     def _mark(self, key: str) -> str:
-        if self.store.flavor != "MinIO" or self.head(key):
+        if self.store.flavor not in ("MinIO", "Ceph") or self.head(key):
             return self.delete(key)
-        # MinIO adds no marker to a key that reads as deleted, so lay one over a version and take that away.
+        # These add no marker to a key that reads as deleted, so lay one over a version and take that away.
         filler = self.put(key, "filler")
         marker = self.delete(key)
         self.delete(key, filler)
@@ -199,6 +199,10 @@ class Bucket:
 
     def histories(self, prefix: str = "") -> dict[str, list[Entry]]:
         """Each key's entries, oldest first."""
+        if self.store.flavor == "Garage":
+            pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
+            items = (item for page in pages for item in page.get("Contents", []))
+            return {it["Key"]: [Entry(it["Key"], "null", False, False, it["LastModified"], it["Size"])] for it in items}
         found, paged = self._list(prefix)
         if self.store.flavor == "SeaweedFS":
             # Its version listing skips keys that ListObjectsV2 shows: some folder objects, and others if it is paged.

@@ -12,7 +12,9 @@ from pathlib import Path
 
 from . import CHART, E2E, ROOT, build, imports, reasons
 from .bench import bench, chart
+from .ceph import Ceph
 from .demo import demo
+from .garage import Garage
 from .process import Command, run, running, scratch
 from .stores import MinIO, SeaweedFS
 
@@ -54,11 +56,13 @@ def _call_and_pick(command: Command, closing: str, env: Mapping[str, str], cwd: 
 
 @contextlib.contextmanager
 def _real_stores() -> Iterator[dict[str, str]]:
-    with MinIO() as minio, SeaweedFS() as seaweedfs:
+    with MinIO() as minio, SeaweedFS() as seaweedfs, Ceph() as ceph, Garage() as garage:
         yield {
             "SLUICE_TEST_MINIO": minio.endpoint,
             "SLUICE_TEST_SEAWEEDFS": seaweedfs.endpoint,
             "SLUICE_TEST_FILER": seaweedfs.filer,
+            "SLUICE_TEST_CEPH": ceph.endpoint,
+            "SLUICE_TEST_GARAGE": garage.endpoint,
             "SLUICE_TEST_ACCESS_KEY": minio.root.access_key,
             "SLUICE_TEST_SECRET_KEY": minio.root.secret_key,
         }

@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 import pytest
 
 from . import build
+from .ceph import Ceph
 from .cluster import SYSTEM_NAMESPACE, Cluster
 from .commands import Commands
 from .executor import Executor
+from .garage import Garage
 from .namespace import Namespace
 from .operator import Operator
 from .process import Server
@@ -26,7 +28,15 @@ S = TypeVar("S", bound=Server)
 # What a failed test's report shows, by section title.
 EVIDENCE = pytest.StashKey[dict[str, Callable[[], str]]]()
 # The files that have tests of a minute or more. They run first, so that no worker is left alone with one at the end.
-LONG = ("test_outages", "test_change_log", "test_expiry_cases", "test_move_", "test_replicas", "test_upgrade")
+LONG = (
+    "test_outages",
+    "test_change_log",
+    "test_expiry_cases",
+    "test_move_",
+    "test_other_",
+    "test_replicas",
+    "test_upgrade",
+)
 
 
 def pytest_configure() -> None:
@@ -87,6 +97,16 @@ def minio2(request: pytest.FixtureRequest) -> MinIO:
 @pytest.fixture(scope="session")
 def seaweedfs(request: pytest.FixtureRequest) -> SeaweedFS:
     return _started(request, SeaweedFS())
+
+
+@pytest.fixture(scope="session")
+def ceph(request: pytest.FixtureRequest) -> Ceph:
+    return _started(request, Ceph())
+
+
+@pytest.fixture(scope="session")
+def garage(request: pytest.FixtureRequest) -> Garage:
+    return _started(request, Garage())
 
 
 @pytest.fixture(params=["minio", "seaweedfs"])

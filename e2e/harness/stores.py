@@ -1,4 +1,4 @@
-"""MinIO and SeaweedFS servers on loopback, and their users."""
+"""What all stores on loopback have in common, and MinIO and SeaweedFS with their users."""
 
 import functools
 import json
@@ -59,7 +59,8 @@ def _deny_deletes(*buckets: str) -> dict[str, Any]:
 class Store(Server):
     flavor: str
     probe_buckets: tuple[str, ...] = (PROBE_BUCKET,)
-    root = User("sluiceadmin", "sluice-test-secret")
+    # In the only form that Garage takes.
+    root = User("GK" + "5" * 24, "5ec2e7" * 10 + "5ec2")
 
     def __init__(self) -> None:
         super().__init__(self.flavor.lower())
@@ -73,7 +74,7 @@ class Store(Server):
         return s3_client(self.endpoint, self.root)
 
     def is_ready(self) -> bool:
-        """Both stores answer health checks before they can take a write."""
+        """Stores answer health checks before they can take a write."""
         try:
             for name in self.probe_buckets:
                 if not Bucket(self, name).exists():

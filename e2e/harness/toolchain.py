@@ -49,7 +49,7 @@ def _install_tools(folder: Path, pins: Path) -> None:
         _call([venv / "bin/python", "-c", RATTLER_INSTALL, CHANNEL, folder, *specs])
 
 
-def _ensure(pins: Path, install: Callable[[Path, Path], None], salt: str = "") -> Path:
+def ensure(pins: Path, install: Callable[[Path, Path], None], salt: str = "") -> Path:
     """The folder is named after the pins, so checkouts with different pins share the cache safely."""
     folder = CACHE / f"{pins.stem}-{hashlib.sha256(pins.read_bytes() + salt.encode()).hexdigest()[:12]}"
     done = folder / ".complete"
@@ -65,8 +65,8 @@ def _ensure(pins: Path, install: Callable[[Path, Path], None], salt: str = "") -
 
 
 def main() -> None:
-    tools = _ensure(E2E / "tools.txt", _install_tools)
-    venv = _ensure(E2E / "requirements.txt", _install_packages, salt=sys.version + sys.base_prefix)
+    tools = ensure(E2E / "tools.txt", _install_tools)
+    venv = ensure(E2E / "requirements.txt", _install_packages, salt=sys.version + sys.base_prefix)
     os.environ["PATH"] = os.pathsep.join([str(venv / "bin"), str(tools / "bin"), os.environ["PATH"]])
     python = str(venv / "bin/python")
     os.execv(python, [python, "-P", "-m", "harness.cli", *sys.argv[1:]])

@@ -22,6 +22,8 @@ pub enum Flavor {
     SeaweedFS,
     #[serde(rename = "AWS")]
     Aws,
+    Ceph,
+    Garage,
     Generic,
 }
 

@@ -66,6 +66,8 @@ pub enum FindingName {
     ContentTypeReset,
     TargetDiffers,
     TargetOnlyKeys,
+    HistoryNotSupported,
+    MetadataRenamed,
 }
 
 impl FindingName {
@@ -82,6 +84,7 @@ impl FindingName {
                 | MetadataTooLarge
                 | TagsNotSupported
                 | RedirectNotSupported
+                | MetadataRenamed
         ) || !self.can_be_accepted()
     }
 

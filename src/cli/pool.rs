@@ -32,7 +32,7 @@ pub struct PoolArgs {
     /// Put the bucket's name in the host name
     #[arg(long, requires = "endpoint")]
     virtual_host: bool,
-    /// MinIO, SeaweedFS, AWS or Generic [default: by how the store behaves]
+    /// MinIO, SeaweedFS, Ceph, Garage, AWS or Generic [default: by how the store behaves]
     #[arg(long, requires = "endpoint", value_parser = flavor)]
     flavor: Option<Flavor>,
     #[command(flatten)]

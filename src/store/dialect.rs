@@ -2,6 +2,8 @@
 //!
 //! Deletes rely on these answers. There is no default, so each vendor's file gives every one.
 
+use std::time::Duration;
+
 use jiff::{RoundMode, Timestamp, TimestampRound, Unit};
 
 use super::lifetime::WRITE_TIMEOUT;
@@ -18,7 +20,14 @@ pub const MAX_SEGMENT_BYTES: usize = 255;
 pub struct Dialect {
     pub flavor: Flavor,
 
+    /// See `Capabilities`.
+    pub has_versions: bool,
+    /// See `Capabilities`.
+    pub has_bucket_tags: bool,
+    /// See `Capabilities`.
+    pub repeats_markers: bool,
     pub delete_conditions: DeleteConditions,
+    pub write_conditions: WriteConditions,
     pub replicas: Replicas,
     pub null_markers: NullMarkers,
     /// It takes `versionId=null` in a bucket that was never versioned.
@@ -62,8 +71,15 @@ pub struct Dialect {
     pub lock_edits_retype: bool,
     /// See `Capabilities`.
     pub revives_versions: bool,
-    /// In checking a signature it folds all of Unicode's white space, as stores written in Go do.
-    pub folds_unicode_spaces: bool,
+    /// Asked for server-side encryption, it stores the bytes in clear.
+    pub ignores_encryption: bool,
+    /// A multipart upload may lose the tags and the lock that it was begun with.
+    pub strips_uploads: bool,
+    /// It says that a bucket lacks a configuration by a 404 with no body.
+    pub bare_absences: bool,
+    pub spaces: Spaces,
+    /// It refuses a request that was signed longer ago than this.
+    pub skew_window: Duration,
     /// CreateBucket must name any region but the default.
     pub needs_location: bool,
 }
@@ -76,6 +92,26 @@ pub enum DeleteConditions {
     /// It compares with the current version, whichever one the delete names.
     OnCurrent,
     OnNamed,
+}
+
+/// How If-Match is sent with a write.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WriteConditions {
+    Standard,
+    /// The store refuses an ETag in quotes, and any ETag once the bucket is versioned.
+    BareWhileUnversioned,
+}
+
+/// What a store makes of the white space inside a header's value, when it checks a signature.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Spaces {
+    /// Each run of ASCII's becomes one space.
+    Folded,
+    /// The same for all of Unicode's, as in stores that are written in Go.
+    UnicodeFolded,
+    FirstOfEachRun,
+    /// All but Unicode's at either end.
+    Kept,
 }
 
 /// What the removal of a version does to its replica.
@@ -122,6 +158,9 @@ impl Dialect {
     pub fn capabilities(&self) -> Capabilities {
         Capabilities {
             flavor: self.flavor,
+            has_versions: self.has_versions,
+            has_bucket_tags: self.has_bucket_tags,
+            repeats_markers: self.repeats_markers,
             conditional_delete: matches!(
                 self.delete_conditions,
                 DeleteConditions::OnCurrent | DeleteConditions::OnNamed
@@ -139,7 +178,7 @@ impl Dialect {
 
     pub fn versioning(&self, bucket: &Bucket, key: &str) -> Versioning {
         let folder = key.ends_with('/') && self.folders != Folders::Ordinary;
-        if folder || bucket.excluded_prefixes.iter().any(|pattern| starts_like(key, pattern)) {
+        if folder || !self.has_versions || bucket.excluded_prefixes.iter().any(|pattern| starts_like(key, pattern)) {
             return Versioning::Unversioned;
         }
         bucket.versioning
@@ -207,6 +246,7 @@ fn attributes_objection(flavor: Flavor, key: &str, attributes: &Attributes) -> O
         FindingName::ReservedMetadata => {
             Some("MinIO would unpack a version with the metadata snowball-auto-extract, and not store it")
         }
+        FindingName::TagsNotSupported if flavor == Flavor::Garage => Some("Garage has no tags"),
         FindingName::TagsNotSupported => {
             Some("the store takes at most 10 tags, of letters, digits, spaces and + - = . _ : / @")
         }

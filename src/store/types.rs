@@ -17,6 +17,12 @@ pub type ByteStream = BoxStream<'static, Result<Bytes>>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capabilities {
     pub flavor: Flavor,
+    /// False if it keeps one object for each key, and ignores a version id in a request.
+    pub has_versions: bool,
+    /// False if no store of its kind has them. Any other may still refuse them.
+    pub has_bucket_tags: bool,
+    /// A marker can be put on top of another.
+    pub repeats_markers: bool,
     /// It honours If-Match on a delete.
     pub conditional_delete: bool,
     /// It can place a marker below any write that races it.

@@ -23,7 +23,13 @@ pub fn find_copies(pairing: &Pairing<'_>) -> Vec<Option<usize>> {
     // A client that restores a version by copying it puts its stamp above later ones.
     fill(&|index, room| tied[index].filter(|at| room.contains(at) && !pairing.terms.is_after_cutover(&held[*at])));
     fill(&|index, room| tied[index].filter(|at| room.contains(at)));
-    fill(&|index, room| pairing.twin_of(&entries[index], room));
+    let is_late = |index: usize| pairing.terms.is_late(&entries[index]);
+    let needs_its_own = |index: usize| !pairing.is_repeated_marker(index) || is_late(index);
+    fill(&|index, room| pairing.twin_of(&entries[index], room).filter(|_| needs_its_own(index)));
+    for index in (1..entries.len()).filter(|&index| pairing.is_repeated_marker(index)) {
+        // A late delete has reached the target only if the key reads as deleted there.
+        copies[index] = copies[index].or(copies[index - 1].filter(|at| !is_late(index) || at + 1 == held.len()));
+    }
     copies
 }
 

@@ -56,11 +56,25 @@ pub fn fit(target: Flavor, key: &str, attributes: &Attributes) -> (Attributes, V
             }
         });
     }
+    if let Some(most) = [(Flavor::Ceph, MAX_TAGS), (Flavor::Garage, 0)].iter().find(|(flavor, _)| *flavor == target) {
+        cut(FindingName::TagsNotSupported, &|version| {
+            version.tags = std::mem::take(&mut version.tags).into_iter().take(most.1).collect();
+        });
+    }
     if matches!(target, Flavor::MinIO | Flavor::SeaweedFS) {
         cut(FindingName::RedirectNotSupported, &|version| drop(version.headers.remove(REDIRECT)));
     }
     fitted.metadata.extend(stamp);
     (fitted, kinds)
+}
+
+/// The attributes with `-` for each `_` in a metadata name, if they have any and the target may do that.
+/// Ceph 16 does and Ceph 18 does not, and only a copy shows which one it is.
+pub fn dashed(target: Flavor, attributes: &Attributes) -> Option<Attributes> {
+    (target == Flavor::Ceph && attributes.metadata.keys().any(|name| name.contains('_'))).then(|| {
+        let metadata = attributes.metadata.iter().map(|(name, value)| (name.replace('_', "-"), value.clone()));
+        Attributes { metadata: metadata.collect(), ..attributes.clone() }
+    })
 }
 
 /// Fitting only takes away, so any difference shows here.
@@ -101,9 +115,10 @@ pub fn explain(kind: FindingName) -> &'static str {
             "The target takes 2 KiB of metadata. Copies lack the longest entries, until the rest fits."
         }
         FindingName::TagsNotSupported => {
-            "The target takes 10 tags, made of letters (on MinIO, ASCII ones), digits, spaces and + - = . _ : / @. Copies keep the first 10 such tags by name."
+            "The target takes 10 tags, made of letters (on MinIO, ASCII ones), digits, spaces and + - = . _ : / @. Copies keep the first 10 such tags by name, and on Garage none."
         }
         FindingName::RedirectNotSupported => "The target drops x-amz-website-redirect-location. Copies lack it.",
+        FindingName::MetadataRenamed => "Ceph 16 puts - for _ in the names of metadata. Copies have those names.",
         _ => "The target cannot hold the version exactly.",
     }
 }

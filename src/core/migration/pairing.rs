@@ -8,6 +8,7 @@ use std::ops::Range;
 use jiff::Timestamp;
 use uuid::Uuid;
 
+use super::encoded_word::decode_words;
 use super::etag::{self, Proof};
 use super::loss;
 use super::stamp::{Fingerprint, Original, STAMP_NAME, Stamp};
@@ -23,6 +24,8 @@ pub struct Terms {
     pub target: Flavor,
     /// The target takes ids and times from the writer.
     pub keeps_identity: bool,
+    /// The target can hold one marker on top of another.
+    pub repeats_markers: bool,
     /// A lock edit may have reset the content type of a version on either side.
     pub types_drift: bool,
     /// The findings that a person has accepted.
@@ -45,6 +48,14 @@ impl Terms {
             (fitted, losses) if losses.iter().all(|loss| self.accepted.contains(loss)) => Cow::Owned(fitted),
             _ => Cow::Borrowed(attributes),
         }
+    }
+
+    /// Whether the target has given a copy's metadata other names, and nobody has accepted that.
+    pub fn was_renamed(&self, version: &Entry, copy: &Entry) -> bool {
+        let Some((ours, theirs)) = version.attributes.as_ref().zip(copy.attributes.as_ref()) else { return false };
+        !self.accepted.contains(&FindingName::MetadataRenamed)
+            && loss::dashed(self.target, ours).is_some()
+            && theirs.metadata.keys().all(|name| !name.contains('_'))
     }
 
     /// Whether two versions hold the same bytes, if their sizes and ETags tell.
@@ -72,10 +83,17 @@ impl Terms {
         let compared = |name: &str| !(is_bare_folder(key, copy) || (self.types_drift && name == "content-type"));
         let header = ours.headers.iter().find(|(name, value)| compared(name) && differs(name, value));
         // Tools that mirror a bucket add metadata of their own.
-        let added = theirs.metadata.keys().filter(|_| self.stamp(key, copy).is_some());
-        let metadata = (ours.metadata.keys().chain(added))
-            .find(|&name| name != STAMP_NAME && ours.metadata.get(name) != theirs.metadata.get(name));
-        header.map(|(name, _)| format!("{name} header")).or(metadata.map(|name| format!("metadata {name:?}")))
+        let unlike = |ours: &Attributes| {
+            let added = theirs.metadata.keys().filter(|_| self.stamp(key, copy).is_some());
+            let differs = |name: &&String| {
+                *name != STAMP_NAME && !reads_alike(ours.metadata.get(*name), theirs.metadata.get(*name))
+            };
+            ours.metadata.keys().chain(added).find(differs).map(|name| format!("metadata {name:?}"))
+        };
+        let dashed =
+            || loss::dashed(self.target, &ours).filter(|_| self.accepted.contains(&FindingName::MetadataRenamed));
+        let metadata = unlike(&ours).filter(|_| dashed().is_none_or(|dashed| unlike(&dashed).is_some()));
+        header.map(|(name, _)| format!("{name} header")).or(metadata)
     }
 
     /// The entry's stamp, if it is this move's.
@@ -87,6 +105,11 @@ impl Terms {
         self.adopted_time.is_some_and(|time| held.written_by() <= time)
     }
 
+    /// Whether the source got this entry after cutover.
+    pub fn is_late(&self, entry: &Entry) -> bool {
+        self.cutover_time.and(self.newest_verified).is_some_and(|time| entry.time > time)
+    }
+
     pub fn is_after_cutover(&self, held: &Entry) -> bool {
         self.cutover_time.is_some_and(|time| held.written_by() > time)
     }
@@ -95,6 +118,11 @@ impl Terms {
     pub fn may_be_clients(&self, key: &str, version: &Entry, held: &Entry) -> bool {
         self.is_after_cutover(held) && !(self.keeps_identity && held.id == copy_id(key, version))
     }
+}
+
+/// Ceph and AWS answer with an encoded word for a value that is not plain text.
+fn reads_alike(written: Option<&String>, read: Option<&String>) -> bool {
+    written == read || written.zip(read).is_some_and(|(written, read)| decode_words(read).as_ref() == Some(written))
 }
 
 /// The id that a copy has on a target that keeps identity. It is always a dashed,
@@ -190,7 +218,7 @@ impl<'a> Pairing<'a> {
         let held = &self.target.entries;
         if entry.is_marker() {
             // Markers look alike, but one that was written after cutover has no copy from before it.
-            let is_late = self.terms.cutover_time.and(self.terms.newest_verified).is_some_and(|time| entry.time > time);
+            let is_late = self.terms.is_late(entry);
             let fits = |held: &Entry| held.is_marker() && (!is_late || self.terms.is_after_cutover(held));
             return positions.filter(|_| !self.by_id).find(|&position| fits(&held[position]));
         }
@@ -204,6 +232,12 @@ impl<'a> Pairing<'a> {
                 && entry.attributes.is_some()
                 && self.terms.difference(&self.target.key, entry, twin).is_none()
         })
+    }
+
+    /// Whether the source's entry at `index` is a marker that the one below it stands for on the target.
+    pub fn is_repeated_marker(&self, index: usize) -> bool {
+        let pair = self.source.entries[..=index].last_chunk::<2>();
+        !self.terms.repeats_markers && pair.is_some_and(|pair| pair.iter().all(Entry::is_marker))
     }
 
     /// The position of whatever has the id that a source entry's copy would get.

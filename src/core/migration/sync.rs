@@ -102,9 +102,14 @@ fn copied_prefix(pairing: &Pairing<'_>) -> Vec<usize> {
     let (entries, top) = (&pairing.source.entries, pairing.target.entries.len());
     let mut copies: Vec<usize> = Vec::new();
     for (index, entry) in entries.iter().enumerate() {
+        if pairing.is_repeated_marker(index) {
+            copies.extend(copies.last().copied());
+            continue;
+        }
         let floor = copies.last().map_or(0, |below| below + 1);
         // A current marker counts only on top: one further down would have to be uncovered.
-        let lowest = if entry.is_marker() && index + 1 == entries.len() { top.saturating_sub(1) } else { floor };
+        let is_current = (index + 1..entries.len()).all(|above| pairing.is_repeated_marker(above));
+        let lowest = if entry.is_marker() && is_current { top.saturating_sub(1) } else { floor };
         let found = pairing.true_copy_of(entry).or_else(|| pairing.twin_of(entry, lowest..top));
         match found.filter(|&position| position >= floor) {
             Some(position) => copies.push(position),

@@ -26,6 +26,7 @@ fn terms(keeps_identity: bool) -> Terms {
         source: Flavor::MinIO,
         target: Flavor::MinIO,
         keeps_identity,
+        repeats_markers: true,
         types_drift: false,
         accepted: Vec::new(),
         adopted_time: None,
@@ -340,4 +341,38 @@ fn what_has_a_copys_own_id_is_no_clients_write_however_late_its_time() {
     let held = Entry { id: super::pairing::copy_id(KEY, &version), time: at(11), ..version.clone() };
     assert!(!cut_over(true).may_be_clients(KEY, &version, &held));
     assert!(cut_over(true).may_be_clients(KEY, &version, &Entry { id: "other".into(), ..held }));
+}
+
+#[test]
+fn one_marker_stands_for_a_run_on_a_target_that_stacks_none() {
+    let terms = Terms { repeats_markers: false, ..terms(false) };
+    let history = source("v1,M,M,v2,M,M,M");
+    let whole = target("v1,M,v2,M");
+    assert!(plan(&history, &whole, &terms).unwrap().is_settled());
+    assert_eq!(copies(&history, &whole, &terms), [0, 1, 1, 2, 3, 3, 3].map(Some));
+    let undeleted = target("v1,M,v2");
+    assert_eq!(plan(&history, &undeleted, &terms).unwrap().writes[0], (4, Place::OnTop));
+    assert_eq!(copies(&history, &undeleted, &terms)[4..], [None; 3]);
+}
+
+#[test]
+fn a_late_delete_is_not_taken_for_a_buried_marker_repeated() {
+    let terms = Terms { repeats_markers: false, newest_verified: Some(at(5)), ..cut_over(false) };
+    let history = source("v1,M2,M12");
+    assert_eq!(copies(&history, &target("v1,M2,v3"), &terms), [Some(0), Some(1), None]);
+    assert_eq!(copies(&history, &target("v1,M2,v3,M13"), &terms), [0, 1, 3].map(Some));
+    assert_eq!(copies(&history, &target("v1,M2"), &terms), [0, 1, 1].map(Some));
+}
+
+#[test]
+fn a_copy_may_have_either_spelling_once_renamed_metadata_is_accepted() {
+    let with = |name: &str| {
+        let attributes = Attributes { metadata: [(name.to_owned(), "7".to_owned())].into(), ..Attributes::default() };
+        Entry { attributes: Some(attributes.into()), ..entry("v1") }
+    };
+    let unasked = Terms { target: Flavor::Ceph, ..terms(false) };
+    let accepted = Terms { accepted: vec![crate::api::decommission::FindingName::MetadataRenamed], ..unasked.clone() };
+    let is_same = |terms: &Terms, name| terms.difference(KEY, &with("user_id"), &with(name)).is_none();
+    assert_eq!(["user_id", "user-id", "userid"].map(|name| is_same(&unasked, name)), [true, false, false]);
+    assert_eq!(["user_id", "user-id", "userid"].map(|name| is_same(&accepted, name)), [true, true, false]);
 }

@@ -91,8 +91,10 @@ fn standing(tags: &[Tag; 2], recorded: Option<&Claim>, own_id: &str) -> Standing
             (false, false) => Standing::Taken,
         };
     }
+    // One tag does not show which bucket was the other half of its move.
+    let is_ours = |id: &str| tagged(id) && (id == own_id || !tags.contains(&Tag::Unsupported));
     let adopted = tags.iter().find_map(|tag| match tag {
-        Tag::Held(claim) if tagged(&claim.id) => Some(Standing::Claimed(claim.id.clone(), furthest(&claim.id)?)),
+        Tag::Held(claim) if is_ours(&claim.id) => Some(Standing::Claimed(claim.id.clone(), furthest(&claim.id)?)),
         _ => None,
     });
     match (adopted, furthest(own_id)) {
@@ -145,6 +147,12 @@ impl<'a> Claimant<'a> {
         Stop::stalled(Reason::BucketInAnotherMove, format!("{} {advice}", self.describe_tags(tags)))
     }
 
+    pub fn same_bucket(&self) -> Stop {
+        let [(from, source), (to, target)] = self.sides;
+        let message = format!("{}/{source} and {}/{target} are one bucket under two names.", from.name(), to.name());
+        Stop::refused(Reason::SameBucket, message)
+    }
+
     /// Claims both buckets for a new move, or neither.
     pub async fn claim(&self, id: &str) -> Result<(), Stop> {
         let [(from, source), (to, target)] = self.sides;
@@ -152,9 +160,7 @@ impl<'a> Claimant<'a> {
         let seen = Tag::read(to, target).await?;
         if seen.state_in(id, Side::Source).is_some() {
             release(from, source, Some(id)).await?;
-            let message =
-                format!("{}/{source} and {}/{target} are one bucket under two names.", from.name(), to.name());
-            return Err(Stop::refused(Reason::SameBucket, message));
+            return Err(self.same_bucket());
         }
         if !seen.is_free() && seen.state_in(id, Side::Target).is_none() {
             release(from, source, Some(id)).await?;
@@ -298,7 +304,10 @@ mod tests {
             ("x:source:done", "y:target:done", unclaimed()),
             ("x:source:cutover", "x:target:copying", Standing::Claimed("x".into(), State::CutOver)),
             ("x:source:done", "x:target:done", Standing::Claimed("x".into(), State::Done)),
-            ("unsupported", "x:target:cutover", Standing::Claimed("x".into(), State::CutOver)),
+            ("unsupported", "own:target:cutover", Standing::Claimed("own".into(), State::CutOver)),
+            ("unsupported", "x:target:cutover", Standing::Taken),
+            ("x:source:cutover", "unsupported", Standing::Taken),
+            ("x:source:done", "unsupported", unclaimed()),
             ("own:source:cutover", "", Standing::Lost("own".into(), State::CutOver)),
             ("x:source:copying", "", Standing::Taken),
             ("x:target:copying", "x:source:copying", Standing::Taken),

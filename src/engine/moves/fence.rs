@@ -45,6 +45,20 @@ pub async fn on_target<'a>(route: &'a Route<'_>) -> Result<Fenced<'a>, TaskError
     Deleter { pool: &job.target, bucket: &route.target, principal }.fenced(route).await
 }
 
+/// The target's deleter before the buckets are claimed, when all that can go is an upload that holds nothing.
+pub async fn unclaimed<'a>(route: &'a Route<'_>) -> Result<Fenced<'a>, TaskError> {
+    let Task { job, principal, .. } = route.task;
+    Deleter { pool: &job.target, bucket: &route.target, principal }.fenced(route.task).await
+}
+
+#[async_trait]
+impl FenceCheck for Task {
+    async fn check_fence(&self) -> Result<(), TaskError> {
+        let unchanged = self.context.cancel.race(self.context.control.fence()).await?? == self.context.fence;
+        if unchanged { Ok(()) } else { Err(FenceError::Changed.into()) }
+    }
+}
+
 /// Records the fence in `status.walk`, or goes on with the work in progress if it stands on the same one.
 pub async fn enter(route: &Route<'_>, blockers: &mut Blockers) -> Result<(), Stop> {
     let Task { context, tracker, job, .. } = route.task;
@@ -109,7 +123,7 @@ pub fn leave(route: &Route<'_>) {
 impl FenceCheck for Route<'_> {
     /// Whether all that the step began with still holds. The cluster is asked last, nearest to the deletes.
     async fn check_fence(&self) -> Result<(), TaskError> {
-        let Task { context, job, .. } = self.task;
+        let job = &self.task.job;
         let (rules, source_tag, target_tag, source, target) = tokio::try_join!(
             biased;
             native_rules(job, &self.source, Some(&self.target)),
@@ -122,8 +136,7 @@ impl FenceCheck for Route<'_> {
             |tag: &Tag, side| *tag == Tag::Unsupported || tag.state_in(&self.terms.move_id, side) == Some(self.state);
         let unchanged = ours(&source_tag, Side::Source)
             && ours(&target_tag, Side::Target)
-            && (&rules, &source, &target) == (&self.native_rules, &self.source, &self.target)
-            && context.cancel.race(context.control.fence()).await?? == context.fence;
-        if unchanged { Ok(()) } else { Err(FenceError::Changed.into()) }
+            && (&rules, &source, &target) == (&self.native_rules, &self.source, &self.target);
+        if unchanged { self.task.check_fence().await } else { Err(FenceError::Changed.into()) }
     }
 }

@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use super::claim::{Claimant, Standing, Tag, recorded_state};
+use super::copier::uploads;
 use super::cutover::hidden::blind_pool;
 use super::fence::native_rules;
 use super::preflight::{Survey, preflight};
@@ -37,7 +38,7 @@ pub async fn open<'a>(task: &'a Task, blockers: &mut Blockers) -> Result<Control
         match job.target.bucket(&names.target_name).await {
             Ok(target) => Ok((Some(target), Tag::read(job.target.as_ref(), &names.target_name).await?)),
             Err(error) if error.kind == ErrorKind::NoSuchBucket && tracker.read(|status| status.claim.is_none()) => {
-                Ok((None, Tag::Absent))
+                Ok((None, if job.target.capabilities().has_bucket_tags { Tag::Absent } else { Tag::Unsupported }))
             }
             Err(error) => Err(about("Target", job.target.name(), &names.target_name)(error)),
         }
@@ -93,20 +94,23 @@ pub async fn open<'a>(task: &'a Task, blockers: &mut Blockers) -> Result<Control
         let message = "The target bucket is created.";
         return Ok(ControlFlow::Break(Step::waiting(MovePhase::Copying, Reason::Copying, message, Duration::ZERO)));
     };
-    match state {
-        None => claimant.claim(&id).await?,
-        Some(state) => {
-            if tracker.read(|status| status.claim.is_none()) {
-                // Whoever ran the move before may have a write on the way.
-                tracker.mark_in_doubt();
-            }
-            claimant.advance(&id, state).await?;
-        }
-    }
-    let state = state.unwrap_or(State::Copying);
     let (from, to) = (job.source.as_ref(), job.target.as_ref());
     let terms = tracker.read(|status| terms(&id, (from, &source), (to, &target), &job.spec, status));
-    Ok(ControlFlow::Continue(Route { task, tracker, from, to, source, target, report, state, terms, native_rules }))
+    let (reached, state) = (state, state.unwrap_or(State::Copying));
+    let route = Route { task, tracker, from, to, source, target, report, state, terms, native_rules };
+    if reached.is_none() {
+        if tags.contains(&Tag::Unsupported) && uploads::show_on_source(&route).await? {
+            return Err(claimant.same_bucket());
+        }
+        claimant.claim(&id).await?;
+    } else {
+        if tracker.read(|status| status.claim.is_none()) {
+            // Whoever ran the move before may have a write on the way.
+            tracker.mark_in_doubt();
+        }
+        claimant.advance(&id, state).await?;
+    }
+    Ok(ControlFlow::Continue(route))
 }
 
 fn claim_failure(message: String) -> Failure {

@@ -45,6 +45,7 @@ pub fn terms(
         source: from.flavor,
         target: to.flavor,
         keeps_identity: to.keeps_identity,
+        repeats_markers: to.repeats_markers,
         types_drift: from.types_drift_in(source) || to.types_drift_in(target),
         accepted: listed.chain(status.accepted_findings.iter().copied()).collect(),
         adopted_time: status.adopted_time,
@@ -123,7 +124,8 @@ impl Route<'_> {
                 "",
                 format!(
                     "Pool {pool} keeps only one version of this key, and the source has a history. \
-                     Let the target version the key, or trim the history to one version, then set resolution to Retry."
+                     Let the target version the key if it can, or delete all of it but a current version from the source, \
+                     then set resolution to Retry. Until then the target may hold an older copy, which clients would read."
                 ),
             ),
         })

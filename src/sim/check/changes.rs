@@ -1,5 +1,6 @@
 //! Takes each change that Sluice makes to a bucket, and finds what allowed it: promises 1, 2, 3 and 7.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -435,9 +436,14 @@ impl Change<'_> {
             let unheeded = position(&self.checker.strays, entry).is_some()
                 && !was_resumed
                 && handed_over.iter().all(|moment| read(&moment.entries).is_some());
-            // A rule would have written the same marker.
+            // A rule would have written the same marker, perhaps before its policy was suspended.
             let before = self.checker.since(Side::Source, key, 0);
-            let is_ruled = || Change { before, ..*self }.find_rule(|_, _| Some(Deed::Hide)).is_some();
+            let resumed = |(uid, policy): &(String, Arc<Policy>)| {
+                (uid.clone(), Policy { suspend: false, ..Policy::clone(policy) }.into())
+            };
+            let request =
+                &Request { policies: self.request.policies.iter().map(resumed).collect(), ..self.request.clone() };
+            let is_ruled = || Change { before, request, ..*self }.find_rule(|_, _| Some(Deed::Hide)).is_some();
             return match unheeded && !is_ruled() {
                 true => Err(self.broken(Promise::NothingIsDropped, "a straggler's delete is dropped")),
                 false => self.unless_it_uncovers(Warrant::Copy),

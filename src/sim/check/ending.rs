@@ -74,7 +74,7 @@ pub(super) fn is_hidden(world: &World, side: Side, key: &str) -> bool {
     match world.flavor(side) {
         Flavor::MinIO => key == NESTED_KEY && !world.store(side).entries(BUCKET, HIDING_KEY).is_empty(),
         Flavor::SeaweedFS => key == RESERVED_KEY && (side == Side::Target || world.scenario.filers.is_empty()),
-        Flavor::Aws | Flavor::Generic => false,
+        Flavor::Aws | Flavor::Ceph | Flavor::Garage | Flavor::Generic => false,
     }
 }
 

@@ -3,7 +3,7 @@
 use super::*;
 
 pub async fn a_batch_removes_exactly_what_it_names(subject: &Subject) {
-    for versioning in [Versioning::Unversioned, Versioning::Enabled] {
+    for versioning in subject.versionings() {
         let bucket = subject.bucket(versioning).await;
         let mut removals = Vec::new();
         for key in ["a", "control\u{1}", "line\r\n<&>", " spaces ", "é/+%20"] {
@@ -139,7 +139,7 @@ pub async fn hiding_never_covers_a_later_write(subject: &Subject) {
 }
 
 pub async fn a_folder_object_goes_without_its_children(subject: &Subject) {
-    for versioning in [Versioning::Unversioned, Versioning::Enabled] {
+    for versioning in subject.versionings() {
         let bucket = subject.bucket(versioning).await;
         let mut write = plain("d/");
         write.attributes.metadata.insert("note".to_owned(), "kept".to_owned());

@@ -42,14 +42,18 @@ pub async fn histories_keep_their_order_within_one_second(subject: &Subject) {
     let bucket = subject.bucket(Versioning::Enabled).await;
     for (key, shape) in [("a", "v1,M,v2,M,v3"), ("b", "M"), ("c", "v1,M,M"), ("d", "v1,M")] {
         let written = subject.write(&bucket, key, shape).await;
-        assert_eq!(subject.shape(&bucket, key).await, shape);
+        let kept = if subject.store.capabilities().repeats_markers { shape } else { &shape.replace("M,M", "M") };
+        assert_eq!(subject.shape(&bucket, key).await, kept);
         for (id, listed) in written.iter().zip(subject.entries(&bucket, key).await) {
             let asked = subject.store.entry(&bucket, key, id).await.unwrap().unwrap();
             assert_eq!(
                 (&asked.id, asked.kind, asked.size, &asked.etag),
                 (&listed.id, listed.kind, listed.size, &listed.etag)
             );
-            assert_eq!(listed.whole_seconds, subject.flavor() != Flavor::MinIO);
+            // On Ceph a time that happens to have no milliseconds is taken for a whole second.
+            if subject.flavor() != Flavor::Ceph || listed.time.subsec_nanosecond() > 0 {
+                assert_eq!(listed.whole_seconds, !matches!(subject.flavor(), Flavor::MinIO | Flavor::Ceph));
+            }
         }
     }
     let foreign = &subject.entries(&bucket, "a").await[0].id;
@@ -77,6 +81,9 @@ pub async fn tricky_keys_are_listed_whole_and_in_byte_order_at_any_page_size(sub
         }
     };
     check(&bucket, &expected).await;
+    if !subject.has_versions() {
+        return;
+    }
     let bucket = subject.versioned(&bucket).await;
     let late: Vec<_> = keys.iter().copied().filter(|key| !key.ends_with('/') && *key != "a/2").collect();
     for (key, written) in fill(subject, &bucket, &late, |index| ["v1", "v1,v2,v3,v4", "v1,M"][index % 3]).await {
@@ -121,7 +128,8 @@ pub async fn ranges_have_exact_bounds(subject: &Subject) {
 
 pub async fn a_batch_of_histories_equals_each_alone(subject: &Subject) {
     let bucket = subject.bucket(Versioning::Enabled).await;
-    let written = fill(subject, &bucket, &TRICKY[2..], |index| ["v1", "v1,M"][index % 2]).await;
+    let shape: fn(usize) -> _ = if subject.has_versions() { |index| ["v1", "v1,M"][index % 2] } else { |_| "v1" };
+    let written = fill(subject, &bucket, &TRICKY[2..], shape).await;
     let mut all: Vec<String> =
         written.keys().cloned().chain(["", "a-absent", "b//c", "c\\d", "zz"].map(Into::into)).collect();
     all.sort();
@@ -234,7 +242,7 @@ pub async fn reserved_folders_are_listed_where_every_key_is(subject: &Subject) {
     }
     keys.extend(["app", "e.versions/"]);
     keys.sort();
-    for versioning in [Versioning::Unversioned, Versioning::Enabled] {
+    for versioning in subject.versionings() {
         let bucket = subject.bucket(versioning).await;
         let shape = |key: &str| match key.ends_with('/') {
             true => "",

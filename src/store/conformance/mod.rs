@@ -72,8 +72,18 @@ impl Subject {
         self.store.capabilities().flavor
     }
 
+    pub fn has_versions(&self) -> bool {
+        self.store.capabilities().has_versions
+    }
+
+    /// The states that the store's buckets can be made in.
+    pub fn versionings(&self) -> Vec<Versioning> {
+        [Versioning::Unversioned].into_iter().chain(self.has_versions().then_some(Versioning::Enabled)).collect()
+    }
+
+    /// A store with no versions gives an unversioned one.
     pub async fn bucket(&self, versioning: Versioning) -> Bucket {
-        self.new_bucket(versioning, false).await
+        self.new_bucket(if self.has_versions() { versioning } else { Versioning::Unversioned }, false).await
     }
 
     pub async fn locked_bucket(&self) -> Bucket {
@@ -171,25 +181,30 @@ fn in_memory(flavor: Flavor) -> Subject {
 }
 
 macro_rules! suite {
-    ($($file:ident :: $case:ident,)*) => {
+    (all: [$($all:tt)*] versioned: [$($versioned:tt)*] unversioned: [$($unversioned:tt)*]) => {
+        suite!(@in_memory $($all)* $($versioned)*);
+
+        mod real {
+            suite!(@real minio $($all)* $($versioned)*);
+            suite!(@real seaweedfs $($all)* $($versioned)*);
+            suite!(@real filer $($all)* $($versioned)*);
+            suite!(@real ceph $($all)* $($versioned)*);
+            suite!(@real garage $($all)* $($unversioned)*);
+        }
+    };
+    (@in_memory $($file:ident :: $case:ident,)*) => {
         mod in_memory {
             use super::*;
             $(#[tokio::test(start_paused = true)]
             async fn $case() {
-                for flavor in [Flavor::MinIO, Flavor::SeaweedFS, Flavor::Aws, Flavor::Generic] {
+                for flavor in [Flavor::MinIO, Flavor::SeaweedFS, Flavor::Ceph, Flavor::Aws, Flavor::Generic] {
                     println!("as {flavor:?}");
                     $file::$case(&in_memory(flavor)).await;
                 }
             })*
         }
-
-        mod real {
-            suite!(@real minio $($file::$case)*);
-            suite!(@real seaweedfs $($file::$case)*);
-            suite!(@real filer $($file::$case)*);
-        }
     };
-    (@real $store:ident $($file:ident :: $case:ident)*) => {
+    (@real $store:ident $($file:ident :: $case:ident,)*) => {
         mod $store {
             $(#[tokio::test]
             async fn $case() {
@@ -200,39 +215,46 @@ macro_rules! suite {
 }
 
 suite! {
-    listings::histories_keep_their_order_within_one_second,
-    listings::tricky_keys_are_listed_whole_and_in_byte_order_at_any_page_size,
-    listings::ranges_have_exact_bounds,
-    listings::dots_can_end_a_prefix_or_a_bound,
-    listings::a_folder_is_listed_to_its_end_beside_many_lookalikes,
-    listings::a_batch_of_histories_equals_each_alone,
-    listings::null_versions_have_their_true_place_and_etag,
-    listings::a_bare_listing_lacks_only_attributes,
-    listings::a_hidden_key_is_found_by_name,
-    listings::keys_that_hide_others_are_named,
-    listings::reserved_folders_are_listed_where_every_key_is,
-    listings::deleting_while_paging_skips_nothing,
-    listings::the_last_entry_is_what_clients_read_after_the_current_one_is_removed,
-    listings::uploads_are_those_of_one_bucket,
-    writes::buckets_keep_their_settings_tags_and_documents,
-    writes::attributes_and_bytes_come_back_exactly,
-    writes::headers_that_are_not_utf8_come_back_exactly,
-    writes::a_key_of_one_space_and_an_object_typed_as_a_folder_are_ordinary,
-    writes::versioning_is_suspended_and_a_default_retention_is_carried,
-    writes::an_expires_header_is_never_lost_to_a_listing,
-    writes::parts_keep_their_sizes_and_etag,
-    writes::a_bad_or_broken_body_stores_nothing,
-    writes::a_write_is_refused_when_the_key_is_not_as_expected,
-    writes::a_copy_keeps_its_identity_where_the_store_can,
-    writes::a_bundle_keeps_all_that_single_writes_keep,
-    writes::a_marker_never_deletes_anything,
-    writes::retention_is_kept_rounded_up_and_never_defaulted,
-    writes::keys_that_the_store_would_rename_are_objected_to,
-    writes::a_halted_store_sends_nothing,
-    deletes::a_batch_removes_exactly_what_it_names,
-    deletes::locked_versions_stay_and_say_so,
-    deletes::a_replaced_null_version_survives_where_conditions_work,
-    deletes::removing_a_marker_from_a_suspended_spell_hides_nothing,
-    deletes::hiding_never_covers_a_later_write,
-    deletes::a_folder_object_goes_without_its_children,
+    all: [
+        listings::tricky_keys_are_listed_whole_and_in_byte_order_at_any_page_size,
+        listings::ranges_have_exact_bounds,
+        listings::dots_can_end_a_prefix_or_a_bound,
+        listings::a_folder_is_listed_to_its_end_beside_many_lookalikes,
+        listings::a_batch_of_histories_equals_each_alone,
+        listings::a_hidden_key_is_found_by_name,
+        listings::reserved_folders_are_listed_where_every_key_is,
+        listings::uploads_are_those_of_one_bucket,
+        writes::attributes_and_bytes_come_back_exactly,
+        writes::a_key_of_one_space_and_an_object_typed_as_a_folder_are_ordinary,
+        writes::an_expires_header_is_never_lost_to_a_listing,
+        writes::parts_keep_their_sizes_and_etag,
+        writes::a_bad_or_broken_body_stores_nothing,
+        writes::a_write_is_refused_when_the_key_is_not_as_expected,
+        writes::keys_that_the_store_would_rename_are_objected_to,
+        writes::a_halted_store_sends_nothing,
+        deletes::a_batch_removes_exactly_what_it_names,
+        deletes::a_replaced_null_version_survives_where_conditions_work,
+        deletes::a_folder_object_goes_without_its_children,
+    ]
+    versioned: [
+        listings::histories_keep_their_order_within_one_second,
+        listings::null_versions_have_their_true_place_and_etag,
+        listings::a_bare_listing_lacks_only_attributes,
+        listings::keys_that_hide_others_are_named,
+        listings::deleting_while_paging_skips_nothing,
+        listings::the_last_entry_is_what_clients_read_after_the_current_one_is_removed,
+        writes::buckets_keep_their_settings_tags_and_documents,
+        writes::headers_that_are_not_utf8_come_back_exactly,
+        writes::versioning_is_suspended_and_a_default_retention_is_carried,
+        writes::a_copy_keeps_its_identity_where_the_store_can,
+        writes::a_bundle_keeps_all_that_single_writes_keep,
+        writes::a_marker_never_deletes_anything,
+        writes::retention_is_kept_rounded_up_and_never_defaulted,
+        deletes::locked_versions_stay_and_say_so,
+        deletes::removing_a_marker_from_a_suspended_spell_hides_nothing,
+        deletes::hiding_never_covers_a_later_write,
+    ]
+    unversioned: [
+        writes::what_the_store_would_ignore_is_refused,
+    ]
 }

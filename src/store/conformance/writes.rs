@@ -5,9 +5,26 @@ use jiff::Timestamp;
 use md5::Digest;
 
 use super::*;
+use crate::core::migration::encoded_word::decode_words;
 
 fn map(pairs: &[(&str, &str)]) -> Tags {
     pairs.iter().map(|(name, value)| ((*name).to_owned(), (*value).to_owned())).collect()
+}
+
+/// A store with no versions has no tags either.
+fn tags(subject: &Subject, pairs: &[(&str, &str)]) -> Tags {
+    map(if subject.has_versions() { pairs } else { &[] })
+}
+
+/// The attributes as they are read, with the encoded words in which Ceph gives `written`'s metadata undone.
+async fn read_back(subject: &Subject, bucket: &Bucket, write: &Write, id: &str) -> Attributes {
+    let mut read = subject.attributes(bucket, &write.key, id).await;
+    for (name, value) in read.metadata.iter_mut().filter(|_| subject.flavor() == Flavor::Ceph) {
+        if write.attributes.metadata.get(name) != Some(value) {
+            *value = decode_words(value).unwrap();
+        }
+    }
+    read
 }
 
 fn streamed(size: u64, chunks: Vec<Result<Bytes>>) -> Body {
@@ -79,13 +96,13 @@ pub async fn headers_that_are_not_utf8_come_back_exactly(subject: &Subject) {
         map(&[("content-type", "text/plain"), ("content-disposition", "inline; filename=caf\u{e9}")]);
     write.attributes.metadata = map(&[("author", "Ren\u{e9}\u{a0}\u{ff}")]);
     let id = subject.store.put(&bucket, &write, whole("body")).await.unwrap().id;
-    assert_eq!(subject.attributes(&bucket, "k", &id).await, write.attributes);
+    assert_eq!(read_back(subject, &bucket, &write, &id).await, write.attributes);
     let listed = subject.entries(&bucket, "k").await.remove(0);
     assert!(listed.attributes.is_none_or(|listed| *listed == write.attributes));
 }
 
 pub async fn a_key_of_one_space_and_an_object_typed_as_a_folder_are_ordinary(subject: &Subject) {
-    for versioning in [Versioning::Unversioned, Versioning::Enabled] {
+    for versioning in subject.versionings() {
         let bucket = subject.bucket(versioning).await;
         subject.write(&bucket, "real/", "").await;
         for (key, body) in [(" ", "body"), ("empty", ""), ("typed", "body")] {
@@ -143,30 +160,35 @@ pub async fn attributes_and_bytes_come_back_exactly(subject: &Subject) {
             ("raw", &as_bytes("héllo  日本 <&>")),
             ("spaces", &as_bytes("a\tb\u{a0}c \u{3000}d\u{a0}")),
             ("encoded", "=?UTF-8?B?w6k=?="),
-            ("under_score.dot", "a,b"),
+            (if subject.flavor() == Flavor::Ceph { "dot.dot" } else { "under_score.dot" }, "a,b"),
         ]),
-        tags: map(&[("a b", "c+d=e/f"), ("empty", "")]),
+        tags: tags(subject, &[("a b", "c+d=e/f"), ("empty", "")]),
         ..Attributes::default()
     };
-    for versioning in [Versioning::Unversioned, Versioning::Enabled] {
+    for versioning in subject.versionings() {
         let (bucket, body) = (subject.bucket(versioning).await, b"\x1f\x8b is not really gzip");
         let chunks = body.chunks(5).map(|chunk| Ok(Bytes::from(chunk))).collect();
         let write = Write { attributes: attributes.clone(), ..plain("k") };
         let written = subject.store.put(&bucket, &write, streamed(body.len() as u64, chunks)).await.unwrap();
         let listed = list_all(&*subject.store, &bucket, KeyRange::default()).await.remove(0).entries.remove(0);
         assert_eq!((&listed.id, &listed.etag), (&written.id, &hex::encode(md5::Md5::digest(body))));
-        assert_eq!(subject.attributes(&bucket, "k", &written.id).await, attributes);
+        assert_eq!(read_back(subject, &bucket, &write, &written.id).await, attributes);
         assert_eq!(
             listed.attributes.as_deref().or((subject.flavor() != Flavor::MinIO).then_some(&attributes)),
             Some(&attributes)
         );
         assert_eq!(subject.bytes(&bucket, "k", &listed, None).await, body);
         assert_eq!(subject.bytes(&bucket, "k", &listed, Some(3..9)).await, body[3..9]);
-        for tags in [map(&[("new", "1")]), map(&[])] {
+        for tags in [map(&[("new", "1")]), map(&[])].into_iter().filter(|_| subject.has_versions()) {
             subject.store.put_tags(&bucket, "k", &written.id, &tags).await.unwrap();
-            assert_eq!(subject.attributes(&bucket, "k", &written.id).await, Attributes { tags, ..attributes.clone() });
+            assert_eq!(
+                read_back(subject, &bucket, &write, &written.id).await,
+                Attributes { tags, ..attributes.clone() }
+            );
         }
-        assert_eq!(subject.entries(&bucket, "k").await[0].time, listed.time);
+        if (subject.flavor(), versioning) != (Flavor::Ceph, Versioning::Unversioned) {
+            assert_eq!(subject.entries(&bucket, "k").await[0].time, listed.time);
+        }
 
         subject.store.put(&bucket, &plain("k"), streamed(0, vec![])).await.unwrap();
         let stale = kind(subject.store.read(&bucket, "k", &listed, None).await);
@@ -197,16 +219,18 @@ pub async fn parts_keep_their_sizes_and_etag(subject: &Subject) {
     ] {
         let (bucket, mut write) = (subject.bucket(versioning).await, plain("big"));
         write.attributes.headers = map(&[("content-type", "image/png")]);
-        (write.attributes.metadata, write.attributes.tags) = (map(&[("m", &as_bytes("é\t1"))]), map(&[("t", "1")]));
+        (write.attributes.metadata, write.attributes.tags) =
+            (map(&[("m", &as_bytes("é\t1"))]), tags(subject, &[("t", "1")]));
         let written = upload(subject, &bucket, &write, bodies).await.unwrap();
         let digests: Vec<u8> = bodies.iter().flat_map(md5::Md5::digest).collect();
         assert_eq!(written.etag, format!("{}-{}", hex::encode(md5::Md5::digest(digests)), bodies.len()));
         let listed = list_all(&*subject.store, &bucket, KeyRange::default()).await.remove(0).entries.remove(0);
         assert_eq!((&listed.id, &listed.etag), (&written.id, &written.etag));
         let sizes = bodies.iter().map(|body| body.len() as u64).collect();
-        assert_eq!(subject.store.part_sizes(&bucket, "big", &listed).await.unwrap(), Some(sizes));
+        let told = subject.store.part_sizes(&bucket, "big", &listed).await.unwrap();
+        assert!(told == Some(sizes) || (told.is_none() && subject.flavor() == Flavor::Ceph), "{told:?}");
         assert!(subject.bytes(&bucket, "big", &listed, None).await == bodies.concat());
-        assert_eq!(subject.attributes(&bucket, "big", &written.id).await, write.attributes);
+        assert_eq!(read_back(subject, &bucket, &write, &written.id).await, write.attributes);
         assert_eq!(subject.store.uploads(&bucket, None, None).await.unwrap().uploads, []);
     }
 }
@@ -231,8 +255,13 @@ pub async fn a_bad_or_broken_body_stores_nothing(subject: &Subject) {
 }
 
 pub async fn a_write_is_refused_when_the_key_is_not_as_expected(subject: &Subject) {
-    let refused = (subject.flavor() != Flavor::Generic).then_some(ErrorKind::PreconditionFailed);
-    for versioning in [Versioning::Unversioned, Versioning::Enabled] {
+    for versioning in subject.versionings() {
+        let (checks_puts, checks_uploads) = match subject.flavor() {
+            Flavor::Generic | Flavor::Garage => (false, false),
+            Flavor::Ceph => (versioning == Versioning::Unversioned, false),
+            Flavor::MinIO | Flavor::SeaweedFS | Flavor::Aws => (true, true),
+        };
+        let refused = checks_puts.then_some(ErrorKind::PreconditionFailed);
         let bucket = subject.bucket(versioning).await;
         let put = async |expect, body| subject.store.put(&bucket, &Write { expect, ..plain("k") }, whole(body)).await;
         let first = put(Expect::NoVersion, "v1").await.unwrap();
@@ -241,7 +270,7 @@ pub async fn a_write_is_refused_when_the_key_is_not_as_expected(subject: &Subjec
         assert_eq!(kind(put(Expect::NoVersion, "v3").await), refused);
         assert_eq!(
             kind(upload(subject, &bucket, &Write { expect: Expect::NoVersion, ..plain("k") }, &[vec![1]]).await),
-            refused
+            refused.filter(|_| checks_uploads)
         );
         subject.backstage.client_delete(&bucket.name, "k").await;
         put(Expect::NoVersion, "v4").await.unwrap();
@@ -316,6 +345,10 @@ pub async fn retention_is_kept_rounded_up_and_never_defaulted(subject: &Subject)
         let kept = subject.attributes(&bucket, "k", &written.unwrap().id).await;
         assert_eq!(kept.legal_hold, legal_hold);
         match retention.filter(|retention| retention.until > now).zip(kept.retention) {
+            // Ceph 16 gives an upload the bucket's default, and no edit can take that off.
+            _ if multipart
+                && subject.flavor() == Flavor::Ceph
+                && kept.retention.is_some_and(|it| it.until > until(601)) => {}
             Some((asked, kept)) => assert!(kept.mode == asked.mode && (asked.until..until(601)).contains(&kept.until)),
             None => assert_eq!((kept.retention, seconds > Some(0)), (None, false)),
         }
@@ -423,5 +456,30 @@ pub async fn a_bundle_keeps_all_that_single_writes_keep(subject: &Subject) {
         (&bundled, Write { identity: Some(Identity { id: NULL_ID.into(), ..identity(0) }), ..write.clone() }),
     ] {
         assert_eq!(kind(store.put_bundle(bucket, &[(write, Bytes::new())]).await), Some(ErrorKind::Rejected));
+    }
+}
+
+pub async fn what_the_store_would_ignore_is_refused(subject: &Subject) {
+    let (store, bucket) = (&subject.store, subject.bucket(Versioning::Unversioned).await);
+    let with = |attributes| Write { attributes, ..plain("k") };
+    assert_eq!(subject.write(&bucket, "k", "v1").await, [NULL_ID]);
+
+    let encrypted = with(Attributes { encryption: Some(Encryption::StoreKey), ..Attributes::default() });
+    assert_eq!(kind(store.put(&bucket, &encrypted, whole("secret")).await), Some(ErrorKind::EncryptionUnavailable));
+    assert_eq!(kind(store.create_upload(&bucket, &encrypted).await), Some(ErrorKind::EncryptionUnavailable));
+    let tagged = with(Attributes { tags: map(&[("a", "b")]), ..Attributes::default() });
+    assert!(store.objection(&bucket, &tagged, 1).is_some());
+    assert_eq!(kind(store.put_marker(&bucket, "k", None).await), Some(ErrorKind::Rejected));
+    let other = Entry { id: "another".to_owned(), ..Entry::default() };
+    assert_eq!(store.entry(&bucket, "k", &other.id).await, Ok(None));
+    assert_eq!(kind(subject.remove(&bucket, "k", &other).await), Some(ErrorKind::Rejected));
+    assert_eq!(subject.shape(&bucket, "k").await, "v1");
+
+    store.create_bucket(&format!("{}-lock", bucket.name), true).await.unwrap();
+    assert!(!store.bucket(&format!("{}-lock", bucket.name)).await.unwrap().object_lock);
+    assert_eq!(kind(store.enable_versioning(&bucket).await), Some(ErrorKind::NotImplemented));
+    assert_eq!(kind(store.bucket_tags(&bucket.name).await), Some(ErrorKind::NotImplemented));
+    for unset in [BucketConfig::Lifecycle, BucketConfig::Cors, BucketConfig::Policy, BucketConfig::Encryption] {
+        assert_eq!(store.bucket_config(&bucket.name, unset).await, Ok(None));
     }
 }

@@ -124,7 +124,7 @@ impl Shelf {
         match self.flavor {
             Flavor::MinIO => uuid::Uuid::from_u128(number).to_string(),
             Flavor::SeaweedFS => format!("{:016x}{:016x}", i64::MAX - self.now.as_nanosecond() as i64, number as u64),
-            Flavor::Aws | Flavor::Generic => format!("V.{number:X}"),
+            Flavor::Aws | Flavor::Ceph | Flavor::Garage | Flavor::Generic => format!("V.{number:X}"),
         }
     }
 
@@ -133,7 +133,7 @@ impl Shelf {
     }
 
     fn round(&self, time: Timestamp, mode: RoundMode) -> Timestamp {
-        let unit = if self.flavor == Flavor::MinIO { Unit::Millisecond } else { Unit::Second };
+        let unit = if self.has_milliseconds() { Unit::Millisecond } else { Unit::Second };
         time.round(TimestampRound::new().smallest(unit).mode(mode)).unwrap()
     }
 
@@ -158,7 +158,7 @@ impl Shelf {
                 folders.any(|folder| self.objects.get(folder).is_some_and(|object| self.is_listed(object)))
             }
             Flavor::SeaweedFS => !self.lists_every_key && in_reserved_folder(key),
-            Flavor::Aws | Flavor::Generic => false,
+            Flavor::Aws | Flavor::Ceph | Flavor::Garage | Flavor::Generic => false,
         }
     }
 
@@ -209,7 +209,7 @@ impl Shelf {
             None => self.new_id(),
         };
         stored.entry.time = self.round(identity.map_or(self.now, |identity| identity.time), RoundMode::Floor);
-        stored.entry.whole_seconds = self.flavor != Flavor::MinIO;
+        stored.entry.whole_seconds = !self.has_milliseconds();
         self.take(key, &stored.entry.id);
         if self.settings.replicates && !self.replica.down {
             self.replica.held.insert((key.to_owned(), stored.entry.id.clone()));
@@ -225,6 +225,10 @@ impl Shelf {
         object.entries.insert(at, stored.clone());
         self.changes.push((key.to_owned(), Effect::Added, stored.clone()));
         stored.entry
+    }
+
+    fn has_milliseconds(&self) -> bool {
+        matches!(self.flavor, Flavor::MinIO | Flavor::Ceph)
     }
 
     fn take(&mut self, key: &str, id: &str) -> Option<bool> {
@@ -271,6 +275,7 @@ impl Shelf {
             }
             (_, Expect::Anything) => true,
             _ if self.flavor == Flavor::Generic || folder => true,
+            _ if self.flavor == Flavor::Ceph && (multipart || self.versioning(key) != Versioning::Unversioned) => true,
             (_, Expect::NoVersion) => current.is_none(),
             (_, Expect::Etag(etag)) => current.map_or(minio, |current| current == etag),
         };
@@ -312,6 +317,10 @@ impl Shelf {
     pub fn add_marker(&mut self, key: &str, identity: Option<&Identity>) -> Entry {
         let owed = self.settings.replicates && self.replica.down;
         let attributes = owed.then(|| Arc::new(Attributes { replication_owed: true, ..Attributes::default() }));
+        let top = self.entries(key).last().map(|top| &top.entry);
+        if let Some(top) = top.filter(|top| top.is_marker() && self.flavor == Flavor::Ceph) {
+            return top.clone();
+        }
         let entry = Entry { kind: EntryKind::Marker, attributes, ..Entry::default() };
         self.add(key, Stored { entry, ..Stored::default() }, identity)
     }

@@ -104,9 +104,12 @@ impl Buckets for S3 {
             }
             BucketConfig::ObjectLock => ("GetObjectLockConfiguration", "object-lock", Some("ObjectLockConfiguration")),
         };
-        let Some(reply) = optional(self.view.client.send(get(operation, bucket, setting)).await)? else {
+        let reply = self.view.client.ask(get(operation, bucket, setting)).await?;
+        let is_bare = self.view.dialect.bare_absences && reply.status == 404 && reply.body.is_empty();
+        // A store that does not know the setting can take the request for a listing.
+        if is_bare || optional(reply.check())?.is_none() || reply.xml("ListBucketResult").is_ok() {
             return Ok(None);
-        };
+        }
         if let Some(root) = root {
             reply.xml(root)?;
         }

@@ -4,7 +4,6 @@ use super::xml::Element;
 use crate::store::{ErrorKind, StoreError};
 
 const MAX_CODE_LENGTH: usize = 64;
-pub const TIME_SKEWED: &str = "RequestTimeTooSkewed";
 pub const NO_BUNDLE: &str = "these versions cannot be sent in a bundle";
 pub const CUSTOMER_KEY: &str = "the version is encrypted with a key that only the client has (SSE-C)";
 
@@ -58,6 +57,11 @@ impl<'a> Refusal<'a> {
         }
     }
 
+    /// Whether it is about the time in the signature. The second wording is Garage's.
+    pub fn is_skewed(self) -> bool {
+        self.code == Some("RequestTimeTooSkewed") || self.message.contains("Date is too old")
+    }
+
     /// Whether the answer says that what this request names does not exist. A 404 can be about anything else too.
     fn is_absence(self, operation: &str, write: bool) -> bool {
         let of_uploads = matches!(operation, "UploadPart" | "ListParts") || operation.ends_with("MultipartUpload");
@@ -82,9 +86,16 @@ impl<'a> Refusal<'a> {
                 "InvalidAccessKeyId" | "SignatureDoesNotMatch" | "InvalidToken" | "InvalidTokenId" | "ExpiredToken",
                 _,
             ) => (InvalidCredentials, "the store does not accept the pool's keys"),
+            // Garage has no codes of its own for these.
+            ("AccessDenied", _) if says("No such key: ") || says("Invalid signature") => {
+                (InvalidCredentials, "the store does not accept the pool's keys")
+            }
+            ("InvalidDigest", _) if says("verification failed") => (BadDigest, "the bytes changed on the way"),
             ("AuthorizationHeaderMalformed" | "InvalidRegion", _) => (Rejected, "check the pool's region"),
-            (TIME_SKEWED, _) if write => (Unavailable, "the write reached the store too late, and was not applied"),
-            (TIME_SKEWED, _) => (Unavailable, "the operator's clock and the store's are too far apart"),
+            _ if self.is_skewed() && write => {
+                (Unavailable, "the write reached the store too late, and was not applied")
+            }
+            _ if self.is_skewed() => (Unavailable, "the operator's clock and the store's are too far apart"),
             ("NoSuchBucket", _) => (NoSuchBucket, "the bucket does not exist"),
             ("ObjectLocked", _) => (Locked, "the version is under retention or a legal hold"),
             ("InvalidRequest", _) if says("WORM protected") => {

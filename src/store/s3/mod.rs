@@ -30,8 +30,7 @@ use self::client::Client;
 pub use self::identity::{Credentials, IdentityError, PodIdentity};
 use self::protocol::uploads::FirstSeen;
 use self::protocol::{View, objects};
-use self::vendor::Vendor;
-pub(super) use self::vendor::dialect;
+use self::vendor::{Kind, Vendor};
 use super::filer::Filer;
 pub use super::filer::{FilerTls, Filers};
 use super::{Backend, Bucket, Capabilities, Limiter, MAX_BATCH, Result, Store};
@@ -68,20 +67,25 @@ pub async fn connect(connection: Connection, limiter: Arc<Limiter>) -> Result<Ar
     Ok(Arc::new(S3::connect(connection, limiter).await?))
 }
 
+#[cfg(test)]
+pub(super) fn dialect(flavor: crate::api::Flavor) -> &'static super::dialect::Dialect {
+    vendor::kind(flavor).dialect
+}
+
 impl S3 {
     async fn connect(connection: Connection, limiter: Arc<Limiter>) -> Result<Self> {
         let first = |filers: &Filers| Some(Filer::new(filers.addresses.first()?, filers.tls.as_ref()));
         let filer = connection.filers.as_ref().and_then(first).transpose()?;
         let (mut client, reply) = Client::connect(&connection).await?;
-        let flavor = match connection.flavor {
-            Some(flavor) => flavor,
+        let Kind { dialect, new, .. } = match connection.flavor {
+            Some(flavor) => vendor::kind(flavor),
             None => vendor::detect(&client, &reply).await?,
         };
-        client.limiter = limiter;
+        (client.limiter, client.skew_window) = (limiter, dialect.skew_window);
         Ok(Self {
             name: connection.name.as_str().into(),
-            view: View { client, dialect: dialect(flavor), page_size: MAX_BATCH, bare: false, strict: false },
-            vendor: vendor::new(flavor, &connection, filer),
+            view: View { client, dialect, page_size: MAX_BATCH, bare: false, strict: false },
+            vendor: new(&connection, filer),
             first_seen: Arc::default(),
         })
     }

@@ -11,7 +11,7 @@ use super::S3;
 use super::failure::CUSTOMER_KEY;
 use super::protocol::attributes::{from_headers, hide_stand_in, unquote};
 use super::protocol::objects;
-use crate::core::history::{Attributes, Encryption, Entry};
+use crate::core::history::{Attributes, Encryption, Entry, NULL_ID};
 use crate::store::{
     Bucket, ByteStream, ErrorKind, Extras, Reader, Result, StoreError, bad_response, optional, rejected,
 };
@@ -20,7 +20,7 @@ use crate::store::{
 impl Reader for S3 {
     async fn entry(&self, bucket: &Bucket, key: &str, id: &str) -> Result<Option<Entry>> {
         let Self { view, vendor, .. } = self;
-        if view.dialect.is_aliased(key) {
+        if view.dialect.is_aliased(key) || (!view.dialect.has_versions && id != NULL_ID) {
             return Ok(None);
         }
         let reply = objects::head(view, bucket, key, Some(id)).await?;

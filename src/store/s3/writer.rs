@@ -13,10 +13,11 @@ use super::protocol::attributes::{tag_set, written};
 use super::protocol::writes::Draft;
 use super::protocol::{View, deletes, objects};
 use super::xml::Leaf;
-use crate::core::history::{Retention, Tags, Upload, Versioning};
+use crate::core::history::{Attributes, Retention, Tags, Upload, Versioning};
+use crate::core::migration::editable::{self, Edit};
 use crate::store::{
-    Body, Bucket, Content, ErrorKind, Expect, Hiding, Identity, Part, Result, StoreError, Write, Writer, Written,
-    rejected,
+    Body, Bucket, Content, ErrorKind, Expect, Hiding, Identity, Part, Reader, Result, StoreError, Write, Writer,
+    Written, rejected,
 };
 
 async fn carrying<'a>(view: &View, request: Request<'a>, body: Body) -> Result<Request<'a>> {
@@ -25,6 +26,26 @@ async fn carrying<'a>(view: &View, request: Request<'a>, body: Body) -> Result<R
         Content::Streamed { .. } => None,
     });
     Ok(request.md5(digest).body(view.client.outgoing(body.content).await?))
+}
+
+impl S3 {
+    /// Gives a version that has just been written what it lacks of its write's tags and lock.
+    async fn restore_tags_and_lock(&self, bucket: &Bucket, write: &Write, id: &str) -> Result<()> {
+        let (key, now) = (&write.key, self.view.client.now(&bucket.name).await?);
+        let wanted = Attributes { retention: write.attributes.retention_at(now), ..write.attributes.clone() };
+        if wanted.tags.is_empty() && wanted.retention.is_none() && !wanted.legal_hold {
+            return Ok(());
+        }
+        let stored = self.entry(bucket, key, id).await?.and_then(|entry| entry.attributes).unwrap_or_default();
+        for edit in editable::edits(&wanted, &stored, now) {
+            match edit {
+                Edit::Tags(tags) => self.put_tags(bucket, key, id, &tags).await?,
+                Edit::Retention(retention) => self.put_retention(bucket, key, id, retention).await?,
+                Edit::LegalHold(on) => self.put_legal_hold(bucket, key, id, on).await?,
+            }
+        }
+        Ok(())
+    }
 }
 
 #[async_trait]
@@ -53,7 +74,7 @@ impl Writer for S3 {
                 Err(rejected(error.detail))
             }
             Err(error) => Err(error),
-            Ok(()) => written(&reply, reply.header("etag")),
+            Ok(()) => written(self.view.dialect, &reply, reply.header("etag")),
         }
     }
 
@@ -89,7 +110,7 @@ impl Writer for S3 {
         let request = request.lasting().query("partNumber", &*number.to_string()).upload(&upload.id);
         let reply = self.view.client.ask(carrying(&self.view, request, body).await?).await?;
         self.vendor.check_put(&self.view, bucket, None, &reply).await?;
-        written(&reply, reply.header("etag"))
+        written(self.view.dialect, &reply, reply.header("etag"))
     }
 
     async fn complete_upload(
@@ -115,7 +136,18 @@ impl Writer for S3 {
             listed += &format!("<Part>{}<PartNumber>{number}</PartNumber></Part>", Leaf("ETag", Some(&etag)));
         }
         let reply = self.view.client.send(request.xml("CompleteMultipartUpload", &listed)).await?;
-        written(&reply, reply.xml("CompleteMultipartUploadResult")?.get("ETag"))
+        let answer = reply.xml("CompleteMultipartUploadResult")?;
+        let mut written = written(self.view.dialect, &reply, Some(answer.get("ETag").unwrap_or_default()))?;
+        // Ceph 16 leaves the ETag out.
+        if written.etag.is_empty() {
+            let stored = self.head(bucket, &upload.key, Some(&written.id)).await;
+            written.etag = stored.ok().flatten().ok_or_else(|| reply.garbled())?.etag;
+        }
+        if self.view.dialect.strips_uploads {
+            let restored = self.restore_tags_and_lock(bucket, write, &written.id).await;
+            restored.map_err(|error| StoreError { outcome_unknown: true, ..error })?;
+        }
+        Ok(written)
     }
 
     async fn put_tags(&self, bucket: &Bucket, key: &str, id: &str, tags: &Tags) -> Result<()> {

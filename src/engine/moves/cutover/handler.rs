@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::hidden::hiding_keys;
 use crate::api::blocker::BlockerReason;
-use crate::api::decommission::{Pass, Stage, Tally};
+use crate::api::decommission::{FindingName, Pass, Stage, Tally};
 use crate::core::history::{Doubt, Entry, History};
 use crate::core::migration::editable::Edit;
 use crate::core::migration::record::{self, Record};
@@ -22,7 +22,7 @@ use crate::engine::moves::copier::edits::{self, MAX_CARRIED_EDITS};
 use crate::engine::moves::expirer::Expirer;
 use crate::engine::moves::pass::{Handler, Outcome};
 use crate::engine::moves::{
-    During, KeyError, KeyPair, Route, adoption, copier, fence, read_attributes, reader, target_history,
+    Cause, During, KeyError, KeyPair, Route, adoption, copier, fence, read_attributes, reader, target_history,
 };
 
 /// A copy's retention can outlast its source's by a rounding, and by what the two clocks differ.
@@ -175,6 +175,12 @@ impl<'a> CutoverHandler<'a> {
         }
         reader::read_all_attributes(self.route, &mut pair).await?;
         let pairing = self.route.pairing(&pair);
+        let is_renamed = |version| {
+            pairing.copy_of(version).is_some_and(|at| pairing.terms.was_renamed(version, &pair.target.entries[at]))
+        };
+        if pair.source.entries.iter().any(is_renamed) {
+            return Err(KeyError::Common(Cause::Difference(FindingName::MetadataRenamed), String::new()));
+        }
         let mut plan =
             if is_torn { SyncPlan::rebuild(&pair.source, &pair.target) } else { self.route.plan(&pairing, now)? };
         let edits = self.pending_edits(&pair, &plan, now);

@@ -92,7 +92,7 @@ pub fn changes(
         }
     }
     let first = late.first().copied().or(edits.first().map(|(index, ..)| *index))?;
-    let mut places = Some(Vec::new());
+    let (mut places, has_versions) = (Some(Vec::new()), route.to.capabilities().has_versions);
     if !late.is_empty() {
         let pairing = route.pairing(pair);
         // A client that restores a version by copying it leaves what passes for its copy.
@@ -114,8 +114,11 @@ pub fn changes(
         let mut held = pair.source.entries.iter().zip(copies);
         let has_copied_version = held.any(|(entry, copy)| !entry.is_marker() && copy.is_some());
         let is_drained = is_versioned && !pair.target.entries.is_empty() && !has_copied_version;
-        may_undo |= is_on_top && (is_emptied || lost_copies || is_drained);
+        // A store with no versions takes no condition either.
+        may_undo |= is_on_top && (is_emptied || lost_copies || is_drained || !has_versions);
     }
+    let is_history = pair.source.entries.len() > 1 && !route.tracker.read(|status| status.switched_versioning);
+    let would_replace = !has_versions && is_history && !late.is_empty();
     let objection = late.iter().chain(edits.iter().map(|(index, ..)| index)).find_map(|&index| {
         let entry = &pair.source.entries[index];
         match describe(route, key, entry, now) {
@@ -126,6 +129,7 @@ pub fn changes(
             Err(_) => Some("the version cannot be read".to_owned()),
         }
     });
+    let objection = objection.or(would_replace.then(|| "the target has no versions to hold this key's history".into()));
     Some(LateChanges { first, places, edits, may_undo, objection })
 }
 

@@ -145,6 +145,10 @@ impl<'a> Census<'a> {
             let class = version.storage_class.as_deref();
             let kinds = [
                 (refused, FindingName::KeysNotSupported),
+                (
+                    history.entries.len() > 1 && !self.job.target.capabilities().has_versions,
+                    FindingName::HistoryNotSupported,
+                ),
                 (hidden && !refused, FindingName::UnlistableOnTarget),
                 (matches!(history.doubt, Some(Doubt::Inconsistent(_))), FindingName::DoubtfulKeys),
                 (class.is_some_and(|class| !loss::keeps_class(from, to, class)), FindingName::StorageClassNotCopied),
@@ -204,6 +208,7 @@ impl<'a> Census<'a> {
 
     fn losses(&self, key: &str, attributes: &Attributes) -> Vec<FindingName> {
         let (_, mut kinds) = loss::fit(self.flavors.1, key, attributes);
+        kinds.extend(loss::dashed(self.flavors.1, attributes).map(|_| FindingName::MetadataRenamed));
         kinds.extend(match (&attributes.encryption, self.can_encrypt) {
             (Some(Encryption::CustomerKey), _) => Some(FindingName::CustomerKeyEncryption),
             // A store that does not tell may well have a key of its own, but a KMS has to be set up.

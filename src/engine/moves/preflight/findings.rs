@@ -17,7 +17,8 @@ pub fn findings(task: &Task, survey: &Survey<'_>, status: &BucketStatus) -> Vec<
     let mut found = risks(&task.job, survey, &counts, status.found_late);
     found.extend(remarks(task, survey, &counts));
     found.extend(unlistable_keys(&task.job, survey, &counts));
-    let others = counts.affected.iter().filter(|affected| affected.name != UnlistableKeys);
+    let others =
+        counts.affected.iter().filter(|affected| !matches!(affected.name, UnlistableKeys | HistoryNotSupported));
     found.extend(others.map(|affected| counted(&task.job, affected, &counts)));
     found
 }
@@ -32,6 +33,17 @@ fn risks(job: &Job, survey: &Survey<'_>, counts: &PlanCounts, found_late: bool) 
         let message =
             "The source has object lock and the target bucket has not. Copies would have no retention or legal hold.";
         stop(ObjectLockNotSupported, Stage::Copy, message);
+    }
+    if before_cutover && source.versioning != Versioning::Unversioned && !job.target.capabilities().has_versions {
+        let affected = counts.affected.iter().find(|affected| affected.name == HistoryNotSupported);
+        let (versions, examples) = affected.map_or((0, &[][..]), |affected| (affected.versions, &affected.examples));
+        let message = format!(
+            "The source is versioned, and the target store has no versions: an overwrite or a delete there is final. \
+             A key with a marker or several versions is not copied, and gets a blocker, so expire old versions and \
+             markers first. {versions} versions are in such keys{}.",
+            such_as(examples)
+        );
+        stop(HistoryNotSupported, Stage::Copy, &message);
     }
     if native_rules.iter().any(Option::is_some) {
         let whose = match native_rules {
@@ -72,7 +84,7 @@ fn remarks(Task { context, job, .. }: &Task, survey: &Survey<'_>, counts: &PlanC
     let mut found = Vec::new();
     let mut note = |name, message: &str| found.push((name, None, message.to_owned()));
     let versioned = source.versioning != Versioning::Unversioned;
-    if versioned && !(to.keeps_identity && from.flavor == Flavor::MinIO) {
+    if versioned && to.has_versions && !(to.keeps_identity && from.flavor == Flavor::MinIO) {
         note(VersionIdsChange, "Copies get new version ids. The report maps old ids to new ones.");
     }
     if !context.fence.policies.is_empty() && !job.target_has_policy {
@@ -80,14 +92,14 @@ fn remarks(Task { context, job, .. }: &Task, survey: &Survey<'_>, counts: &PlanC
         note(NoTargetPolicy, message);
     }
     let mut switches = Vec::new();
-    if source.versioning != Versioning::Enabled && from.can_expose(source.versioning) {
+    if source.versioning != Versioning::Enabled && from.has_versions && from.can_expose(source.versioning) {
         switches.push("Versioning is switched on for the source before Drain, so that a late write is never removed. It ends Suspended.");
     }
     let target_lacks_versioning = match target {
         Some(target) => versioned && target.versioning != Versioning::Enabled,
         None => source.versioning == Versioning::Suspended || !source.excluded_prefixes.is_empty(),
     };
-    if before_cutover && target_lacks_versioning {
+    if before_cutover && target_lacks_versioning && to.has_versions {
         switches.push("Versioning is switched on for the whole target bucket, so that it can hold histories.");
     }
     if !switches.is_empty() {
@@ -147,6 +159,10 @@ fn counted(job: &Job, affected: &Affected, counts: &PlanCounts) -> Found {
 /// The stage that a counted finding stops, and what it means.
 fn meaning(name: FindingName, target: Flavor) -> (Option<Stage>, String) {
     let (stops, explanation) = match name {
+        MetadataRenamed => (
+            None,
+            "Ceph 16 puts - for _ in the names of their metadata. If the target does, Cutover stops until this is accepted.",
+        ),
         ChecksumsNotCopied => (None, "Copies lack their additional checksums, such as CRC32 or SHA-256."),
         ObjectAclsNotCopied => (None, "Copies lack the grants in their ACLs."),
         StorageClassNotCopied => (

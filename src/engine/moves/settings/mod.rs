@@ -18,7 +18,10 @@ pub async fn create_target(job: &Job, source: &Bucket) -> store::Result<()> {
         }
         created => created?,
     }
-    if source.versioning == Versioning::Enabled && source.excluded_prefixes.is_empty() {
+    if source.versioning == Versioning::Enabled
+        && source.excluded_prefixes.is_empty()
+        && store.capabilities().has_versions
+    {
         let target = store.bucket(name).await?;
         if target.versioning != Versioning::Enabled {
             store.enable_versioning(&target).await?;
@@ -29,7 +32,8 @@ pub async fn create_target(job: &Job, source: &Bucket) -> store::Result<()> {
 
 /// Only before cutover: after it, the target's settings are the clients' business.
 pub async fn fit_target(route: &mut Route<'_>) -> store::Result<()> {
-    if route.source.versioning != Versioning::Unversioned && route.target.versioning != Versioning::Enabled {
+    let needs_versions = route.source.versioning != Versioning::Unversioned && route.to.capabilities().has_versions;
+    if needs_versions && route.target.versioning != Versioning::Enabled {
         route.to.enable_versioning(&route.target).await?;
         route.target = route.to.bucket(&route.target.name).await?;
     }

@@ -14,7 +14,7 @@ use super::Client;
 use super::endpoint::Resource;
 use super::reply::Reply;
 use super::request::Request;
-use crate::store::lifetime::{BODY_RATE, SKEW_WINDOW, write_lifetime};
+use crate::store::lifetime::{BODY_RATE, write_lifetime};
 use crate::store::{Limiter, Result};
 
 /// The store's Date and a signature's time are both cut to whole seconds.
@@ -26,7 +26,7 @@ const WINDOW_LIFE: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct Lifetimes {
-    /// A window below S3's, and when it was measured.
+    /// A window below the dialect's, and when it was measured.
     narrow: Mutex<Option<(Duration, Instant)>>,
     measuring: tokio::sync::Mutex<()>,
     /// The most microseconds that a KiB has taken to leave, in a body that was late. Zero until one is.
@@ -59,7 +59,7 @@ impl Lifetimes {
         if self.narrow.lock().is_some_and(|(_, measured)| measured.elapsed() >= WINDOW_LIFE) {
             Box::pin(self.measure_window(client)).await?;
         }
-        let window = self.narrow.lock().map_or(SKEW_WINDOW, |(window, _)| window);
+        let window = self.narrow.lock().map_or(client.skew_window, |(window, _)| window);
         let lifetime = self.of(size, &client.limiter);
         let signed_at = clock.ago(window.saturating_sub(lifetime));
         Ok(signed_at.map(|signed_at| Lease { signed_at, size, lifetime, sent: Instant::now() }))
@@ -92,7 +92,7 @@ impl Lifetimes {
                 _ => Ok(!reply.is_skewed()),
             }
         };
-        let (mut taken, mut refused) = (Duration::ZERO, SKEW_WINDOW - MARGIN);
+        let (mut taken, mut refused) = (Duration::ZERO, client.skew_window - MARGIN);
         if takes(refused).await? {
             *self.narrow.lock() = None;
             return Ok(());

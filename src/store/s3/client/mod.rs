@@ -34,6 +34,7 @@ pub use self::request::Request;
 use self::signer::Signer;
 use super::Connection;
 use crate::cancel::Cancellation;
+use crate::store::lifetime::SKEW_WINDOW;
 use crate::store::limiter::Slot;
 use crate::store::{ByteStream, ErrorKind, Limiter, Limits, Result, StoreError, bad_response, rejected, unreachable};
 
@@ -44,6 +45,8 @@ pub struct Client {
     identified: bool,
     pub limiter: Arc<Limiter>,
     pub cancel: Cancellation,
+    /// See `Dialect`.
+    pub skew_window: Duration,
 }
 
 /// What every task's client of one store has in common.
@@ -65,7 +68,7 @@ impl Client {
         let shared =
             Arc::new(Shared { endpoint, signer, connector, clock: Clock::default(), lifetimes: Lifetimes::default() });
         let (limiter, cancel) = (Limiter::new(Limits::default()), Cancellation::default());
-        let client = Self { shared, identified: false, limiter, cancel };
+        let client = Self { shared, identified: false, limiter, cancel, skew_window: SKEW_WINDOW };
         let reply = client.ask(Request::get("ListBuckets", Resource::Path("/"))).await?;
         if reply.body.is_empty() && (400..500).contains(&reply.status) {
             return Err(reply.garbled());

@@ -5,7 +5,7 @@ use http::HeaderMap;
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
 
-use crate::store::s3::failure::{Refusal, TIME_SKEWED};
+use crate::store::s3::failure::Refusal;
 use crate::store::s3::xml::Element;
 use crate::store::{Result, StoreError, bad_response};
 
@@ -51,7 +51,8 @@ impl Reply {
 
     /// The store has refused the request for the time in its signature.
     pub(super) fn is_skewed(&self) -> bool {
-        !self.is_success() && Element::parse(&self.body).is_some_and(|error| error.get("Code") == Some(TIME_SKEWED))
+        !self.is_success()
+            && Element::parse(&self.body).is_some_and(|error| Refusal::from_element(self.status, &error).is_skewed())
     }
 
     /// The reply claims success but cannot be understood, so a write's outcome is open.

@@ -17,6 +17,7 @@ use super::body::{Outgoing, STALL_TIMEOUT};
 use super::connector::Payload;
 use super::endpoint::{Endpoint, Resource, encode};
 use super::signer::{PAYLOAD_HASH, Signer};
+use crate::store::dialect::Spaces;
 use crate::store::lifetime::WRITE_TIMEOUT;
 use crate::store::limiter::Slot;
 
@@ -42,8 +43,7 @@ pub struct Request<'a> {
     pub(super) patience: Duration,
     /// The time in the signature, where that is not the present.
     pub(super) signed_at: Option<Timestamp>,
-    /// See `Dialect`.
-    pub folds_unicode_spaces: bool,
+    pub spaces: Spaces,
     /// A slot taken beforehand, by a request whose headers depend on when it leaves.
     pub slot: Option<Slot>,
 }
@@ -62,7 +62,7 @@ impl<'a> Request<'a> {
             expires: write,
             patience: if write { WRITE_TIMEOUT } else { STALL_TIMEOUT },
             signed_at: None,
-            folds_unicode_spaces: false,
+            spaces: Spaces::Folded,
             slot: None,
         }
     }
@@ -78,6 +78,11 @@ impl<'a> Request<'a> {
     /// For a write that can change nothing that a client sees, however late it lands.
     pub fn lasting(self) -> Self {
         Self { expires: false, ..self }
+    }
+
+    #[cfg(test)]
+    pub fn signed_at(self, time: Timestamp) -> Self {
+        Self { signed_at: Some(time), ..self }
     }
 
     pub fn long(self) -> Self {
@@ -160,7 +165,7 @@ impl<'a> Request<'a> {
         }
         let mut request = http::Request::new(payload);
         (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (method, uri, headers);
-        signer.sign(&mut request, self.signed_at.unwrap_or_else(Timestamp::now), self.folds_unicode_spaces)?;
+        signer.sign(&mut request, self.signed_at.unwrap_or_else(Timestamp::now), self.spaces)?;
         // hyper adds it on HTTP/1. On HTTP/2 it would repeat `:authority`, which nginx refuses.
         request.headers_mut().remove(HOST);
         // Proxies rewrite this one, so it goes unsigned.

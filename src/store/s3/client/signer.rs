@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
+use crate::store::dialect::Spaces;
 use crate::store::s3::identity::Credentials;
 
 pub const PAYLOAD_HASH: &str = "x-amz-content-sha256";
@@ -37,7 +38,7 @@ impl Signer {
 
     /// Signs every header that is text, and changes none. The request must have its `Host` and its `PAYLOAD_HASH`,
     /// and a URL that is escaped as `encode` does. `None` if there are no keys, or no header can carry them.
-    pub fn sign<B>(&self, request: &mut Request<B>, time: Timestamp, unicode_spaces: bool) -> Option<()> {
+    pub fn sign<B>(&self, request: &mut Request<B>, time: Timestamp, spaces: Spaces) -> Option<()> {
         let held;
         let (id, secret, token) = match &self.credentials {
             Credentials::Keys { access_key_id, secret_access_key, session_token } => {
@@ -53,7 +54,7 @@ impl Signer {
         if let Some(token) = token {
             request.headers_mut().insert("x-amz-security-token", sensitive(token)?);
         }
-        let (canonical, names) = canonical(request, unicode_spaces)?;
+        let (canonical, names) = canonical(request, spaces)?;
         let (day, _) = stamp.split_once('T')?;
         let scope = format!("{day}/{}/s3/aws4_request", self.region);
         let text = format!("{ALGORITHM}\n{stamp}\n{scope}\n{}", hex::encode(Sha256::digest(canonical)));
@@ -79,8 +80,26 @@ fn sensitive(text: &str) -> Option<HeaderValue> {
     Some(value)
 }
 
+/// A header's value, as the store will see it.
+fn push_value(text: &mut String, value: &str, spaces: Spaces) {
+    let is_space = |letter: char| {
+        letter.is_whitespace() && (matches!(spaces, Spaces::UnicodeFolded | Spaces::Kept) || letter.is_ascii())
+    };
+    let mut in_run = false;
+    for letter in value.trim_matches(is_space).chars() {
+        match spaces {
+            _ if !is_space(letter) => text.push(letter),
+            Spaces::Kept => text.push(letter),
+            _ if in_run => {}
+            Spaces::FirstOfEachRun => text.push(letter),
+            Spaces::Folded | Spaces::UnicodeFolded => text.push(' '),
+        }
+        in_run = is_space(letter);
+    }
+}
+
 /// The canonical request, and the names of the headers in it.
-fn canonical<B>(request: &Request<B>, unicode_spaces: bool) -> Option<(String, String)> {
+fn canonical<B>(request: &Request<B>, spaces: Spaces) -> Option<(String, String)> {
     let (mut text, mut names) = (String::with_capacity(1024), String::with_capacity(128));
     text.extend([request.method().as_str(), "\n", request.uri().path(), "\n"]);
     let pairs = request.uri().query().into_iter().flat_map(|query| query.split('&'));
@@ -93,13 +112,10 @@ fn canonical<B>(request: &Request<B>, unicode_spaces: bool) -> Option<(String, S
     let mut headers: Vec<_> =
         headers.filter_map(|(name, value)| Some((name.as_str(), str::from_utf8(value.as_bytes()).ok()?))).collect();
     headers.sort_unstable();
-    let is_space = |letter: char| letter.is_whitespace() && (unicode_spaces || letter.is_ascii());
     for (name, value) in headers {
         names.extend([if names.is_empty() { "" } else { ";" }, name]);
         text.extend(["\n", name, ":"]);
-        for (index, word) in value.split(is_space).filter(|word| !word.is_empty()).enumerate() {
-            text.extend([if index == 0 { "" } else { " " }, word]);
-        }
+        push_value(&mut text, value, spaces);
     }
     write!(text, "\n\n{names}\n{}", request.headers().get(PAYLOAD_HASH)?.to_str().ok()?).ok()?;
     Some((text, names))
@@ -145,7 +161,7 @@ mod tests {
                 .iter()
                 .fold(Request::put(&url), |request, (name, value)| request.header(*name, value.as_bytes()));
             let mut request = request.header("x-amz-meta-not-text", &b"caf\xe9"[..]).body(()).unwrap();
-            signer.sign(&mut request, time, false).unwrap();
+            signer.sign(&mut request, time, Spaces::Folded).unwrap();
             assert_eq!(request.headers()[AUTHORIZATION].to_str().unwrap(), signed_by_aws(&url, &headers, time));
         }
     }

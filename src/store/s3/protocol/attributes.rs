@@ -145,9 +145,9 @@ pub fn tag_set(tags: &Tags) -> String {
 }
 
 /// What the answer to a write says of the new entry.
-pub fn written(reply: &Reply, etag: Option<&str>) -> Result<Written> {
+pub fn written(dialect: &Dialect, reply: &Reply, etag: Option<&str>) -> Result<Written> {
     Ok(Written {
-        id: reply.header("x-amz-version-id").unwrap_or(NULL_ID).to_owned(),
+        id: reply.header("x-amz-version-id").filter(|_| dialect.has_versions).unwrap_or(NULL_ID).to_owned(),
         etag: unquote(etag.ok_or_else(|| reply.garbled())?),
         encryption: encryption(reply.header(ENCRYPTION), reply.header(KMS_KEY)),
     })

@@ -112,7 +112,8 @@ pub async fn hide(view: &View, bucket: &Bucket, hidings: &[Hiding]) -> Vec<Resul
 
 /// Puts a marker on top of a key that is known to be versioned.
 pub async fn put_marker(view: &View, bucket: &Bucket, key: &str) -> Result<Written> {
-    written(&view.client.send(view.request("DeleteObject", Method::DELETE, bucket, key, None)?).await?, Some(""))
+    let reply = view.client.send(view.request("DeleteObject", Method::DELETE, bucket, key, None)?).await?;
+    written(view.dialect, &reply, Some(""))
 }
 
 /// One key's deletions stay in order and never run at once, since SeaweedFS makes the loser wait for seconds.

@@ -48,6 +48,9 @@ impl View {
         if id.is_empty() {
             return Err(rejected("a version id cannot be empty"));
         }
+        if !self.dialect.has_versions && id != NULL_ID {
+            return Err(rejected("the store has no versions, and would take this id for the key's one object"));
+        }
         let plain = !self.dialect.always_takes_null_id && bucket.versioning == Versioning::Unversioned;
         Ok((!plain || id != NULL_ID).then_some(id))
     }
@@ -63,7 +66,7 @@ impl View {
     ) -> Result<Request<'a>> {
         let local_read = self.dialect.local_read.filter(|_| method.is_safe());
         let mut request = Request::new(operation, method, Resource::Object(&bucket.name, self.exact(key)?));
-        request.folds_unicode_spaces = self.dialect.folds_unicode_spaces;
+        request.spaces = self.dialect.spaces;
         if let Some((name, value)) = local_read {
             request = request.header(name, value);
         }

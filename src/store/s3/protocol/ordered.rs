@@ -52,8 +52,9 @@ impl Ordered<'_> {
         let mut seen: BTreeSet<String> = listed.rows.iter().map(|row| row.entry.id.clone()).collect();
         let mut restarts = 0;
         while listed.rows.len() <= MAX_HISTORY {
-            let (key, below) = (listed.key.as_str(), listed.rows.last().map(|row| row.entry.id.as_str()));
-            let mut page = self.rows(Query { below, ..Query::shallow(key, Some(key), self.view.page_size) }).await?;
+            let (key, mut ids) = (listed.key.as_str(), listed.rows.iter().rev().map(|row| row.entry.id.as_str()));
+            let query = Query::shallow(key, Some(key), self.view.page_size);
+            let mut page = self.rows(Query { below: ids.next(), previous: ids.next(), ..query }).await?;
             let ended = !page.truncated || !page.folders.is_empty() || page.rows.iter().any(|row| row.key != key);
             page.rows.retain(|row| row.key == key);
             // MinIO starts the key again when the entry that we resume from has been deleted.

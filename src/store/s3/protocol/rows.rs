@@ -1,4 +1,4 @@
-//! One ListObjectVersions request, and its answer as rows in document order.
+//! One listing request, and its answer as rows in document order.
 
 use jiff::Timestamp;
 
@@ -30,6 +30,8 @@ pub struct Query<'a> {
     pub after: Option<&'a str>,
     /// Resume inside the key `after`, below this entry.
     pub below: Option<&'a str>,
+    /// The entry that was listed before that one.
+    pub previous: Option<&'a str>,
     pub delimiter: Option<char>,
     pub limit: usize,
 }
@@ -37,7 +39,7 @@ pub struct Query<'a> {
 impl<'a> Query<'a> {
     /// What lies below a further `/` comes as folders.
     pub fn shallow(prefix: &'a str, after: Option<&'a str>, limit: usize) -> Self {
-        Self { prefix, after, below: None, delimiter: Some('/'), limit }
+        Self { prefix, after, below: None, previous: None, delimiter: Some('/'), limit }
     }
 
     pub fn request(self, bucket: &Bucket) -> Request<'_> {
@@ -78,7 +80,7 @@ pub fn parse(answer: &Element, mut amend: impl FnMut(&Element, &mut Entry)) -> R
     let mut page = Rows { truncated: answer.value("IsTruncated")?, ..Rows::default() };
     for element in &answer.children {
         let kind = match element.name.as_str() {
-            "Version" => EntryKind::Version,
+            "Version" | "Contents" => EntryKind::Version,
             "DeleteMarker" => EntryKind::Marker,
             "CommonPrefixes" => {
                 page.folders.push(read_key(answer, element.need("Prefix")?)?);
@@ -100,7 +102,8 @@ pub fn parse(answer: &Element, mut amend: impl FnMut(&Element, &mut Entry)) -> R
             entry.etag = unquote(element.get("ETag").unwrap_or_default());
         }
         amend(element, &mut entry);
-        page.rows.push(Row { key: read_key(answer, element.need("Key")?)?, entry, latest: element.flag("IsLatest") });
+        let latest = element.name == "Contents" || element.flag("IsLatest");
+        page.rows.push(Row { key: read_key(answer, element.need("Key")?)?, entry, latest });
     }
     if page.truncated && page.rows.is_empty() && page.folders.is_empty() {
         return Err(stuck());

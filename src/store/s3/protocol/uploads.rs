@@ -42,8 +42,9 @@ pub async fn page(
     }
     if answer.flag("IsTruncated") {
         let key_marker = answer.get("NextKeyMarker").map(|marker| read_key(&answer, marker)).transpose()?;
-        let token = serde_json::json!([key_marker, answer.need("NextUploadIdMarker")?]).to_string();
-        if Some(token.as_str()) == page {
+        let id_marker = answer.get("NextUploadIdMarker");
+        let token = serde_json::json!([key_marker, id_marker]).to_string();
+        if Some(token.as_str()) == page || (key_marker.is_none() && id_marker.is_none()) {
             return Err(stuck());
         }
         found.next = Some(token);

@@ -7,9 +7,10 @@ use super::attributes::{
     ENCRYPTION, KMS_KEY, LEGAL_HOLD, LOCK_MODE, LOCK_UNTIL, SHORTEST_RETENTION, time_header, to_headers,
 };
 use crate::core::history::{Encryption, Retention, RetentionMode, Versioning};
+use crate::store::dialect::WriteConditions;
 use crate::store::s3::client::Request;
 use crate::store::s3::failure::CUSTOMER_KEY;
-use crate::store::{Bucket, Expect, Result, Write, rejected};
+use crate::store::{Bucket, ErrorKind, Expect, Result, StoreError, Write, rejected};
 
 /// A version on its way to one bucket.
 pub struct Draft<'a> {
@@ -35,6 +36,9 @@ impl<'a> Draft<'a> {
         let (cipher, key_id) = match &attributes.encryption {
             None => (None, None),
             Some(Encryption::CustomerKey) => return Err(rejected(CUSTOMER_KEY)),
+            Some(_) if self.view.dialect.ignores_encryption => {
+                return Err(StoreError::new(ErrorKind::EncryptionUnavailable, "the store cannot encrypt"));
+            }
             Some(Encryption::StoreKey) => (Some("AES256"), None),
             Some(Encryption::Kms { key_id }) => (Some("aws:kms"), key_id.as_deref()),
         };
@@ -87,7 +91,11 @@ impl<'a> Draft<'a> {
             // The directory that other keys imply is taken for the folder object. It holds nothing to overwrite.
             _ if self.view.dialect.is_directory(&self.write.key) => request,
             Expect::NoVersion => request.header("if-none-match", "*"),
-            Expect::Etag(etag) => request.header("if-match", &*format!("\"{etag}\"")),
+            Expect::Etag(etag) => match self.view.dialect.write_conditions {
+                WriteConditions::Standard => request.header("if-match", &*format!("\"{etag}\"")),
+                WriteConditions::BareWhileUnversioned if self.bucket.versioning != Versioning::Unversioned => request,
+                WriteConditions::BareWhileUnversioned => request.header("if-match", etag.as_str()),
+            },
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The real stores that `e2e/run` starts, as subjects of the conformance suite and of tests of their own quirks.
 
+mod corrections;
 mod quirks;
 mod two_minios;
 
@@ -47,6 +48,14 @@ pub async fn minio() -> Real {
 
 pub async fn seaweedfs() -> Real {
     Real::connect(as_root("SLUICE_TEST_SEAWEEDFS")).await
+}
+
+pub async fn ceph() -> Real {
+    Real::connect(as_root("SLUICE_TEST_CEPH")).await
+}
+
+pub async fn garage() -> Real {
+    Real::connect(as_root("SLUICE_TEST_GARAGE")).await
 }
 
 /// SeaweedFS, listed through its filer.
