@@ -49,7 +49,7 @@ def test_flavor_overrides_the_server_header(cli, minio):
     assert note in cli(*PLAN, stdin=policy).stdout
     as_aws = cli(*PLAN, "--flavor", "AWS", stdin=policy).stdout
     assert ONE_IS_DUE in as_aws and note not in as_aws
-    assert "SeaweedFS" in cli.error(*PLAN, "--flavor", "Ceph", stdin=policy, code=2)
+    assert "SeaweedFS" in cli.error(*PLAN, "--flavor", "Swift", stdin=policy, code=2)
 
 
 def test_virtual_host_puts_the_bucket_in_the_host_name(cli, start_store, start_proxy, tmp_path):

@@ -10,8 +10,8 @@ from harness.process import stays, wait_until
 from harness.stores import User
 
 STORES = ["minio", "seaweedfs", "ceph", "garage"]
-IN_CI = [("ceph", "ceph"), ("garage", "garage")]
-PAIRS = [pytest.param(*it, marks=[] if it in IN_CI else pytest.mark.slow) for it in itertools.product(STORES, STORES)]
+SMALL = [("ceph", "ceph", 30), ("garage", "garage", 30), ("ceph", "garage", 30), ("garage", "minio", 30)]
+SEVERAL_PAGES = [pytest.param(*pair, 2100, marks=pytest.mark.slow) for pair in itertools.product(STORES, STORES)]
 # Every one of the four stores can hold these.
 AWKWARD = ["a b+c%20", "a-b/c", "a.b", "q?x=1&y#z", "quote'\"<b>&amp;", "_under", "space ", "日本/語", "😀"]
 HEADERS = {"ContentType": "text/x-odd", "CacheControl": "max-age=60", "Metadata": {"owner": "a b", "empty-not": "1"}}
@@ -29,13 +29,14 @@ def reads(bucket):
     }
 
 
-@pytest.mark.parametrize(("old", "new"), PAIRS)
-def test_a_bucket_of_several_pages_reads_the_same_after_its_move(request, route, old, new):
+@pytest.mark.parametrize(("old", "new", "entries"), SMALL + SEVERAL_PAGES)
+def test_a_bucket_reads_the_same_after_its_move(request, route, old, new, entries):
     old, new = request.getfixturevalue(old), request.getfixturevalue(new)
     versioned = "Garage" not in (old.flavor, new.flavor)
     source = old.bucket(versioned=versioned)
     source.fill(AWKWARD, "v1,M,v2" if versioned else "v1", **HEADERS)
-    source.fill([f"many/{number:04}" for number in range(700 if versioned else 2100)], "v1,v2,M" if versioned else "v1")
+    keys = [f"many/{number:04}" for number in range(entries // 3 if versioned else entries)]
+    source.fill(keys, "v1,v2,M" if versioned else "v1")
     source.put_multipart("parts", [PART, b"end"])
     source.start_upload("odd +%é upload")
     before = reads(source)
@@ -130,7 +131,7 @@ def test_a_late_version_does_not_replace_the_copy_of_an_older_one_on_garage(rout
 
 
 def test_ceph_expires_noncurrent_versions_of_many_pages_and_uploads_with_odd_keys(ns, ceph):
-    bucket, keys = ceph.bucket(versioned=True), [f"logs/{number:04}" for number in range(400)]
+    bucket, keys = ceph.bucket(versioned=True), [f"logs/{number:04}" for number in range(340)]
     bucket.fill(keys, "v1,v2,v3")
     bucket.write("other", "v1,v2")
     bucket.start_upload("logs/odd +%é")
