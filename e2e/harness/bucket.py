@@ -197,22 +197,25 @@ class Bucket:
             cursor = {"KeyMarker": page["NextKeyMarker"], "VersionIdMarker": page.get("NextVersionIdMarker", "")}
         raise AssertionError(f"the listing of {self.name} does not end")
 
+    def _objects(self, prefix: str) -> Iterator[Entry]:
+        """What ListObjectsV2 shows, each as its key's null version."""
+        for page in self.s3.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix):
+            for item in page.get("Contents", []):
+                yield Entry(item["Key"], "null", False, False, item["LastModified"], item["Size"])
+
     def histories(self, prefix: str = "") -> dict[str, list[Entry]]:
         """Each key's entries, oldest first."""
         if self.store.flavor == "Garage":
-            pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
-            items = (item for page in pages for item in page.get("Contents", []))
-            return {it["Key"]: [Entry(it["Key"], "null", False, False, it["LastModified"], it["Size"])] for it in items}
+            return {entry.key: [entry] for entry in self._objects(prefix)}
         found, paged = self._list(prefix)
         if self.store.flavor == "SeaweedFS":
             # Its version listing skips keys that ListObjectsV2 shows: some folder objects, and others if it is paged.
-            for page in self.s3.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix):
-                for item in page.get("Contents", []):
-                    key = item["Key"]
-                    if key not in found and key.endswith("/"):
-                        found[key] = [Entry(key, "null", False, False, item["LastModified"], item["Size"])]
-                    elif key not in found and paged:
-                        found[key] = self._list(key)[0].get(key, [])
+            for entry in self._objects(prefix):
+                key = entry.key
+                if key not in found and key.endswith("/"):
+                    found[key] = [entry]
+                elif key not in found and paged:
+                    found[key] = self._list(key)[0].get(key, [])
             for key, entries in found.items():
                 # It lists a null version as the oldest, even when it is the current one.
                 if len(entries) > 1 and entries[0].version_id == "null":
