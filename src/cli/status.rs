@@ -68,13 +68,6 @@ const BLOCKERS: &[Column] = &[
     ("RESOLUTION", "resolution", "/status/resolution", plain),
 ];
 
-struct Section {
-    heading: &'static str,
-    name: &'static str,
-    columns: &'static [Column],
-    rows: Vec<Value>,
-}
-
 pub async fn run(args: &Args) -> anyhow::Result<()> {
     let session = args.scope.cluster.connect().await?;
     let mut shown = look(args, &session).await?;
@@ -108,28 +101,25 @@ async fn look(args: &Args, session: &Session) -> anyhow::Result<String> {
     )?;
     blockers.retain(|blocker| blocker.data["status"]["phase"] != "Resolved");
     let blocker_names: Vec<_> = blockers.iter().filter_map(|blocker| blocker.metadata.name.clone()).collect();
-    let sections = [
+    let (mut all, mut shown) = (Map::new(), Vec::new());
+    for (heading, name, columns, resources) in [
         ("POOL", "pools", POOLS, pools),
         ("POLICY", "policies", POLICIES, policies),
         ("MOVE", "moves", MOVES, moves),
         ("REBALANCE", "rebalances", REBALANCES, rebalances),
         ("BLOCKER", "blockers", BLOCKERS, blockers),
-    ]
-    .map(|(heading, name, columns, resources)| Section {
-        heading,
-        name,
-        columns,
-        rows: resources.into_iter().map(|resource| summary(resource, columns)).collect(),
-    });
+    ] {
+        let rows: Vec<_> = resources.into_iter().map(|resource| summary(resource, columns)).collect();
+        if args.output.is_json() {
+            all.insert(name.into(), rows.into());
+        } else if !rows.is_empty() {
+            let others = if name == "blockers" { &[][..] } else { &blocker_names };
+            shown.push(render(heading, columns, &rows, everywhere, others));
+        }
+    }
     if args.output.is_json() {
-        let all: Map<_, _> = sections.into_iter().map(|section| (section.name.into(), section.rows.into())).collect();
         return output::to_json(&all);
     }
-    let shown: Vec<_> = sections
-        .iter()
-        .filter(|section| !section.rows.is_empty())
-        .map(|section| render(section, everywhere, &blocker_names))
-        .collect();
     if shown.is_empty() {
         let place = if everywhere { "any namespace".to_owned() } else { format!("namespace {}", session.namespace) };
         return Ok(format!("No Sluice resources in {place}.\n"));
@@ -176,7 +166,7 @@ fn late_writes(status: &Value) -> String {
 }
 
 /// A message that names one of `blockers` is left to that blocker's own row.
-fn render(section: &Section, with_namespace: bool, blockers: &[String]) -> String {
+fn render(heading: &str, columns: &[Column], rows: &[Value], with_namespace: bool, blockers: &[String]) -> String {
     let name = |row: &Value| {
         if with_namespace {
             format!("{}/{}", plain(&row["namespace"]), plain(&row["name"]))
@@ -184,15 +174,15 @@ fn render(section: &Section, with_namespace: bool, blockers: &[String]) -> Strin
             plain(&row["name"])
         }
     };
-    let cells = section.rows.iter().map(|row| {
+    let cells = rows.iter().map(|row| {
         let cell =
             move |(_, name, _, show): &Column| if row[name].is_null() { "-".to_owned() } else { show(&row[name]) };
-        [name(row)].into_iter().chain(section.columns.iter().map(cell))
+        [name(row)].into_iter().chain(columns.iter().map(cell))
     });
-    let mut text = table([section.heading].into_iter().chain(section.columns.iter().map(|column| column.0)), cells);
-    for row in &section.rows {
+    let mut text = table([heading].into_iter().chain(columns.iter().map(|column| column.0)), cells);
+    for row in rows {
         if let Some(message) = row["message"].as_str().filter(|message| !message.is_empty())
-            && (section.name == "blockers" || !blockers.iter().any(|blocker| message.contains(blocker)))
+            && !blockers.iter().any(|blocker| message.contains(blocker))
         {
             text += &format!("  {}: {}\n", name(row), printable(message));
         }
