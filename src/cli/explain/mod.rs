@@ -11,17 +11,15 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde::Serialize;
 
-use self::others::Other;
 use super::cluster::Session;
 use super::output::{self, OutputArgs, printable, table};
-use super::plan::When;
+use super::plan::{Manifest, When};
 use super::pool::{PoolArgs, patiently};
 use crate::api::blocker::{LifecycleBlocker, Phase};
 use crate::api::policy::LifecyclePolicy;
 use crate::core::history::{Entry, History, Upload};
 use crate::core::lifecycle::{Action, ActionKind, Op, Policy, RuleAction, UploadVerdict, Verdict, Why};
-use crate::engine::executor::Local;
-use crate::engine::executor::{Judge, Marks, Ranking, is_unconditional};
+use crate::engine::executor::{Judge, Local, Marks, Ranking, is_unconditional};
 use crate::store::{Bucket, Store};
 
 #[derive(clap::Args)]
@@ -119,9 +117,9 @@ struct Reading<'a> {
 
 impl Reading<'_> {
     /// One line for each entry and upload, and what keeps the policy from deleting them.
-    async fn judge(&self, resource: &LifecyclePolicy, policy: &Policy) -> anyhow::Result<(Vec<Line>, Vec<String>)> {
+    async fn judge(&self, manifest: &Manifest) -> anyhow::Result<(Vec<Line>, Vec<String>)> {
         let Self { store, bucket, at, .. } = *self;
-        let policy = &policy.clone().with_cutover(self.cutover);
+        let policy = &manifest.policy.clone().with_cutover(self.cutover);
         let relevant = policy.only(|action| self.history.key.starts_with(&action.filter.prefix));
         let ranking = patiently(async || Ranking::default().fresh(&relevant, store, bucket).await).await?;
         let mut judge = Judge::new(store, bucket, at, ranking.as_deref());
@@ -134,7 +132,7 @@ impl Reading<'_> {
 
         let mut notes = Vec::from_iter(error.map(|error| format!("Some attributes could not be read: {error}")));
         let is_unsafe = |action| is_unconditional(store.capabilities(), &history, action);
-        if !resource.spec.allow_unconditional_delete && verdict.actions.iter().any(is_unsafe) {
+        if !manifest.spec.allow_unconditional_delete && verdict.actions.iter().any(is_unsafe) {
             notes.push(
                 "The store cannot make this delete conditional, so it waits for spec.allowUnconditionalDelete.".into(),
             );
@@ -143,14 +141,14 @@ impl Reading<'_> {
     }
 
     /// Lays another policy's lines over those that it outweighs, and gives the notes on it.
-    async fn add(&self, entries: &mut [Line], other: &Other, own_is_idle: bool) -> anyhow::Result<Vec<String>> {
-        let Other { name, resource, policy } = other;
-        if let Some(field) = resource.spec.idle_because() {
+    async fn add(&self, entries: &mut [Line], other: &Manifest, own_is_idle: bool) -> anyhow::Result<Vec<String>> {
+        let name = &other.name;
+        if let Some(field) = other.spec.idle_because() {
             return Ok(vec![format!(
                 "Policy {name} also has a rule for this key, and waits while its spec.{field} is set."
             )]);
         }
-        let (lines, notes) = self.judge(resource, policy).await.with_context(|| format!("policy {name}"))?;
+        let (lines, notes) = self.judge(other).await.with_context(|| format!("policy {name}"))?;
         for (known, line) in entries.iter_mut().zip(lines) {
             let acts_alone = own_is_idle && line.due && known.policy.is_none();
             if acts_alone || line.weight() > known.weight() {
@@ -166,7 +164,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     ensure!(!args.key.is_empty(), "the key is empty");
     let session = args.access.session(None).await?;
     let resource: LifecyclePolicy = session.get(&args.policy).await?;
-    let (spec, policy) = (&resource.spec, Policy::compile(&resource.spec)?);
+    let (spec, own) = (&resource.spec, Manifest::try_from(resource.clone())?);
     let store = args.access.store(None, &spec.pool_ref.name).await?;
     let store = &*store;
     let bucket = store.bucket(&spec.bucket).await.with_context(|| format!("cannot read bucket {}", spec.bucket))?;
@@ -175,15 +173,14 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let progress = output::progress("reading", None);
     let others = others::find(&session, &resource, &args.key).await;
     let history = patiently(|| store.history(&bucket, &args.key)).await.context("cannot read the key")?;
-    let mut policies = others.found.iter().map(|other| &other.policy).chain([&policy]);
-    let uploads = if policies.any(|policy| covers_uploads(policy, &args.key)) {
+    let uploads = if others.found.iter().chain([&own]).any(|one| covers_uploads(&one.policy, &args.key)) {
         patiently(|| Local::uploads_of(store, &bucket, &args.key)).await?
     } else {
         Vec::new()
     };
     let cutover = patiently(|| Marks::read(store, &bucket.name)).await?.cutover;
     let reading = Reading { store, bucket: &bucket, at, cutover, history, uploads };
-    let (mut entries, own_notes) = reading.judge(&resource, &policy).await?;
+    let (mut entries, own_notes) = reading.judge(&own).await?;
     ensure!(!entries.is_empty(), "bucket {} has nothing under the key {:?}", bucket.name, args.key);
 
     let doubt = reading.history.doubt.iter().map(|doubt| format!("Nothing is deleted from this key, because {doubt}."));

@@ -10,20 +10,13 @@ use kube::{Api, ResourceExt};
 use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::StoragePool;
 use crate::cli::cluster::Session;
-use crate::core::lifecycle::Policy;
+use crate::cli::plan::Manifest;
 use crate::operator::cluster::{ApiError, is_live, selecting};
-
-pub struct Other {
-    /// With its namespace, if that is not the user's.
-    pub name: String,
-    pub resource: LifecyclePolicy,
-    pub policy: Policy,
-}
 
 #[derive(Default)]
 pub struct Others {
-    /// Those with a rule for the key.
-    pub found: Vec<Other>,
+    /// Those with a rule for the key. Each name has its namespace, if that is not the user's.
+    pub found: Vec<Manifest>,
     /// What could not be counted, in words.
     pub gaps: Vec<String>,
 }
@@ -33,8 +26,8 @@ pub async fn find(session: &Session, own: &LifecyclePolicy, key: &str) -> Others
     let (pool_of, mut endpoints) =
         (|it: &LifecyclePolicy| (it.namespace(), it.spec.pool_ref.name.clone()), BTreeMap::new());
     for resource in namesakes(session, &own.spec.bucket, &mut others.gaps).await {
-        let Ok(policy) = Policy::compile(&resource.spec) else { continue };
-        if resource.metadata.uid == own.metadata.uid || !is_live(&resource.metadata) || !policy.concerns(key) {
+        let Ok(other) = Manifest::try_from(resource.clone()) else { continue };
+        if resource.metadata.uid == own.metadata.uid || !is_live(&resource.metadata) || !other.policy.concerns(key) {
             continue;
         }
         let name = match resource.namespace().filter(|namespace| *namespace != session.namespace) {
@@ -61,7 +54,7 @@ pub async fn find(session: &Session, own: &LifecyclePolicy, key: &str) -> Others
                 continue;
             }
         }
-        others.found.push(Other { name, resource, policy });
+        others.found.push(Manifest { name, ..other });
     }
     others
 }

@@ -13,7 +13,7 @@ use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use serde_json::json;
 
-use self::manifest::Manifest;
+pub use self::manifest::Manifest;
 use self::report::{Comparison, Report};
 use self::survey::Survey;
 use super::output::{OutputArgs, plural};
@@ -78,9 +78,11 @@ impl When {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
 enum Threshold {
+    #[strum(to_string = "{0}")]
     Versions(u64),
+    #[strum(to_string = "{0}%")]
     Percent(f64),
 }
 
@@ -104,20 +106,16 @@ impl Threshold {
             Self::Versions(most) => versions > most,
             Self::Percent(most) => versions as f64 * 100.0 > report.listed.versions as f64 * most,
         };
-        let limit = match self {
-            Self::Versions(most) => most.to_string(),
-            Self::Percent(most) => format!("{most}%"),
-        };
         if !exceeds(due + unjudged) {
             let Some((date, wave)) = report.waves.iter().find(|(_, wave)| exceeds(**wave)) else { return Ok(()) };
             let (policy, wave) = (&report.policy, plural(*wave, "version"));
             return Err(CheckFailed(format!(
-                "policy {policy} makes {wave} {newly}due on {date}, which is above {limit}"
+                "policy {policy} makes {wave} {newly}due on {date}, which is above {self}"
             )));
         }
         let perhaps = if unjudged > 0 { format!(" and {unjudged} could not be judged") } else { String::new() };
         let due = plural(due, "version");
-        Err(CheckFailed(format!("policy {} makes {due} {newly}due{perhaps}, which is above {limit}", report.policy)))
+        Err(CheckFailed(format!("policy {} makes {due} {newly}due{perhaps}, which is above {self}", report.policy)))
     }
 }
 
