@@ -2,21 +2,15 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 /// A whole number, or a number with a suffix such as `200Mi`, `1.5Ti` or `40T`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "Value")]
 #[schemars(inline, with = "serde_json::Value")]
 #[schemars(extend("x-kubernetes-int-or-string" = true, "minimum" = 1, "maxLength" = 24))]
 #[schemars(extend("pattern" = r"^([1-9][0-9]{0,17}(\.[0-9]{1,3})?|0\.[0-9]{0,2}[1-9]0{0,2})([KMGTP]i|[kMGTP])?$"))]
 pub struct ByteCount(pub u64);
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Written {
-    Number(u64),
-    Text(String),
-}
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a byte count is a positive number with an optional suffix, such as 200Mi, 1.5Ti or 40T, below 8Ei")]
@@ -35,14 +29,11 @@ fn parse(text: &str) -> Option<u64> {
     digits.checked_mul(unit)?.div_ceil(scale).try_into().ok()
 }
 
-impl TryFrom<Written> for ByteCount {
+impl TryFrom<Value> for ByteCount {
     type Error = ByteCountError;
 
-    fn try_from(written: Written) -> Result<Self, ByteCountError> {
-        let bytes = match written {
-            Written::Number(bytes) => Some(bytes),
-            Written::Text(text) => parse(&text),
-        };
+    fn try_from(written: Value) -> Result<Self, ByteCountError> {
+        let bytes = written.as_u64().or_else(|| parse(written.as_str()?));
         bytes.filter(|bytes| i64::try_from(*bytes).is_ok_and(i64::is_positive)).map(Self).ok_or(ByteCountError)
     }
 }

@@ -84,12 +84,6 @@ fn elements(reader: &mut quick_xml::Reader<&[u8]>) -> anyhow::Result<Node> {
 /// The nodes, still unnamed, that one JSON value stands for.
 struct Nodes(Vec<Node>);
 
-impl Nodes {
-    fn scalar<E>(value: impl ToString) -> Result<Self, E> {
-        Ok(Self(vec![Node::scalar(value)]))
-    }
-}
-
 impl<'de> Deserialize<'de> for Nodes {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(Self(Vec::new()))
@@ -108,15 +102,15 @@ impl<'de> Visitor<'de> for Nodes {
     }
 
     fn visit_bool<E: de::Error>(self, value: bool) -> Result<Self, E> {
-        Self::scalar(value)
+        Ok(Self(vec![Node::scalar(value)]))
     }
 
     fn visit_i64<E: de::Error>(self, value: i64) -> Result<Self, E> {
-        Self::scalar(value)
+        Ok(Self(vec![Node::scalar(value)]))
     }
 
     fn visit_u64<E: de::Error>(self, value: u64) -> Result<Self, E> {
-        Self::scalar(value)
+        Ok(Self(vec![Node::scalar(value)]))
     }
 
     fn visit_f64<E: de::Error>(self, value: f64) -> Result<Self, E> {
@@ -124,7 +118,7 @@ impl<'de> Visitor<'de> for Nodes {
     }
 
     fn visit_str<E: de::Error>(self, value: &str) -> Result<Self, E> {
-        Self::scalar(value)
+        Ok(Self(vec![Node::scalar(value)]))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
