@@ -12,12 +12,13 @@ use crate::core::history::Entry;
 use crate::core::migration::claim::{self, Claim};
 use crate::engine::control::{Health, State};
 use crate::engine::deleter::Pool;
+use crate::engine::executor::Walk;
 use crate::engine::retry::backoff;
 use crate::engine::supervisor::TaskFailure;
 use crate::operator::status::StatusWriter;
 use crate::operator::windows::{Schedule, next_open};
 use crate::operator::world::outside_window;
-use crate::store::{self, ErrorKind, KeyRange};
+use crate::store::{self, ErrorKind};
 
 const MAX_BUCKETS: usize = 10_000;
 const BUCKETS_AT_ONCE: usize = 4;
@@ -74,10 +75,10 @@ impl Meter<'_> {
         let claimed = claim.map_or(true, |claim| claim.is_some_and(|claim| claim.state != claim::State::Done));
         let mut measured = Measured { name, claimed, ..Measured::default() };
         let bare = self.store.bare_if(true);
-        let (mut range, flavor) = (KeyRange::default(), self.store.capabilities().flavor);
-        loop {
-            let Some(page) = self.patiently(|| bare.list(&bucket, &range)).await? else { return Ok(None) };
-            for history in &page.histories {
+        let (mut walk, flavor) = (Walk::new(vec![String::new()], None), self.store.capabilities().flavor);
+        while !walk.is_done() {
+            let Some((histories, rest)) = self.patiently(|| walk.page(&*bare, &bucket)).await? else { return Ok(None) };
+            for history in &histories {
                 measured.transitioned |= history.free_versions > 0;
                 for entry in &history.entries {
                     let away = is_transitioned(flavor, entry);
@@ -87,11 +88,9 @@ impl Meter<'_> {
                     }
                 }
             }
-            match page.next {
-                Some(next) => range.after = Some(next),
-                None => return Ok(Some(measured)),
-            }
+            walk = rest;
         }
+        Ok(Some(measured))
     }
 
     /// Tries until it works or the task is cancelled, showing why it waits. `None` if the bucket is gone.
