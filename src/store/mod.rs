@@ -29,6 +29,7 @@ pub use self::changes::{Change, ChangeKind, ChangeLog, LogItem};
 pub use self::error::{ErrorKind, StoreError};
 use self::error::{bad_response, optional, rejected, stuck, unreachable};
 pub use self::filer::in_reserved_folder;
+use self::filer::no_filer;
 pub use self::limiter::{Limiter, Limits};
 pub use self::types::*;
 use crate::cancel::Cancellation;
@@ -97,6 +98,12 @@ pub trait Lister: Send + Sync {
     /// Whether deleted versions that no listing shows may still be waiting for their replica to be purged.
     /// It is meant for a bucket that lists as empty: beside listed entries, a pending purge can go unseen.
     async fn purges_pending(&self, bucket: &Bucket) -> Result<bool>;
+
+    /// What a SeaweedFS filer holds for this entry. `None` if that is gone or differs from it,
+    /// and `NotImplemented` if the pool has no filer to ask.
+    async fn fingerprint(&self, _bucket: &Bucket, _key: &str, _entry: &Entry) -> Result<Option<Fingerprint>> {
+        Err(no_filer())
+    }
 
     /// The keys that change from now on, if the store has such a feed. It connects when first polled,
     /// has no replay, may drop events, and ends only with an error.

@@ -13,6 +13,17 @@ use crate::core::history::{Attributes, Encryption, Entry, History, Upload, Versi
 pub type Md5 = [u8; 16];
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
 
+/// An entry as SeaweedFS's own `LifecycleDelete` server tells it from any other.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fingerprint {
+    pub mtime_ns: i64,
+    pub size: i64,
+    /// The id of its first chunk; empty if it has none.
+    pub head_fid: String,
+    /// Of all its extended attributes; empty if it has none.
+    pub extended_hash: Vec<u8>,
+}
+
 /// What a store can be relied on to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capabilities {

@@ -156,6 +156,8 @@ impl wire::Entry {
     /// Whether it is an S3 object. A directory is one if it was put as a key that ends in `/`.
     pub fn is_object(&self) -> bool {
         let typed = self.attributes.as_ref().is_some_and(|attributes| !attributes.mime.is_empty());
+        // An object that became a directory keeps its data, and may have had no type.
+        let typed = typed || !self.chunks.is_empty();
         // An object's versions directory can be given its content type, but never an ETag.
         !self.is_directory || (typed && (!self.name.ends_with(VERSIONS_SUFFIX) || self.text(ETAG).is_some()))
     }
@@ -164,6 +166,10 @@ impl wire::Entry {
     pub fn is_version(&self) -> bool {
         !self.is_directory && self.text(VERSION_ID).is_some_and(|id| self.name.strip_prefix("v_") == Some(id))
     }
+}
+
+pub(super) fn no_filer() -> StoreError {
+    StoreError::new(ErrorKind::NotImplemented, "the pool names no SeaweedFS filer")
 }
 
 /// Whether this name in a bucket's `.uploads` is an upload's, which starts with a SHA-1 in hex.

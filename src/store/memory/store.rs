@@ -176,6 +176,20 @@ impl Lister for Memory {
         .await
     }
 
+    async fn fingerprint(&self, bucket: &Bucket, key: &str, entry: &Entry) -> Result<Option<Fingerprint>> {
+        if self.flavor != Flavor::SeaweedFS || !self.capabilities().lists_every_key {
+            return Err(no_filer());
+        }
+        let history = self.history(bucket, key).await?;
+        let live = history.entry(&entry.id).filter(|live| (live.time, &live.etag) == (entry.time, &entry.etag));
+        Ok(live.map(|live| Fingerprint {
+            mtime_ns: live.time.as_nanosecond() as i64,
+            size: live.size.cast_signed(),
+            head_fid: format!("1,{}", live.etag),
+            extended_hash: live.id.clone().into_bytes(),
+        }))
+    }
+
     async fn histories(&self, bucket: &Bucket, keys: &[String]) -> Result<Vec<History>> {
         let keys = keys.to_vec();
         let store = self.reaching(Reach::Keys(keys.clone()));

@@ -6,8 +6,8 @@ use futures::stream::BoxStream;
 use super::S3;
 use super::protocol::pages::FIRST_LOOK;
 use super::protocol::rows::just_before;
-use crate::core::history::{Doubt, History, Versioning};
-use crate::store::{Bucket, Change, KeyRange, Lister, Page, Result, UploadPage};
+use crate::core::history::{Doubt, Entry, History, Versioning};
+use crate::store::{Bucket, Change, Fingerprint, KeyRange, Lister, Page, Result, UploadPage};
 
 /// A page costs about as much as this many looks at single keys.
 const KEYS_WORTH_A_PAGE: usize = 4;
@@ -100,6 +100,10 @@ impl Lister for S3 {
 
     async fn purges_pending(&self, bucket: &Bucket) -> Result<bool> {
         self.vendor.purges_pending(&self.view, bucket).await
+    }
+
+    async fn fingerprint(&self, bucket: &Bucket, key: &str, entry: &Entry) -> Result<Option<Fingerprint>> {
+        self.vendor.fingerprint(&self.view, bucket, key, entry).await
     }
 
     fn hints(&self, bucket: &str) -> Option<BoxStream<'static, Result<Change>>> {
