@@ -98,6 +98,10 @@ pub enum Reason {
     HeldByMove,
     /// Reconciling. The pool's executor is out of reach.
     ExecutorUnreachable,
+    /// Reconciling. The pool's executor deletes nothing, and keeps refusing an object that is due and has not changed.
+    ExecutorRefuses,
+    /// Stalled. The pool's executor has no `LifecycleDelete`, or is SeaweedFS's own and needs a named filer and `allowUnconditionalDelete`.
+    ExecutorUnusable,
     /// Reconciling. The bucket's settings changed just before a delete, several times in a row.
     BucketChanged,
     /// Reconciling. The fence found a change, several times in a row. On a move it is Stalled, and a blocker.
@@ -238,6 +242,7 @@ impl Reason {
                 | FenceUnreadable
                 | EndpointUnreachable
                 | ExecutorUnreachable
+                | ExecutorRefuses
                 | StoreUnavailable
                 | PodIdentityUnavailable
                 | NotS3

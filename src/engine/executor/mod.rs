@@ -12,7 +12,7 @@ use jiff::Timestamp;
 
 pub use self::judge::{Judge, read_attributes};
 pub use self::listing::{Ranking, Walk, needs_attributes};
-pub use self::local::Local;
+pub use self::local::{Deed, Local, Relay};
 pub use self::order::{Noop, Order, Outcome, Target, Witness, is_unconditional};
 pub use self::undeletes::{STAND_BACK, Undeletes};
 use super::deleter::FenceCheck;
@@ -66,6 +66,9 @@ pub enum Interruption {
     /// A remote executor is out of reach.
     #[error("{0}")]
     Executor(String),
+    /// A remote executor cannot be asked until a person changes something.
+    #[error("{0}")]
+    Unusable(String),
 }
 
 /// For a check of the fence that failed.

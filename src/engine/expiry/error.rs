@@ -9,6 +9,7 @@ pub enum TurnError {
     HeldByMove(String),
     BucketChanged,
     Executor(String),
+    ExecutorUnusable(String),
     /// No fault: the guard counts before anything more is deleted.
     Recount,
 }
@@ -26,6 +27,7 @@ impl From<Interruption> for TurnError {
             Interruption::Fence(error) => error.into(),
             Interruption::BucketChanged => Self::BucketChanged,
             Interruption::Executor(detail) => Self::Executor(detail),
+            Interruption::Unusable(advice) => Self::ExecutorUnusable(advice),
         }
     }
 }

@@ -3,6 +3,7 @@
 use kube::ResourceExt;
 
 use super::error::TurnError;
+use super::refusals::Refusals;
 use super::task::Task;
 use crate::api::reason::Reason;
 use crate::core::history::Versioning;
@@ -39,6 +40,9 @@ pub fn health(task: &Task) -> Health {
     }
     if let Some(hold) = task.holds.values().find(|hold| hold.attempts >= PATIENCE) {
         return Health::new(State::Reconciling, Reason::Retrying, format!("Trying again after: {}", hold.error));
+    }
+    if let Some(message) = task.refusals.as_ref().and_then(Refusals::complaint) {
+        return Health::new(State::Reconciling, Reason::ExecutorRefuses, message);
     }
     if !task.schedule.is_scanned() {
         return Health::new(State::Reconciling, Reason::Scanning, "The first scan under these rules is under way");
@@ -101,6 +105,9 @@ pub fn of_failing(task: &Task) -> Option<Health> {
         TurnError::Recount => return None,
         TurnError::Task(TaskError::Control(ControlError::Forbidden(message))) => {
             return Some(Health::new(State::Stalled, Reason::ConfigMapUnreadable, message));
+        }
+        TurnError::ExecutorUnusable(advice) => {
+            return Some(Health::new(State::Stalled, Reason::ExecutorUnusable, advice));
         }
         TurnError::BucketChanged => (Reason::BucketChanged, "The bucket's settings keep changing".to_owned(), true),
         TurnError::Executor(detail) => (Reason::ExecutorUnreachable, format!("The {detail}"), true),

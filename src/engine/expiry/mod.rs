@@ -17,6 +17,7 @@ mod key_error;
 mod log;
 mod pages;
 mod pending;
+mod refusals;
 mod runner;
 mod scan;
 mod schedule;
@@ -67,18 +68,20 @@ pub struct Options {
 impl Options {
     fn executor(&self, context: &Context, store: &Pool, spec: &PolicySpec, generation: i64) -> Box<dyn Executor> {
         let (namespace, SubjectRef { name, uid, .. }) = (context.namespace.clone(), context.subject.clone());
-        if let Some(remote) = &self.executor {
-            let policy = PolicyRef { namespace, name, uid, generation, bucket: spec.bucket.clone() };
-            return remote.executor(policy, &context.cancel, &context.in_doubt);
-        }
         let resource = format!("LifecyclePolicy/{namespace}/{name}");
-        Box::new(Local {
+        let local = Local {
             store: store.clone(),
             principal: Principal { source: Source::Lifecycle, resource, ..context.principal() },
             allow_unconditional: spec.allow_unconditional_delete,
             undeletes: Arc::default(),
             lease: context.cancel.lease_alone(),
-        })
+        };
+        match &self.executor {
+            Some(remote) => {
+                remote.executor(PolicyRef { namespace, name, uid, generation, bucket: spec.bucket.clone() }, local)
+            }
+            None => Box::new(local),
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 
 use crate::core::lifecycle::ActionId;
+use crate::engine::executor::{Order, Target};
 use crate::store::MAX_BATCH;
 
 pub const MAX_PENDING: usize = 10_000;
@@ -20,6 +21,10 @@ pub struct KeyRef {
 }
 
 impl KeyRef {
+    pub fn of(order: &Order) -> Self {
+        Self { key: order.key.clone(), uploads: matches!(order.target, Target::Upload { .. }) }
+    }
+
     pub fn history(key: &str) -> Self {
         Self { key: key.to_owned(), uploads: false }
     }

@@ -15,6 +15,7 @@ use super::guard::Guard;
 use super::holds::{Holds, StreamId};
 use super::log::LogSource;
 use super::pending::Pending;
+use super::refusals::Refusals;
 use super::scan::Scanner;
 use super::schedule::{Coverage, ScanSchedule, earliest};
 use super::sender::Sender;
@@ -79,6 +80,7 @@ impl Runner {
                 bucket: BucketView::new(store, spec.bucket.clone(), now),
                 pending: Pending::default(),
                 holds: Holds::default(),
+                refusals: options.executor.is_some().then(Refusals::default),
                 failing: None,
                 context,
                 spec,

@@ -13,7 +13,7 @@ use crate::core::history::History;
 use crate::core::lifecycle::{Action, Newest, RuleAction, later};
 use crate::engine::blockers::{Blockers, Failure};
 use crate::engine::control::ControlError;
-use crate::engine::executor::{Batch, Executor, Noop, Order, Outcome, STAND_BACK, Target};
+use crate::engine::executor::{Batch, Executor, Noop, Order, Outcome, STAND_BACK};
 use crate::store::MAX_BATCH;
 
 /// An order, with what the task needs to account for its outcome.
@@ -31,7 +31,7 @@ impl Sent {
     }
 
     pub fn key(&self) -> KeyRef {
-        KeyRef { key: self.order.key.clone(), uploads: matches!(self.order.target, Target::Upload { .. }) }
+        KeyRef::of(&self.order)
     }
 }
 
@@ -67,6 +67,10 @@ impl Sender {
                 if executed.interruption.is_none() || !outcome.is_failure() {
                     count_outcome(task, sent, outcome);
                 }
+            }
+            let again = task.refusals.as_mut().map(|refusals| refusals.note(&orders, &executed.outcomes));
+            for (index, wait) in again.unwrap_or_default() {
+                task.look_again(batch[index].key(), later(task.bucket.now, wait), batch[index].rule.id());
             }
             self.unreported.extend(losses(batch.iter().map(|sent| (&sent.order, &*sent.rule)), &executed.outcomes));
             self.report_losses(&mut task.blockers).await?;

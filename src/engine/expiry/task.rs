@@ -10,6 +10,7 @@ use super::bucket::BucketView;
 use super::error::TurnError;
 use super::holds::{Hold, Holds, StreamId};
 use super::pending::{KeyRef, Pending};
+use super::refusals::Refusals;
 use super::schedule::{ScanSchedule, earliest};
 use crate::api::policy::PolicySpec;
 use crate::api::policy_status::PolicyStatus;
@@ -32,6 +33,8 @@ pub struct Task {
     pub pending: Pending,
     pub holds: Holds,
     pub blockers: Blockers,
+    /// Kept only where the executor is remote.
+    pub refusals: Option<Refusals>,
     /// What keeps the task from working, and how many turns in a row it has.
     pub failing: Option<(TurnError, i32)>,
 }

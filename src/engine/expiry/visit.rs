@@ -13,6 +13,7 @@ use super::guard::Guard;
 use super::holds::{Hold, Positions, StreamId};
 use super::key_error::{KeyError, shield_on_top};
 use super::pending::KeyRef;
+use super::refusals::Refusals;
 use super::schedule::{ScanSchedule, earliest};
 use super::sender::{Sender, Sent};
 use super::task::Task;
@@ -133,6 +134,7 @@ impl Visitor<'_> {
     /// Takes a fresh look at these keys and acts on them. After an error, they are still to be looked at.
     pub async fn look_at(&mut self, batch: &Keys) -> Result<Visited, TurnError> {
         self.refresh_bucket().await?;
+        let round = self.task.refusals.as_ref().map_or(0, Refusals::round);
         let (store, bucket) = (self.task.bucket.store.clone(), self.task.bucket.settings.clone());
         let keys = |uploads| -> Vec<_> {
             batch.keys.iter().filter(|key| key.uploads == uploads).map(|key| key.key.clone()).collect()
@@ -145,6 +147,9 @@ impl Visitor<'_> {
         let keys = keys(true);
         let uploads = try_join_all(keys.iter().map(|key| Local::uploads_of(store.as_ref(), &bucket, key))).await?;
         visited.absorb(self.abort(uploads.concat()).await?);
+        if let Some(refusals) = &mut self.task.refusals {
+            refusals.forget(&batch.keys, round);
+        }
         Ok(visited)
     }
 

@@ -6,16 +6,12 @@ use async_trait::async_trait;
 use futures::future::join_all;
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 use tonic::{Code, Request, Status};
-use tonic_health::pb::HealthCheckRequest;
-use tonic_health::pb::health_client::HealthClient;
 
 use super::pb::seaweed_s3_lifecycle_internal_client::SeaweedS3LifecycleInternalClient as Client;
 use super::server::HANG_UP_LIMIT;
 use super::wire::{self, PolicyRef};
-use super::{MAX_MESSAGE_BYTES, Tls, TransportError, root_cause};
-use crate::cancel::Cancellation;
-use crate::engine::executor::{Batch, Executed, Executor, Interruption, Order, Outcome};
-use crate::engine::in_doubt::InDoubtWrites;
+use super::{MAX_MESSAGE_BYTES, Tls, TransportError, pb, root_cause, seaweedfs};
+use crate::engine::executor::{Batch, Deed, Executed, Executor, Interruption, Local, Noop, Order, Outcome, Relay};
 use crate::store::{MAX_BATCH, StoreError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -44,32 +40,40 @@ impl Remote {
         Ok(Self { address: address.to_owned(), channel: endpoint.connect_lazy() })
     }
 
-    pub fn executor(&self, policy: PolicyRef, cancel: &Cancellation, in_doubt: &InDoubtWrites) -> Box<dyn Executor> {
-        Box::new(Caller { remote: self.clone(), policy, lease: cancel.lease_alone(), in_doubt: in_doubt.clone() })
+    /// `local` judges for a server that does not do so itself. It sends no delete to the store.
+    pub fn executor(&self, policy: PolicyRef, local: Local) -> Box<dyn Executor> {
+        Box::new(Caller { remote: self.clone(), policy, local })
     }
 }
 
 struct Caller {
     remote: Remote,
     policy: PolicyRef,
-    lease: Cancellation,
-    in_doubt: InDoubtWrites,
+    local: Local,
 }
 
 impl Caller {
-    async fn call(&self, order: &Order) -> Result<Outcome, Interruption> {
-        let mut client = Client::new(self.remote.channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let response = client.lifecycle_delete(wire::request(&self.policy, order)).await;
+    fn client(&self) -> Client<Channel> {
+        Client::new(self.remote.channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
+    async fn call(&self, request: pb::LifecycleDeleteRequest) -> Result<Outcome, Interruption> {
+        let response = self.client().lifecycle_delete(request).await;
         response.map(|response| wire::outcome(response.get_ref())).map_err(|status| self.failure(&status))
     }
 
-    /// Any answer will do: a server need not have the health service.
-    async fn reach(&self) -> Result<(), Interruption> {
-        let mut request = Request::new(HealthCheckRequest::default());
+    /// Asks for nothing at all, which each kind of server refuses in its own words.
+    async fn is_seaweedfs(&self) -> Result<bool, Interruption> {
+        let mut request = Request::new(pb::LifecycleDeleteRequest::default());
         request.set_timeout(CONNECT_TIMEOUT);
-        match HealthClient::new(self.remote.channel.clone()).check(request).await {
-            Err(status) if status.code() != Code::Unimplemented => Err(self.failure(&status)),
-            _ => Ok(()),
+        match self.client().lifecycle_delete(request).await {
+            Ok(response) => Ok(seaweedfs::refused(response.get_ref())),
+            Err(status) if status.code() == Code::InvalidArgument => Ok(false),
+            Err(status) if status.code() == Code::Unimplemented => Err(Interruption::Unusable(format!(
+                "Executor {} has no LifecycleDelete service, which SeaweedFS has from 4.24. Check the pool's spec.executor",
+                self.remote.address
+            ))),
+            Err(status) => Err(self.failure(&status)),
         }
     }
 
@@ -80,27 +84,46 @@ impl Caller {
 }
 
 #[async_trait]
+impl Relay for Caller {
+    async fn send(&self, order: &Order, deed: Deed<'_>) -> Result<Outcome, Interruption> {
+        let call = self.call(seaweedfs::request(&self.policy.bucket, order, deed));
+        let answer = self.local.lease.race(call).await.unwrap_or_else(|lost| Err(StoreError::from(lost).into()));
+        if matches!(answer, Err(_) | Ok(Outcome::RetryLater(_))) {
+            self.local.principal.in_doubt.mark_after(HANG_UP_LIMIT);
+        }
+        // It says NOT_FOUND for any failure to read the entry, so only another look can tell.
+        answer.map(|outcome| match outcome {
+            Outcome::NoopResolved(_) => Outcome::NoopResolved(Noop::Changed),
+            other => other,
+        })
+    }
+}
+
+#[async_trait]
 impl Executor for Caller {
     /// The orders go all at once, so that the server can gather them into one batch again.
     async fn execute(&self, batch: Batch<'_>) -> Executed {
         let cut_off = |interruption| Executed::new(vec![None; batch.orders.len()], Some(interruption));
-        // Without this, each order would wait out a connection attempt of its own.
-        if let Err(interruption) = self.reach().await {
-            return cut_off(interruption);
+        // This also spares each order a connection attempt of its own to a server that is down.
+        match self.is_seaweedfs().await {
+            Ok(true) => return self.local.execute_through(self, batch).await,
+            Ok(false) => {}
+            Err(interruption) => return cut_off(interruption),
         }
         if let Err(error) = batch.fence.check_fence().await {
             return cut_off(error.into());
         }
+        let calls = batch.orders.iter().map(|order| self.call(wire::request(&self.policy, order)));
         // Hanging up tells the server to send no more.
-        let answers = self.lease.race(join_all(batch.orders.iter().map(|order| self.call(order)))).await;
+        let answers = self.local.lease.race(join_all(calls)).await;
         match &answers {
             Ok(answers) if answers.iter().all(Result::is_ok) => {
                 // The server's own request may have gone unanswered.
                 if answers.iter().any(|answer| matches!(answer, Ok(Outcome::RetryLater(_)))) {
-                    self.in_doubt.mark();
+                    self.local.principal.in_doubt.mark();
                 }
             }
-            _ => self.in_doubt.mark_after(HANG_UP_LIMIT),
+            _ => self.local.principal.in_doubt.mark_after(HANG_UP_LIMIT),
         }
         let answers = match answers {
             Ok(answers) => answers,

@@ -1,7 +1,10 @@
 //! The executor behind gRPC: `LifecycleDelete`'s client and server, and the wire format between them.
 
 mod client;
+mod seaweedfs;
 mod server;
+#[cfg(test)]
+pub mod stand_in;
 mod wire;
 
 use tonic::transport::{Certificate, Identity};

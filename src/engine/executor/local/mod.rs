@@ -1,6 +1,7 @@
 //! The executor that talks to the store: re-read, judge, fence, delete, audit.
 
 mod exposed;
+mod relayed;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use futures::future::join_all;
 use jiff::Timestamp;
 
 use self::exposed::{Exposed, exposed_in};
+pub use self::relayed::{Deed, Relay};
 use super::listing::confirm;
 use super::{
     Batch, Executed, Executor, Interruption, Judge, Noop, Order, Outcome, Target, Undeletes, is_unconditional,
@@ -97,7 +99,8 @@ impl<'a> Run<'a> {
         &self.batch.orders[order].key
     }
 
-    async fn carry_out(&mut self) -> Result<(), Interruption> {
+    /// What is due on the live keys, and the store's time before they were read. `None` if nothing is left to do.
+    async fn plan(&mut self) -> Result<Option<(Plan, Timestamp)>, Interruption> {
         let bucket = self.batch.bucket;
         // Taken before the re-read, so that a marker of this time sorts below any write that the re-read missed.
         let now = self.store().now(&bucket.name).await?;
@@ -106,11 +109,16 @@ impl<'a> Run<'a> {
         self.plan_aborts(now, &mut plan).await?;
         // A refusal may rest on the bucket's settings too.
         if self.outcomes.iter().all(|outcome| outcome.as_ref().is_some_and(|outcome| !outcome.is_failure())) {
-            return Ok(());
+            return Ok(None);
         }
         if self.store().bucket(&bucket.name).await? != *bucket {
             return Err(Interruption::BucketChanged);
         }
+        Ok(Some((plan, now)))
+    }
+
+    async fn carry_out(&mut self) -> Result<(), Interruption> {
+        let Some((mut plan, now)) = self.plan().await? else { return Ok(()) };
         self.delete(&plan.hidings).await?;
         plan.removals.sort_by_key(|step| step.order);
         // The markers above an exposed version wait for it, so that only a client can have taken them.

@@ -5,6 +5,7 @@ mod first;
 mod guard;
 mod log;
 mod races;
+mod remote;
 mod safeties;
 mod schedule;
 mod undeletes;
@@ -49,6 +50,7 @@ struct Rig {
     plane: Arc<Plane<PolicyStatus>>,
     spec: PolicySpec,
     log: Option<Arc<dyn ChangeLog>>,
+    executor: Option<Remote>,
     requests: watch::Sender<String>,
     /// It ends with the rig, or it would run on through the days that the next case lets pass.
     task: Option<(Cancellation, AbortOnDropHandle<()>)>,
@@ -77,7 +79,15 @@ impl Rig {
     fn bare(flavor: Flavor) -> Self {
         let store = Memory::new("pool", flavor);
         let plane = Plane::new(&store);
-        Self { store, plane, spec: PolicySpec::default(), log: None, requests: watch::Sender::default(), task: None }
+        Self {
+            store,
+            plane,
+            spec: PolicySpec::default(),
+            log: None,
+            executor: None,
+            requests: watch::Sender::default(),
+            task: None,
+        }
     }
 
     /// A bucket from which expired objects simply vanish.
@@ -101,7 +111,7 @@ impl Rig {
             status: self.status(),
             store: Pool::new(self.store.store()),
             requested_at: self.requests.subscribe(),
-            options: Options { executor: None, change_log },
+            options: Options { executor: self.executor.clone(), change_log },
         };
         let task = tokio::spawn(run(self.plane.context(cancel.clone()), job, self.plane.clone()));
         self.task = Some((cancel, AbortOnDropHandle::new(task)));
