@@ -188,10 +188,10 @@ class Namespace:
         return self.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": data})
 
     def pool(self, at: Store | Proxy, name: str | None = None, user: User = Store.root, **spec: object) -> Resource:
-        """A StoragePool, and its Secret under the same name."""
+        """A StoragePool, and its Secret under the same name. To save time, its probe writes only with `scratch={}`."""
         name = name or unique("pool")
         defaults = {"endpoint": at.endpoint, "credentials": {"secretRef": self.secret(name, user).ref}}
-        return self.create("StoragePool", name, **(defaults | spec))
+        return self.create("StoragePool", name, **(defaults | {"scratch": {"enabled": False}} | spec))
 
     def policy(self, pool: Resource, bucket: Bucket, *rules: Json, name: str | None = None, **spec: object) -> Resource:
         name = name or unique("policy")

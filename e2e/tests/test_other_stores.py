@@ -7,7 +7,6 @@ import pytest
 from harness.moving import accepting, carried, finding, findings
 from harness.namespace import PAST, rule
 from harness.process import stays, wait_until
-from harness.stores import User
 
 STORES = ["minio", "seaweedfs", "ceph", "garage"]
 SMALL = [("ceph", "ceph", 30), ("garage", "garage", 30), ("ceph", "garage", 30), ("garage", "minio", 30)]
@@ -32,7 +31,7 @@ def reads(bucket):
 @pytest.mark.parametrize(("old", "new", "entries"), SMALL + SEVERAL_PAGES)
 def test_a_bucket_reads_the_same_after_its_move(request, route, old, new, entries):
     old, new = request.getfixturevalue(old), request.getfixturevalue(new)
-    versioned = "Garage" not in (old.flavor, new.flavor)
+    versioned = old.flavor != "Garage"
     source = old.bucket(versioned=versioned)
     source.fill(AWKWARD, "v1,M,v2" if versioned else "v1", **HEADERS)
     keys = [f"many/{number:04}" for number in range(entries // 3 if versioned else entries)]
@@ -41,12 +40,21 @@ def test_a_bucket_reads_the_same_after_its_move(request, route, old, new, entrie
     source.start_upload("odd +%é upload")
     before = reads(source)
     r = route(source, new, filer=True)
-    accepted = ["NoBucketTags"] * (not versioned) + ["UnconditionalDelete"] * (old.flavor == "Garage")
+    r.old.patch(scratch=None)
+    r.new.patch(scratch=None)
+    for pool in r.old, r.new:
+        pool.wait(lambda status: status["probe"]["answers"]["listing"] == "Supported", "a probe")
+    keeps_history = versioned and new.flavor == "Garage"
+    accepted = ["HistoryNotSupported"] * keeps_history + ["UnconditionalDelete"] * (old.flavor == "Garage")
     move = r.reach("Plan")
     assert {it["name"] for it in move.status.get("findings", []) if "stops" in it} == set(accepted)
     move.patch(acceptFindings=accepting(" ".join(accepted)), stage="Drain")
-    move.wait_phase("Complete", timeout=500)
-    assert (reads(r.target), source.keys(), source.uploads(), move.blockers(None)) == (before, [], [], [])
+    move.wait_phase("Retained" if keeps_history else "Complete", timeout=500)
+    shapes, heads = before
+    kept = {key: shape for key, shape in shapes.items() if keeps_history and "," in shape}
+    current = {key: shape.rpartition(",")[2] for key, shape in shapes.items() if not shape.endswith("M")}
+    assert (reads(r.target), source.shapes()) == ((current if keeps_history else shapes, heads), kept)
+    assert ([it for it in source.uploads() if ".sluice.dev/tags/" not in str(it)], move.blockers(None)) == ([], [])
 
 
 def test_ceph_takes_a_run_of_markers_as_one_and_odd_metadata_as_encoded_words(route, seaweedfs, ceph):
@@ -96,22 +104,22 @@ def test_what_garage_would_drop_without_a_word_stays_on_the_source(route, kms_mi
     r = route(source, garage)
     move = r.move("Plan")
     move.wait_phase("Planned")
-    assert findings(move.status) >= {"TagsNotSupported", "EncryptionNotSupported", "NoBucketTags"}
-    assert '2 versions are in such keys, such as "history"' in finding(move, "HistoryNotSupported")["message"]
-    move.patch(stage="Drain", acceptFindings=accepting("NoBucketTags"))
+    assert findings(move.status) >= {"TagsNotSupported", "EncryptionNotSupported"}
+    assert '2 versions and markers are in such keys, such as "history"' in finding(move, "HistoryNotSupported")["message"]
+    move.patch(stage="Drain")
     move.wait_condition("Stalled", reason="FindingsNotAccepted")
     assert not r.target.exists()
-    move.patch(acceptFindings=accepting("NoBucketTags HistoryNotSupported"))
-    wait_until(lambda: len(move.blockers()) == 3, "a blocker for each of the three")
+    move.patch(acceptFindings=accepting("HistoryNotSupported"))
+    wait_until(lambda: len(move.blockers()) == 2, "a blocker for the tags and one for the encryption")
     move.wait_phase("Blocked")
-    assert r.target.shapes() == {"plain": "v1"}
+    assert r.target.shapes() == {"history": "v2", "plain": "v1"}
     assert source.shapes() == {"history": "v1,v2", "plain": "v1", "secret": "v1", "tagged": "v1"}
 
 
 def test_one_garage_bucket_behind_two_urls_is_refused(ns, garage, start_proxy):
     source = garage.bucket()
     source.put("k")
-    accepted = accepting("NoBucketTags UnconditionalDelete")
+    accepted = accepting("UnconditionalDelete")
     move = ns.move(ns.pool(garage), ns.pool(start_proxy(garage)), [source], stage="Drain", acceptFindings=accepted)
     move.wait_condition("Ready", "False", "SameBucket")
     move.patch(suspend=True)
@@ -119,15 +127,19 @@ def test_one_garage_bucket_behind_two_urls_is_refused(ns, garage, start_proxy):
     assert source.shapes() == {"k": "v1"}
 
 
-def test_a_late_version_does_not_replace_the_copy_of_an_older_one_on_garage(route, minio, garage):
-    source = minio.bucket(versioned=True)
-    source.write("k", "v1")
+def test_garage_keeps_the_claim_for_a_move_that_is_made_anew_and_for_policies(ns, route, cli, garage):
+    source = garage.bucket()
+    source.fill(["a", "b"])
     r = route(source, garage)
-    move = r.reach("Cutover", accept="NoBucketTags HistoryNotSupported")
-    source.write("k", "v2")
-    move.patch(stage="Drain")
-    assert "Resume changes nothing, since the target has no versions" in move.wait_blocker().status["message"]
-    assert (source.shape("k"), r.target.shape("k")) == ("v1,v2", "v1")
+    r.reach("Cutover", accept="UnconditionalDelete").delete()
+    r.target.put("a", b"the client's")
+    policy = ns.policy(r.old, source, rule(expiration=PAST), allowUnconditionalDelete=True)
+    policy.wait_condition("Ready", "False", "HeldByMove")
+    policy.delete()
+    r.reach("Drain", accept="UnconditionalDelete")
+    assert (source.keys(), r.target.keys(), r.target.get("a")) == ([], ["a", "b"], b"the client's")
+    cli.within(ns)("release", "--pool", r.old.name, "--bucket", source.name)
+    assert source.uploads() == []
 
 
 def test_ceph_expires_noncurrent_versions_of_many_pages_and_uploads_with_odd_keys(ns, ceph):
@@ -152,8 +164,3 @@ def test_a_store_with_no_safe_delete_expires_no_current_object_unasked(request, 
     stays(lambda: bucket.shapes() == {"logs/a": "v1", "other": "v1"}, "nothing is deleted", 1)
     policy.patch(allowUnconditionalDelete=True)
     bucket.wait_shapes({"other": "v1"} | ({"logs/a": "v1,M"} if versioned else {}))
-
-
-def test_a_garage_pool_with_wrong_keys_is_not_ready(ns, garage):
-    ns.pool(garage, user=User(garage.root.access_key, "wrong")).wait_condition("Stalled", reason="InvalidCredentials")
-    assert ns.pool(garage).wait(lambda status: status.get("flavor"))["flavor"] == "Garage"

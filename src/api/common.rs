@@ -16,11 +16,12 @@ pub struct LocalRef {
 }
 
 /// The kind of store behind an endpoint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
 pub enum Flavor {
     MinIO,
     SeaweedFS,
     #[serde(rename = "AWS")]
+    #[strum(serialize = "AWS")]
     Aws,
     Ceph,
     Garage,

@@ -14,6 +14,7 @@ pub mod names;
 pub mod policy;
 pub mod policy_status;
 pub mod pool;
+pub mod probe;
 pub mod reason;
 pub mod rebalance;
 

@@ -5,6 +5,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::probe::{Answers, Probe, Scratch};
 use super::{ByteCount, Flavor, LocalRef, Span};
 
 pub const ACCESS_KEY_ID_KEY: &str = "AWS_ACCESS_KEY_ID";
@@ -48,9 +49,12 @@ pub struct PoolSpec {
     /// Where the bucket's name goes: in the path (Path) or in the host name (VirtualHost).
     #[serde(default)]
     pub addressing: Addressing,
-    /// MinIO, SeaweedFS, AWS or Generic. Left out, it is found from how the store answers.
+    /// MinIO, SeaweedFS, Ceph, Garage, AWS or Generic. Left out, it is found from how the store answers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flavor: Option<Flavor>,
+    /// Where Sluice may write to find out what the store does. Left out, in a bucket of its own, which it then deletes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scratch: Option<Scratch>,
     /// Where the access keys come from. A Secret is read again every 15 seconds, so it can be rotated with no restart.
     pub credentials: Credentials,
     /// PEM certificates to trust for this endpoint, in place of the system's.
@@ -77,6 +81,13 @@ pub struct PoolSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
     pub tiers: Vec<Tier>,
+}
+
+impl StoragePool {
+    /// What the operator's probe last found.
+    pub fn answers(&self) -> Answers {
+        self.status.as_ref().and_then(|status| status.probe.as_ref()).map(|probe| probe.answers).unwrap_or_default()
+    }
 }
 
 fn default_region() -> String {
@@ -251,4 +262,7 @@ pub struct PoolStatus {
     /// The flavor in use: the spec's, or the one that was detected.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flavor: Option<Flavor>,
+    /// What the store did when it was last tried.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub probe: Option<Probe>,
 }

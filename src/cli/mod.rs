@@ -1,6 +1,7 @@
 //! The `sluice` commands.
 
 mod blockers;
+mod check;
 mod cluster;
 mod crds;
 mod executor;
@@ -41,6 +42,8 @@ struct Cli {
 enum Command {
     /// Show pools, policies, moves, rebalances and blockers
     Status(status::Args),
+    /// Try a store out, and show what Sluice can promise there
+    Check(check::Args),
     /// Show what the policies in a file would expire; it only reads
     Plan(plan::Args),
     /// Show when each version of a key expires, or why it stays
@@ -67,6 +70,7 @@ enum Command {
 pub async fn main() -> ExitCode {
     let outcome = match parse().command {
         Command::Status(args) => status::run(&args).await,
+        Command::Check(args) => check::run(&args).await,
         Command::Plan(args) => plan::run(&args).await,
         Command::Explain(args) => explain::run(&args).await,
         Command::Import(args) => import::run(&args).await,

@@ -12,7 +12,7 @@ use crate::engine::deleter::Pool;
 use crate::engine::retry::backoff;
 use crate::operator::{connection, pools};
 use crate::store::s3::{self, Connection, Credentials, PodIdentity};
-use crate::store::{self, Limiter, Limits};
+use crate::store::{self, Limiter};
 
 /// Someone is waiting, so a fault that lasts is reported within seconds.
 const MAX_ATTEMPTS: i32 = 4;
@@ -57,11 +57,21 @@ impl PoolArgs {
         cluster.connect().await
     }
 
-    /// A pool's Secret is never sent to `--endpoint`.
     pub async fn store(&self, namespace: Option<&str>, pool: &str) -> anyhow::Result<Pool> {
+        let (connection, resource) = self.connection(namespace, pool).await?;
+        open(connection, resource.as_ref()).await
+    }
+
+    /// With the pool's resource, unless `--endpoint` is given. A pool's Secret is never sent to that.
+    pub async fn connection(
+        &self,
+        namespace: Option<&str>,
+        pool: &str,
+    ) -> anyhow::Result<(Connection, Option<StoragePool>)> {
         let Some(endpoint) = &self.endpoint else {
             let session = self.session(namespace).await.context("give --endpoint, or a cluster that has the pool")?;
-            return connect(&session, pool).await;
+            let (connection, resource) = resolve(&session, pool).await?;
+            return Ok((connection, Some(resource)));
         };
         let connection = Connection {
             name: pool.to_owned(),
@@ -73,20 +83,31 @@ impl PoolArgs {
             ca_bundle: self.ca_bundle.as_deref().map(input::read).transpose()?.map(String::into_bytes),
             filers: None,
         };
-        s3::connect(connection, Limiter::new(Limits::default())).await.map(Pool::new).context("cannot use --endpoint")
+        Ok((connection, None))
     }
 }
 
 /// Connects from this machine, with the pool's Secret if it has one, and within its limits.
 pub async fn connect(session: &Session, pool: &str) -> anyhow::Result<Pool> {
+    let (connection, resource) = resolve(session, pool).await?;
+    open(connection, Some(&resource)).await
+}
+
+async fn resolve(session: &Session, pool: &str) -> anyhow::Result<(Connection, StoragePool)> {
     let resource: StoragePool = session.get(pool).await?;
     let connection = connection::resolve(&session.cluster, &resource, own_keys()).await;
-    let connection = connection.with_context(|| format!("pool {pool}"))?;
-    let limits = pools::divide(resource.spec.limits.as_ref(), 1);
-    s3::connect(connection, Limiter::new(limits))
-        .await
-        .map(Pool::new)
-        .with_context(|| format!("cannot use pool {pool} at {} from this machine", resource.spec.endpoint))
+    Ok((connection.with_context(|| format!("pool {pool}"))?, resource))
+}
+
+/// It goes by what the operator's probe has found.
+async fn open(connection: Connection, resource: Option<&StoragePool>) -> anyhow::Result<Pool> {
+    let limits = pools::divide(resource.and_then(|pool| pool.spec.limits.as_ref()), 1);
+    let place = match resource {
+        Some(pool) => format!("pool {} at {} from this machine", connection.name, pool.spec.endpoint),
+        None => "--endpoint".to_owned(),
+    };
+    let store = s3::connect(connection, &resource.map(StoragePool::answers).unwrap_or_default(), Limiter::new(limits));
+    store.await.map(Pool::new).with_context(|| format!("cannot use {place}"))
 }
 
 /// Fails with the name of a variable that is not set.

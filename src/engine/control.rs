@@ -64,6 +64,12 @@ pub trait Control: Send + Sync {
         None
     }
 
+    /// Waits until a move may take up its bucket. Until then the task holds little, so thousands can wait.
+    /// Take it before any turn, and give it up to rest. `None`: there is no bound.
+    async fn take_up(&self) -> Option<Turn> {
+        None
+    }
+
     /// How many keys the task may keep in a list between turns. It is less, the more policies there are.
     fn room_for_keys(&self) -> usize {
         usize::MAX

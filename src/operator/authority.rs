@@ -14,6 +14,7 @@ use super::cluster::{ApiError, Cluster, Kind, is_live, metadata, subject_of, ver
 use super::connection::{Entries, filer_addresses, refused, resolve_with};
 use super::pools::divide;
 use super::quarantines;
+use crate::api::probe::Answers;
 use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::{ACCESS_KEY_ID_KEY, SECRET_ACCESS_KEY_KEY, StoragePool};
@@ -27,7 +28,7 @@ use crate::store::{Limiter, Limits};
 const POOL_LIFE: Duration = Duration::from_secs(15);
 
 /// With the time at which the settings were read.
-type Connected = (Connection, Pool, Instant);
+type Connected = ((Connection, Answers), Pool, Instant);
 
 pub struct LiveAuthority {
     cluster: Cluster,
@@ -108,14 +109,15 @@ impl Authority for LiveAuthority {
         let pool = self.allowed_pool().await?;
         let connection = resolve_with(&self.cluster, &pool, self.keys()?).await.map_err(|error| error.to_string())?;
         self.limiter.set(divide(pool.spec.limits.as_ref(), 1));
-        let store = match connected.take().filter(|(known, ..)| *known == connection) {
+        let settings = (connection, pool.answers());
+        let store = match connected.take().filter(|(known, ..)| *known == settings) {
             Some((_, store, _)) => store,
-            None => connect(connection.clone(), self.limiter.clone())
+            None => connect(settings.0.clone(), &settings.1, self.limiter.clone())
                 .await
                 .map(Pool::new)
                 .map_err(|error| format!("the executor cannot use {}: {error}", pool.spec.endpoint))?,
         };
-        *connected = Some((connection, store.clone(), Instant::now()));
+        *connected = Some((settings, store.clone(), Instant::now()));
         Ok(store)
     }
 

@@ -199,6 +199,10 @@ impl Control for LiveControl {
         Some(self.queue.turn().await)
     }
 
+    async fn take_up(&self) -> Option<Turn> {
+        Some(self.queue.take_up().await)
+    }
+
     fn room_for_keys(&self) -> usize {
         (REMEMBERED_KEYS / self.operator.caches.policies.read().all().len().max(1)).max(1)
     }

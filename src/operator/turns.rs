@@ -11,6 +11,8 @@ use crate::engine::control::Turn;
 const COMMON: usize = 7;
 /// And those of which the tasks on one pool get only one, so that a pool that hangs leaves the others a turn.
 const RESERVED: usize = 5;
+/// The buckets of one pair of pools that a lane has in hand at once, with a turn or waiting for one.
+const IN_HAND: usize = 256;
 
 /// Each has turns of its own. A move waits for its bucket's policies at the bucket lock, and clients wait for a Cutover.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,8 +41,14 @@ impl Default for Permits {
 #[derive(Default)]
 pub struct Turns {
     lanes: [Permits; Lane::ALL.len()],
-    /// Each pool's right to a reserved turn.
-    shares: parking_lot::Mutex<BTreeMap<(Lane, String), Weak<Semaphore>>>,
+    shares: parking_lot::Mutex<BTreeMap<(Lane, String), Weak<Share>>>,
+}
+
+/// What the tasks on one pool have among them.
+struct Share {
+    /// The right to a reserved turn.
+    reserved: Arc<Semaphore>,
+    in_hand: Arc<Semaphore>,
 }
 
 impl Turns {
@@ -49,7 +57,8 @@ impl Turns {
         let (mut shares, key) = (self.shares.lock(), (lane, pools));
         let share = shares.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
             shares.retain(|_, share| share.strong_count() > 0);
-            let share = Arc::new(Semaphore::new(1));
+            let [reserved, in_hand] = [1, IN_HAND].map(|permits| Arc::new(Semaphore::new(permits)));
+            let share = Arc::new(Share { reserved, in_hand });
             shares.insert(key, Arc::downgrade(&share));
             share
         });
@@ -65,11 +74,15 @@ impl Turns {
 /// Where one task waits.
 pub struct Queue {
     permits: Permits,
-    share: Arc<Semaphore>,
+    share: Arc<Share>,
     held: tokio::sync::Mutex<Option<Weak<dyn Send + Sync>>>,
 }
 
 impl Queue {
+    pub async fn take_up(&self) -> Turn {
+        Arc::new(self.share.in_hand.clone().acquire_owned().await)
+    }
+
     /// A task that has a turn gets that one again, so it never waits for itself.
     pub async fn turn(&self) -> Turn {
         let mut held = self.held.lock().await;
@@ -77,7 +90,7 @@ impl Queue {
             return turn;
         }
         let Permits { common, reserved } = self.permits.clone();
-        let own = async { (self.share.clone().acquire_owned().await, reserved.acquire_owned().await) };
+        let own = async { (self.share.reserved.clone().acquire_owned().await, reserved.acquire_owned().await) };
         let turn: Turn = tokio::select! {
             biased;
             permits = own => Arc::new(permits),
@@ -107,6 +120,17 @@ mod tests {
         assert_eq!((given.len(), turns.taken(Lane::Move)), (COMMON + RESERVED, COMMON + RESERVED));
         drop(given);
         assert_eq!(turns.taken(Lane::Move), 0);
+    }
+
+    #[tokio::test]
+    async fn a_move_of_thousands_has_few_buckets_in_hand_and_holds_up_no_other() {
+        let turns = Turns::default();
+        let [large, other] = ["large", "other"].map(|pools| turns.queue(Lane::Move, pools.into()));
+        let take = |queue: &Queue| tokio::task::unconstrained(queue.take_up()).now_or_never();
+        let mut in_hand: Vec<_> = (0..2000).filter_map(|_| take(&large)).collect();
+        assert_eq!((in_hand.len(), take(&other).is_some()), (IN_HAND, true));
+        in_hand.pop();
+        assert!(take(&large).is_some());
     }
 
     #[tokio::test]

@@ -217,6 +217,8 @@ impl Director<'_> {
                 check::on_status_lost(world);
                 self.stop_all();
                 sleep(WRITE_TIMEOUT).await;
+                // Cutover's tag may have landed meanwhile.
+                check::on_status_lost(world);
                 world.edit_cluster(|cluster| *cluster = backup);
                 self.replicas = (0..scenario.replicas).map(|_| Replica::start(world)).collect();
             }

@@ -46,6 +46,7 @@ async fn show_probe(operator: &Arc<Operator>, term: &Cancellation, pool: &Storag
     let show = |status: &mut PoolStatus| {
         if status.observed_generation <= probed.generation {
             (status.observed_generation, status.flavor) = (probed.generation, flavor.or(status.flavor));
+            status.probe = probed.probe.clone().or(status.probe.take());
             conditions::show(&mut status.conditions, &health, probed.generation);
         }
     };

@@ -1,6 +1,5 @@
 //! Takes each change that Sluice makes to a bucket, and finds what allowed it: promises 1, 2, 3 and 7.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -15,9 +14,11 @@ use super::{body_of, has_cut_over, name, number, same, shape};
 use crate::api::Flavor;
 use crate::core::history::Versioning;
 use crate::core::lifecycle::is_shield;
+use crate::core::migration::claim::CLAIM_TAG;
+use crate::core::migration::drain::TICK;
 use crate::core::migration::stamp::STAMP_NAME;
-use crate::sim::rules::{Kind, Policy, Rule};
-use crate::sim::world::{Side, World, note};
+use crate::sim::rules::{Kind, Rule};
+use crate::sim::world::{BUCKET, Side, World, note};
 use crate::store::memory::{Effect, Mutation, Stored};
 
 /// How old the listing may be that ranks the newest objects, stalls and pauses included.
@@ -192,7 +193,12 @@ fn judge(world: &World, checker: &mut Checker, side: Side, mutation: &Mutation, 
             return Ok(());
         }
     }
-    if removed && (role, side) == (Role::Move, Side::Source) {
+    // A write that took the place of an expired one in the instant of its removal has no record of its own.
+    let was_seen = checker.actors[&*mutation.actor].sent.iter().any(|(_, on, at, request)| {
+        let listed = || &checker.since(side, key, request.listed[side as usize])[0].entries;
+        (*on, at) == (side, key) && position(listed(), stored).is_some()
+    });
+    if removed && (role, side) == (Role::Move, Side::Source) && (was_seen || !by_rule || !stored.entry.is_null()) {
         checker.taken.push((key.clone(), stored.clone(), by_rule));
     }
     Ok(())
@@ -348,9 +354,10 @@ impl Change<'_> {
     fn raced_a_ranking(&self) -> Option<Warrant> {
         let before = self.checker.since(self.side, &self.mutation.key, self.request.described).split_last()?.1;
         let ranks = |rule: &Rule| matches!(rule.kind, Kind::Current { keep_newest: 1.. });
-        self.request.policies.iter().find(|(_, policy)| policy.acting().any(ranks))?;
+        let policies = self.request.policies.iter().filter(|(_, it)| it.acting().any(ranks)).cloned().collect();
+        let request = &Request { policies, ..self.request.clone() };
         let slot = |moment: &Moment| moment.entries.iter().position(|stored| stored.entry.is_null());
-        Change { before, ..*self }
+        Change { before, request, ..*self }
             .careless(|moment| slot(moment).filter(|_| self.entry().entry.is_null()).map(Deed::Remove))
     }
 
@@ -436,14 +443,17 @@ impl Change<'_> {
             let unheeded = position(&self.checker.strays, entry).is_some()
                 && !was_resumed
                 && handed_over.iter().all(|moment| read(&moment.entries).is_some());
-            // A rule would have written the same marker, perhaps before its policy was suspended.
-            let before = self.checker.since(Side::Source, key, 0);
-            let resumed = |(uid, policy): &(String, Arc<Policy>)| {
-                (uid.clone(), Policy { suspend: false, ..Policy::clone(policy) }.into())
+            // On a Retained move, a rule had the same marker due when this one was written.
+            let below = |moment: &Moment| {
+                Some(Moment { entries: moment.entries[..position(&moment.entries, entry)?].to_vec(), ..*moment })
             };
-            let request =
-                &Request { policies: self.request.policies.iter().map(resumed).collect(), ..self.request.clone() };
-            let is_ruled = || Change { before, request, ..*self }.find_rule(|_, _| Some(Deed::Hide)).is_some();
+            let before: Vec<_> = self.checker.since(Side::Source, key, 0).iter().filter_map(below).collect();
+            let mutation = &Mutation { time: entry.entry.written_by() + TICK, ..self.mutation.clone() };
+            let claim = self.world.store(Side::Source).tags_of(BUCKET).remove(CLAIM_TAG);
+            let is_ruled = || {
+                claim.as_ref().is_some_and(|tag| tag.ends_with("done"))
+                    && Change { before: &before, mutation, ..*self }.find_rule(|_, _| Some(Deed::Hide)).is_some()
+            };
             return match unheeded && !is_ruled() {
                 true => Err(self.broken(Promise::NothingIsDropped, "a straggler's delete is dropped")),
                 false => self.unless_it_uncovers(Warrant::Copy),
@@ -464,7 +474,7 @@ impl Change<'_> {
                 (tags(self.checker.since(Side::Source, key, self.request.described)), tags(handed_over));
             if !discarded && !was_resumed && !ours.iter().any(|tags| theirs.contains(tags)) {
                 let copied_with = tags(self.checker.since(Side::Target, key, 0)).into_iter().next();
-                return match self.checker.status_was_lost && ours.last() == copied_with.as_ref() {
+                return match self.checker.edits_were_lost && ours.last() == copied_with.as_ref() {
                     true => Ok(Warrant::Window("window: a straggler restores the tags in a copy's stamp")),
                     false => Err(self.broken(Promise::NothingIsDropped, "a straggler's tags are dropped")),
                 };
@@ -518,7 +528,7 @@ impl Change<'_> {
                 return Ok(Warrant::Window(HIDDEN));
             }
             // Its ETag is all that a condition can tell a write by.
-            let has_same_bytes = |moment: &Moment| moment.entries.iter().any(|it| it.entry.etag == theirs.entry.etag);
+            let has_same_bytes = |moment: &Moment| moment.entries.last().is_some_and(|it| it.entry.etag == theirs.entry.etag);
             if unseen && theirs.entry.is_null() && self.before.first().is_some_and(has_same_bytes) {
                 return Ok(Warrant::Window("window: a rewrite with identical bytes"));
             }
@@ -537,11 +547,7 @@ impl Change<'_> {
                 |moment: &Moment| moment.entries.iter().any(|it| it.entry.is_marker() && it.entry.is_null());
             let lost_its_marker =
                 !source_has_marker && self.checker.since(Side::Source, key, 0).iter().any(was_null_marker);
-            let mut once = self.checker.since(Side::Source, key, 0).iter().flat_map(|moment| &moment.entries);
-            let is_replaced =
-                |it: &Stored| it.entry.is_null() && position(self.checker.entries(Side::Source, key), it).is_none();
-            let lost_its_version = source_has_marker && once.any(|it| is_replaced(it) && is_discarded(it));
-            if (lost_its_marker || lost_its_version) && self.checker.uncovered.contains(key) {
+            if lost_its_marker && self.checker.uncovered.contains(key) {
                 return Ok(Warrant::Window(NO_TRACE));
             }
             if self.was().is_empty()
@@ -552,14 +558,17 @@ impl Change<'_> {
             }
             // A copy that was carried late, or was found damaged, looks the same whether it is yet to be made or was removed.
             let is_stray = self.checker.strays.iter().any(|it| number(it) == written);
-            let has_our_marker =
-                |moment: &Moment| moment.entries.last().is_some_and(|top| top.entry.is_marker() && !is_theirs(top));
-            let earlier = self.checker.since(Side::Target, key, self.checker.cutover.unwrap_or_default()).iter();
-            let was_carried =
-                entry.is_marker() && earlier.rev().skip(1).skip_while(|it| has_our_marker(it)).any(has_our_marker);
-            if was_carried
-                && self.checker.strays.iter().any(|it| position(self.checker.entries(Side::Source, key), it).is_some())
-            {
+            let moments = self.checker.since(Side::Target, key, self.checker.cutover.unwrap_or_default());
+            let is_taken_back = |it: &Stored| {
+                let is_new = position(&moments[0].entries, it).is_none();
+                it.entry.is_marker() && !is_theirs(it) && is_new && position(self.was(), it).is_none()
+            };
+            let was_carried = effect == Effect::Added
+                && entry.is_marker()
+                && moments.iter().rev().skip(1).flat_map(|moment| &moment.entries).any(is_taken_back);
+            let waits =
+                |it: &Stored| it.entry.is_marker() && position(self.checker.entries(Side::Source, key), it).is_some();
+            if was_carried && self.checker.strays.iter().any(waits) {
                 return Ok(Warrant::Window(NO_TRACE));
             }
             if (is_stray && read(self.was()) == read(self.after)) || (returns && self.checker.has(key, Cause::Rot)) {
@@ -575,10 +584,10 @@ impl Change<'_> {
             return Err(self.broken(Promise::OnlyWhatIsCopied, "the copy has other bytes"));
         }
         let is_ours = |it: &Stored| !is_theirs(it) && position(&self.checker.mirrored, it).is_none();
-        if self.after.iter().filter(|it| number(it) == Some(written) && is_ours(it)).count() > 1 {
+        let put_back = self.checker.put_back.iter().filter(|it| (&it.0, it.1) == (key, written)).count();
+        if self.after.iter().filter(|it| number(it) == Some(written) && is_ours(it)).count() > 1 + put_back {
             return match entry.is_null() && is_hidden(self.world, Side::Target, key) {
                 true => Ok(Warrant::Window(HIDDEN)),
-                false if self.checker.put_back.contains(key) => Ok(Warrant::Copy),
                 false => Err(self.broken(Promise::StepsCanBeRepeated, "a duplicate")),
             };
         }

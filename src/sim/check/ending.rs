@@ -225,9 +225,7 @@ fn the_move_is_tidy(world: &World) -> Result<(), Violation> {
     for (key, stored, by_rule) in &checker.taken {
         let (what, entry) = (format!("{} of {key}", name(stored)), &stored.entry);
         // A marker that stands for an equal one on the target is no version, and has no record of its own.
-        // Nor has a write that took the place of an expired one in the instant of its removal.
-        let has_raced = *by_rule && entry.is_null() && checker.has(key, Cause::Straggler);
-        if world.scenario.reports && !entry.is_marker() && !has_raced && !is_recorded(key, entry) {
+        if world.scenario.reports && !entry.is_marker() && !is_recorded(key, entry) {
             return Err(Promise::StepsCanBeRepeated.broken(format!("the report has no record of {what}")));
         }
         if world.scenario.replicates

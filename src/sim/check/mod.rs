@@ -213,7 +213,7 @@ pub struct Checker {
     /// The keys of which a client has removed an entry by its id.
     uncovered: BTreeSet<String>,
     /// The keys that have got a version back, which is then a new one with the same bytes.
-    put_back: BTreeSet<String>,
+    put_back: Vec<(String, u64)>,
     /// When a replica crashed or lost its Lease, or a store went down.
     interruptions: Vec<Instant>,
     /// Each entry that the move took from the source, with its key and whether a rule allowed that.
@@ -229,6 +229,8 @@ pub struct Checker {
     cutover: Option<u64>,
     /// Status was lost, and with it Drain's place and the names of the uploads that the move had open.
     status_was_lost: bool,
+    /// That happened after cutover, when only status knew the edits that Cutover had carried.
+    edits_were_lost: bool,
 }
 
 impl Checker {
@@ -334,7 +336,10 @@ pub fn on_interruption(world: &World) {
 }
 
 pub fn on_status_lost(world: &World) {
-    world.checker.lock().status_was_lost = true;
+    let is_cut_over = has_cut_over(world);
+    let mut checker = world.checker.lock();
+    checker.status_was_lost = true;
+    checker.edits_were_lost |= is_cut_over;
 }
 
 /// The key, if the line is about a removal or a marker.

@@ -50,9 +50,13 @@ pub(super) fn on_put_back(
     let entries = &checker.entries(side, key).to_vec();
     if entries.iter().filter(|it| number(it) == Some(written)).count() > 1 {
         let below = checker.entries(side, key).iter().rev().nth(1);
+        let was_on_its_way = checker.actors[&**actor].sent.iter().any(|(until, on, at, request)| {
+            let seen = || &checker.since(side, key, request.listed[side as usize])[0].entries;
+            *until >= Instant::now() && (*on, at) == (side, key) && seen().iter().all(|it| number(it) != Some(written))
+        });
         world.count(match world.flavor(side) {
             Flavor::Generic => "window: a write races a copy that takes no condition",
-            _ if below.is_some_and(|it| it.entry.is_marker()) => "window: a put-back arrives after the next delete",
+            _ if was_on_its_way && below.is_some_and(|it| it.entry.is_marker()) => "window: a put-back arrives after the next delete",
             _ => return broken("twice"),
         });
         checker.befall(key, Cause::Window);
@@ -68,7 +72,7 @@ pub(super) fn on_put_back(
         (_, true) => "versions put back",
         _ => "versions put back for an undelete that came just too late",
     };
-    checker.put_back.insert(key.clone());
+    checker.put_back.push((key.clone(), written));
     note!(world, "{outcome}");
     world.count(outcome);
     if side == checker.clients_side() {

@@ -182,7 +182,8 @@ fn in_memory(flavor: Flavor) -> Subject {
 
 macro_rules! suite {
     (all: [$($all:tt)*] versioned: [$($versioned:tt)*] unversioned: [$($unversioned:tt)*]) => {
-        suite!(@in_memory $($all)* $($versioned)*);
+        suite!(@in_memory in_memory [MinIO SeaweedFS Ceph Aws Generic] $($all)* $($versioned)*);
+        suite!(@in_memory unversioned_in_memory [Garage] $($all)* $($unversioned)*);
 
         mod real {
             suite!(@real minio $($all)* $($versioned)*);
@@ -192,12 +193,13 @@ macro_rules! suite {
             suite!(@real garage $($all)* $($unversioned)*);
         }
     };
-    (@in_memory $($file:ident :: $case:ident,)*) => {
-        mod in_memory {
+    (@in_memory $name:ident [$($flavor:ident)*] $($file:ident :: $case:ident,)*) => {
+        mod $name {
             use super::*;
+            const FLAVORS: &[Flavor] = &[$(Flavor::$flavor),*];
             $(#[tokio::test(start_paused = true)]
             async fn $case() {
-                for flavor in [Flavor::MinIO, Flavor::SeaweedFS, Flavor::Ceph, Flavor::Aws, Flavor::Generic] {
+                for &flavor in FLAVORS {
                     println!("as {flavor:?}");
                     $file::$case(&in_memory(flavor)).await;
                 }
@@ -232,6 +234,7 @@ suite! {
         writes::a_write_is_refused_when_the_key_is_not_as_expected,
         writes::keys_that_the_store_would_rename_are_objected_to,
         writes::a_halted_store_sends_nothing,
+        writes::every_bucket_holds_a_claim_that_no_listing_shows,
         deletes::a_batch_removes_exactly_what_it_names,
         deletes::a_replaced_null_version_survives_where_conditions_work,
         deletes::a_folder_object_goes_without_its_children,

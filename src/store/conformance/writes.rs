@@ -478,8 +478,21 @@ pub async fn what_the_store_would_ignore_is_refused(subject: &Subject) {
     store.create_bucket(&format!("{}-lock", bucket.name), true).await.unwrap();
     assert!(!store.bucket(&format!("{}-lock", bucket.name)).await.unwrap().object_lock);
     assert_eq!(kind(store.enable_versioning(&bucket).await), Some(ErrorKind::NotImplemented));
-    assert_eq!(kind(store.bucket_tags(&bucket.name).await), Some(ErrorKind::NotImplemented));
+    assert_eq!(kind(store.put_bucket_tags(&bucket.name, &map(&[("a", "b")])).await), Some(ErrorKind::NotImplemented));
     for unset in [BucketConfig::Lifecycle, BucketConfig::Cors, BucketConfig::Policy, BucketConfig::Encryption] {
         assert_eq!(store.bucket_config(&bucket.name, unset).await, Ok(None));
+    }
+}
+
+pub async fn every_bucket_holds_a_claim_that_no_listing_shows(subject: &Subject) {
+    let (store, bucket) = (&subject.store, subject.bucket(Versioning::Unversioned).await);
+    let long = "Ab+/=:".repeat(40);
+    let claimed = map(&[("sluice.dev/move", "a1:source:copying")]);
+    let cut_over = map(&[("sluice.dev/move", "a1:source:cutover"), ("sluice.dev/verified", &long)]);
+    for tags in [map(&[]), claimed.clone(), cut_over, claimed, map(&[])] {
+        store.put_bucket_tags(&bucket.name, &tags).await.unwrap();
+        assert_eq!(store.bucket_tags(&bucket.name).await, Ok(tags));
+        assert_eq!(store.uploads(&bucket, None, None).await.unwrap().uploads, []);
+        assert_eq!(list_all(&**store, &bucket, KeyRange::default()).await, []);
     }
 }

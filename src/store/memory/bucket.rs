@@ -97,6 +97,7 @@ pub fn md5_hex(bytes: &[u8]) -> String {
 
 impl Shelf {
     pub fn new(flavor: Flavor, name: &str, object_lock: bool, number: u64) -> Self {
+        let object_lock = object_lock && dialect(flavor).has_versions;
         let versioning = if object_lock { Versioning::Enabled } else { Versioning::Unversioned };
         Self {
             flavor,
@@ -228,7 +229,7 @@ impl Shelf {
     }
 
     fn has_milliseconds(&self) -> bool {
-        matches!(self.flavor, Flavor::MinIO | Flavor::Ceph)
+        matches!(self.flavor, Flavor::MinIO | Flavor::Ceph | Flavor::Garage)
     }
 
     fn take(&mut self, key: &str, id: &str) -> Option<bool> {
@@ -274,7 +275,7 @@ impl Shelf {
                 self.find(key, &identity.id).is_none()
             }
             (_, Expect::Anything) => true,
-            _ if self.flavor == Flavor::Generic || folder => true,
+            _ if matches!(self.flavor, Flavor::Generic | Flavor::Garage) || folder => true,
             _ if self.flavor == Flavor::Ceph && (multipart || self.versioning(key) != Versioning::Unversioned) => true,
             (_, Expect::NoVersion) => current.is_none(),
             (_, Expect::Etag(etag)) => current.map_or(minio, |current| current == etag),
@@ -344,7 +345,7 @@ impl Shelf {
 
     pub fn remove(&mut self, removal: &Removal, replica: Replica) -> Result<()> {
         let (key, can) = (removal.key.as_str(), dialect(self.flavor).capabilities());
-        if removal.id.is_empty() || dialect(self.flavor).is_aliased(key) {
+        if removal.id.is_empty() || (removal.id != NULL_ID && !can.has_versions) || dialect(self.flavor).is_aliased(key) {
             return Err(refusal(ErrorKind::Rejected));
         }
         let Some(Stored { entry, .. }) = self.find(key, &removal.id) else { return Ok(()) };

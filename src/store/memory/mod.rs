@@ -101,7 +101,7 @@ impl Memory {
             page_size: MAX_BATCH,
             concurrency: 8,
             lists_every_key: flavor != Flavor::SeaweedFS,
-            can_encrypt: None,
+            can_encrypt: (flavor == Flavor::Garage).then_some(false),
             may_inspect: true,
             defects: Defects::default(),
             calls: BTreeMap::new(),

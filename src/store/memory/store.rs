@@ -423,6 +423,9 @@ impl Buckets for Memory {
 
     async fn enable_versioning(&self, bucket: &Bucket) -> Result<()> {
         self.ask((Op::EnableVersioning, &bucket.name, ""), |shelf, _, _| {
+            if !dialect(shelf.flavor).has_versions {
+                return Err(refusal(ErrorKind::NotImplemented));
+            }
             shelf.settings.versioning = Versioning::Enabled;
             Ok(())
         })
@@ -450,6 +453,9 @@ impl Buckets for Memory {
     async fn put_bucket_tags(&self, bucket: &str, tags: &Tags) -> Result<()> {
         let tags = tags.clone();
         self.ask((Op::PutBucketTags, bucket, ""), |shelf, _, _| {
+            if !dialect(shelf.flavor).has_bucket_tags && !tags.keys().all(|name| name.starts_with("sluice.dev/")) {
+                return Err(refusal(ErrorKind::NotImplemented));
+            }
             shelf.tags = tags;
             Ok(())
         })

@@ -111,3 +111,33 @@ async fn a_late_delete_is_not_taken_for_an_older_marker_on_the_target() {
     assert_eq!((rig.go(Stage::Drain).await, shapes(&rig.source)), (MovePhase::Blocked, "a=M".into()));
     rig.blocker(BlockerReason::TargetConflict, Some("a"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_late_tag_edit_asks_a_person_however_many_edits_cutover_carried() {
+    let (mut rig, keys) = (Rig::new(MinIO, MinIO), (0..40).map(|number| format!("k{number:02}")));
+    let set_tags = |store: &Memory, key: &str, tags: &[(String, String)]| {
+        let id = store.entries(B, key).remove(0).entry.id;
+        store.edit(B, key, &id, |own| own.tags = tags.iter().cloned().collect()).unwrap();
+    };
+    keys.clone().for_each(|key| rig.source.write_shape(B, &key, "v1"));
+    rig.go(Stage::Copy).await;
+    keys.for_each(|key| set_tags(&rig.source, &key, &[("expire".into(), "yes".into())]));
+    rig.go(Stage::Cutover).await;
+    set_tags(&rig.source, "k39", &[]);
+    assert_eq!((rig.go(Stage::Drain).await, shapes(&rig.source)), (MovePhase::Blocked, "k39=v1".into()));
+    rig.blocker(BlockerReason::TargetConflict, Some("k39"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_entry_in_the_null_slot_warns_that_resume_may_undo_a_clients_change() {
+    let mut rig = Rig::new(MinIO, SeaweedFS);
+    rig.source.write_shape(B, "a", "v1");
+    rig.source.configure(B, |bucket| bucket.versioning = Versioning::Suspended);
+    rig.source.write(B, "a", "v2");
+    rig.go(Stage::Cutover).await;
+    rig.target.delete_version(B, "a", &rig.target.entries(B, "a")[1].entry.id).unwrap();
+    rig.source.delete(B, "a").unwrap();
+    rig.go(Stage::Drain).await;
+    let message = rig.blocker(BlockerReason::TargetConflict, Some("a")).status.unwrap().message;
+    assert!(message.contains(pair::MAY_UNDO), "{message}");
+}
