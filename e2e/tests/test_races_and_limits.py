@@ -7,19 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.bucket import in_parallel
-from harness.namespace import rule
+from harness.namespace import PAST, SOON, rule
 from harness.proxy import DELETES
 
 RACES = 1000
-PAST = {"date": "2020-01-01"}
+KEYS = [f"{number % 20}/{number}" for number in range(RACES)]
+# It spares "newer", so any loss of that is a lost race.
+OLD = {"objectSizeLessThan": 4}
 
 
-@pytest.mark.parametrize(("flavor", "versioned"), [("minio", True), ("seaweedfs", True), ("seaweedfs", False)])
-def test_1000_overwrites_that_race_expiry_all_stay_readable(request, ns, start_proxy, flavor, versioned):
-    store = request.getfixturevalue(flavor)
-    bucket, proxy = store.bucket(versioned=versioned), start_proxy(store)
-    keys, raced, chance = [f"{number % 20}/{number}" for number in range(RACES)], set(), random.Random(1)
-    bucket.fill(keys, "old")
+def race_expiry(ns, bucket, proxy, **actions):
+    raced, chance = set(), random.Random(1)
 
     def overwrite(key):
         bucket.put(key, "newer")
@@ -34,9 +32,46 @@ def test_1000_overwrites_that_race_expiry_all_stay_readable(request, ns, start_p
             return forward()
 
     proxy.on(*DELETES).handle(race)
-    policy = ns.policy(ns.pool(proxy), bucket, rule(filter={"objectSizeLessThan": 4}, expiration=PAST))
+    policy = ns.policy(ns.pool(proxy), bucket, rule(filter=OLD, **actions))
     policy.wait(lambda status: status["lastScan"] and len(raced) == RACES, "every race", 500)
-    assert in_parallel(bucket.get, keys) == [b"newer"] * RACES
+    assert in_parallel(bucket.get, KEYS) == [b"newer"] * RACES
+
+
+@pytest.mark.parametrize(("flavor", "versioned"), [("minio", True), ("seaweedfs", True), ("seaweedfs", False)])
+def test_1000_overwrites_that_race_expiry_all_stay_readable(request, ns, start_proxy, flavor, versioned):
+    store = request.getfixturevalue(flavor)
+    bucket = store.bucket(versioned=versioned)
+    bucket.fill(KEYS, "old")
+    race_expiry(ns, bucket, start_proxy(store), expiration=PAST)
+
+
+@pytest.mark.slow
+def test_1000_overwrites_that_race_the_expiry_of_noncurrent_versions_on_ceph_all_stay_readable(ns, start_proxy, ceph):
+    """A delete by version id is the only safe one that Ceph has."""
+    bucket = ceph.bucket(versioned=True)
+    bucket.fill(KEYS, "old,kept")
+    # All are due by the first scan.
+    time.sleep(3)
+    race_expiry(ns, bucket, start_proxy(ceph), noncurrentVersionExpiration=SOON)
+    bucket.wait_shapes(dict.fromkeys(KEYS, "kept,newer"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flavor", "versioned"), [("garage", False), ("ceph", True), ("ceph", False), ("minio", False)]
+)
+def test_1000_overwrites_meet_a_refusal_to_expire_where_no_delete_is_safe(request, ns, start_proxy, flavor, versioned):
+    store = request.getfixturevalue(flavor)
+    bucket, proxy = store.bucket(versioned=versioned), start_proxy(store)
+    bucket.fill([*KEYS, "untouched"], "old")
+    with ThreadPoolExecutor(1) as writer:
+        overwrites = writer.submit(bucket.fill, KEYS, "newer")
+        policy = ns.policy(ns.pool(proxy), bucket, rule(filter=OLD, expiration=PAST))
+        assert "allowUnconditionalDelete" in policy.wait_condition("Stalled", reason="UnconditionalDelete")["message"]
+        overwrites.result()
+    assert (in_parallel(bucket.get, KEYS), bucket.get("untouched")) == ([b"newer"] * RACES, b"old")
+    assert [sent.keys for sent in proxy.requests if sent.op in DELETES and sent.bucket == bucket.name] == []
+    assert policy.condition()["status"] == "False"
 
 
 def long_key(start):
