@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from . import CHART, E2E, ROOT, build, imports, reasons
+from . import CHART, E2E, ROOT, build, conformance, imports, reasons
 from .bench import bench, chart
 from .ceph import Ceph
 from .demo import demo
@@ -57,15 +57,7 @@ def _call_and_pick(command: Command, closing: str, env: Mapping[str, str], cwd: 
 @contextlib.contextmanager
 def _real_stores() -> Iterator[dict[str, str]]:
     with MinIO() as minio, SeaweedFS() as seaweedfs, Ceph() as ceph, Garage() as garage:
-        yield {
-            "SLUICE_TEST_MINIO": minio.endpoint,
-            "SLUICE_TEST_SEAWEEDFS": seaweedfs.endpoint,
-            "SLUICE_TEST_FILER": seaweedfs.filer,
-            "SLUICE_TEST_CEPH": ceph.endpoint,
-            "SLUICE_TEST_GARAGE": garage.endpoint,
-            "SLUICE_TEST_ACCESS_KEY": minio.root.access_key,
-            "SLUICE_TEST_SECRET_KEY": minio.root.secret_key,
-        }
+        yield conformance.settings(minio, seaweedfs, ceph, garage)
 
 
 def test(args: list[str]) -> int:

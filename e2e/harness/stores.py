@@ -32,7 +32,7 @@ def unique(prefix: str) -> str:
     return f"{prefix}-{secrets.token_hex(4)}"
 
 
-def s3_client(endpoint: str, user: User) -> Any:
+def s3_client(endpoint: str, user: User, ca_file: str | None = None) -> Any:
     config = Config(
         s3={"addressing_style": "path"},
         # A resent PUT or DELETE would add a version that the test did not ask for.
@@ -44,7 +44,7 @@ def s3_client(endpoint: str, user: User) -> Any:
         response_checksum_validation="when_required",
     )
     keys = {"aws_access_key_id": user.access_key, "aws_secret_access_key": user.secret_key}
-    return boto3.client("s3", "us-east-1", endpoint_url=endpoint, config=config, **keys)
+    return boto3.client("s3", "us-east-1", endpoint_url=endpoint, config=config, verify=ca_file, **keys)
 
 
 def _policy(*statements: dict[str, Any]) -> str:
@@ -61,6 +61,8 @@ class Store(Server):
     probe_buckets: tuple[str, ...] = (PROBE_BUCKET,)
     # In the only form that Garage takes.
     root = User("GK" + "5" * 24, "5ec2e7" * 10 + "5ec2")
+    # The authority that signed its certificate, if it has one.
+    ca_file: str | None = None
 
     def __init__(self) -> None:
         super().__init__(self.flavor.lower())
@@ -71,7 +73,7 @@ class Store(Server):
     @functools.cached_property
     def s3(self) -> Any:
         """A boto3 client with the root user's keys."""
-        return s3_client(self.endpoint, self.root)
+        return s3_client(self.endpoint, self.root, self.ca_file)
 
     def is_ready(self) -> bool:
         """Stores answer health checks before they can take a write."""
@@ -95,6 +97,7 @@ class Store(Server):
     def mc(self, *args: str, stdin: str = "", **aliases: "Store") -> str:
         """Runs `mc`, where the alias `store` is this store and each keyword names another."""
         env = {f"MC_HOST_{alias}": store.mc_host for alias, store in {"store": self, **aliases}.items()}
+        env |= {"SSL_CERT_FILE": self.ca_file} if self.ca_file else {}
         return run("mc", "--no-color", *args, env=env, stdin=stdin).stdout
 
     def user(self, rights: Rights, *buckets: Bucket) -> User:
@@ -115,7 +118,7 @@ class Store(Server):
         assert bool(buckets) == (rights == "no-delete"), "name buckets for no-delete, and for it alone"
         protected = [*(bucket.name for bucket in buckets), PROBE_BUCKET] if buckets else []
         self._configure(user, rights == "read", protected)
-        client = s3_client(self.endpoint, user)
+        client = s3_client(self.endpoint, user, self.ca_file)
 
         def allowed(operation: str, key: str) -> bool:
             try:
