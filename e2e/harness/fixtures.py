@@ -20,6 +20,7 @@ from .garage import Garage
 from .namespace import Namespace
 from .operator import Operator
 from .process import Server
+from .production import ProductionMinIO
 from .proxy import Proxy
 from .stores import MinIO, SeaweedFS, Store, User
 
@@ -92,6 +93,11 @@ def minio(request: pytest.FixtureRequest) -> MinIO:
 @pytest.fixture(scope="session")
 def minio2(request: pytest.FixtureRequest) -> MinIO:
     return _started(request, MinIO())
+
+
+@pytest.fixture(scope="session")
+def production(request: pytest.FixtureRequest) -> ProductionMinIO:
+    return _started(request, ProductionMinIO())
 
 
 @pytest.fixture(scope="session")
