@@ -107,6 +107,11 @@ impl Entry {
         self.kind == EntryKind::Marker
     }
 
+    /// Whether it is known to have encrypted bytes. An empty version has none to lay bare, whatever its store says.
+    pub fn has_encrypted_bytes(&self) -> bool {
+        self.size > 0 && self.attributes.as_ref().is_some_and(|own| own.encryption.is_some())
+    }
+
     pub fn is_null(&self) -> bool {
         self.id == NULL_ID
     }

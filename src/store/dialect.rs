@@ -73,6 +73,8 @@ pub struct Dialect {
     pub revives_versions: bool,
     /// Asked for server-side encryption, it stores the bytes in clear.
     pub ignores_encryption: bool,
+    /// It decodes RFC 2047 words in metadata, and takes any other byte for a Latin-1 character.
+    pub decodes_words: bool,
     /// A multipart upload may lose the tags and the lock that it was begun with.
     pub strips_uploads: bool,
     /// It says that a bucket lacks a configuration by a 404 with no body.
@@ -89,7 +91,7 @@ pub struct Dialect {
 pub enum DeleteConditions {
     /// It ignores it, or is not known not to.
     Untrusted,
-    /// It compares with the current version, whichever one the delete names.
+    /// It compares with the current version, and refuses a delete that also names a version.
     OnCurrent,
     OnNamed,
 }

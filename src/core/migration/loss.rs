@@ -1,5 +1,6 @@
 //! What of a version's attributes a target cannot hold, and the nearest attributes that it can.
 
+use super::encoded_word::text_of;
 use super::stamp::STAMP_NAME;
 use crate::api::Flavor;
 use crate::api::decommission::FindingName;
@@ -85,13 +86,12 @@ fn extent(attributes: &Attributes) -> usize {
 
 /// Whether the metadata, with its stamp if it has one, is within the target's limit.
 pub fn metadata_fits(target: Flavor, attributes: &Attributes) -> bool {
-    let prefix = match target {
-        Flavor::MinIO => "x-amz-meta-".len(),
-        Flavor::Aws => 0,
+    let length: fn(&str) -> usize = match target {
+        Flavor::MinIO => |value| "x-amz-meta-".len() + value.chars().count(),
+        Flavor::Aws => |value| text_of(value).len(),
         _ => return true,
     };
-    attributes.metadata.iter().map(|(name, value)| prefix + name.len() + value.chars().count()).sum::<usize>()
-        <= MAX_METADATA_BYTES
+    attributes.metadata.iter().map(|(name, value)| name.len() + length(value)).sum::<usize>() <= MAX_METADATA_BYTES
 }
 
 fn fits_tag(target: Flavor, text: &str) -> bool {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use jiff::Timestamp;
 use uuid::Uuid;
 
-use super::encoded_word::decode_words;
+use super::encoded_word::reads_as;
 use super::etag::{self, Proof};
 use super::loss;
 use super::stamp::{Fingerprint, Original, STAMP_NAME, Stamp};
@@ -120,9 +120,9 @@ impl Terms {
     }
 }
 
-/// Ceph and AWS answer with an encoded word for a value that is not plain text.
+/// Ceph, AWS and later releases of MinIO answer with an encoded word for a value that is not plain text.
 fn reads_alike(written: Option<&String>, read: Option<&String>) -> bool {
-    written == read || written.zip(read).is_some_and(|(written, read)| decode_words(read).as_ref() == Some(written))
+    written == read || written.zip(read).is_some_and(|(written, read)| reads_as(written, read))
 }
 
 /// The id that a copy has on a target that keeps identity. It is always a dashed,
@@ -222,13 +222,13 @@ impl<'a> Pairing<'a> {
             let fits = |held: &Entry| held.is_marker() && (!is_late || self.terms.is_after_cutover(held));
             return positions.filter(|_| !self.by_id).find(|&position| fits(&held[position]));
         }
-        let is_encrypted = |entry: &Entry| entry.attributes.as_ref().is_some_and(|own| own.encryption.is_some());
-        let may_be_plain = !is_encrypted(entry) || self.terms.accepted.contains(&FindingName::EncryptionNotSupported);
+        let may_be_plain =
+            !entry.has_encrypted_bytes() || self.terms.accepted.contains(&FindingName::EncryptionNotSupported);
         self.mirrored.iter().copied().filter(|position| positions.contains(position)).find(|&position| {
             let twin = &held[position];
             let was_read = |equal: &Equal| equal.stays && (&equal.version_id, &equal.held_id) == (&entry.id, &twin.id);
             (self.terms.same_bytes(entry, twin) == Some(true) || self.equal.iter().any(was_read))
-                && (may_be_plain || is_encrypted(twin))
+                && (may_be_plain || twin.has_encrypted_bytes())
                 && entry.attributes.is_some()
                 && self.terms.difference(&self.target.key, entry, twin).is_none()
         })

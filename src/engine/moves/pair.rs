@@ -5,6 +5,7 @@ use crate::api::blocker::BlockerReason;
 use crate::api::decommission::KeySpan;
 use crate::core::history::{Doubt, Entry, History, NULL_ID, Versioning};
 use crate::core::lifecycle::is_shield;
+use crate::core::migration::encoded_word::is_plain;
 use crate::core::migration::pairing::{Equal, copy_id};
 use crate::store::{self, Bucket, KeyRange, Store};
 
@@ -116,7 +117,12 @@ pub async fn read_attributes(
     history: &mut History,
     first: usize,
 ) -> Result<(), KeyError> {
-    let unread: Vec<usize> = history.unread_versions().filter(|&at| at >= first).collect();
+    // MinIO lists such a value raw, and from 2025-05-24 serves it as encoded words. A copy gets what is served.
+    let may_differ = |entry: &Entry| {
+        entry.attributes.as_ref().is_some_and(|listed| !listed.metadata.values().all(|value| is_plain(value)))
+    };
+    let is_wanted = |at: &usize| history.entries[*at].is_unread() || may_differ(&history.entries[*at]);
+    let unread: Vec<usize> = (first..history.entries.len()).filter(is_wanted).collect();
     let (key, entries) = (&history.key, &mut history.entries);
     let found =
         concurrently(0..unread.len(), READS_PER_KEY, |index| store.entry(bucket, key, &entries[unread[index]].id))

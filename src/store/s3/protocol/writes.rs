@@ -6,7 +6,8 @@ use super::View;
 use super::attributes::{
     ENCRYPTION, KMS_KEY, LEGAL_HOLD, LOCK_MODE, LOCK_UNTIL, SHORTEST_RETENTION, time_header, to_headers,
 };
-use crate::core::history::{Encryption, Retention, RetentionMode, Versioning};
+use crate::core::history::{Attributes, Encryption, Retention, RetentionMode, Versioning};
+use crate::core::migration::encoded_word::encode_words;
 use crate::store::dialect::WriteConditions;
 use crate::store::s3::client::Request;
 use crate::store::s3::failure::CUSTOMER_KEY;
@@ -32,7 +33,12 @@ impl<'a> Draft<'a> {
     /// What a write says at its start: the id and the attributes. Nothing may wait between this and the sending.
     pub async fn describe(&self, request: Request<'a>) -> Result<Request<'a>> {
         let (attributes, client) = (&self.write.attributes, &self.view.client);
-        let headers = to_headers(attributes)?;
+        let headers = if self.view.dialect.decodes_words {
+            let metadata = attributes.metadata.iter().map(|(name, value)| (name.clone(), encode_words(value)));
+            to_headers(&Attributes { metadata: metadata.collect(), ..attributes.clone() })?
+        } else {
+            to_headers(attributes)?
+        };
         let (cipher, key_id) = match &attributes.encryption {
             None => (None, None),
             Some(Encryption::CustomerKey) => return Err(rejected(CUSTOMER_KEY)),
