@@ -72,6 +72,8 @@ pub struct Bucket {
     pub default_retention: bool,
     /// It has an enabled replication rule.
     pub replicates: bool,
+    /// Removing a version takes a code from its owner's MFA device.
+    pub mfa_delete: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

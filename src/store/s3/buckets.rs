@@ -5,14 +5,13 @@ use http::Method;
 
 use super::S3;
 use super::client::{Request, Resource};
-use super::protocol::View;
 use super::protocol::attributes::{read_tag_set, tag_set};
 use super::protocol::buckets::{self, get, read_versioning};
+use super::protocol::{View, regions};
 use super::xml::Leaf;
 use crate::core::history::{Tags, Versioning};
-use crate::store::{Bucket, BucketConfig, Buckets, ErrorKind, Result, bad_response, optional, rejected};
+use crate::store::{Bucket, BucketConfig, Buckets, ErrorKind, Result, optional, rejected};
 
-const MAX_BUCKET_PAGES: usize = 100;
 const DEFAULT_REGION: &str = "us-east-1";
 
 fn put<'a>(operation: &'static str, bucket: &'a str, setting: &str) -> Request<'a> {
@@ -32,21 +31,7 @@ async fn switch_versioning(view: &View, name: &str, on: bool) -> Result<()> {
 #[async_trait]
 impl Buckets for S3 {
     async fn bucket_names(&self) -> Result<Vec<String>> {
-        let (mut names, mut token) = (Vec::new(), None::<String>);
-        for _ in 0..MAX_BUCKET_PAGES {
-            let request =
-                Request::get("ListBuckets", Resource::Path("/")).query("continuation-token", token.as_deref());
-            let answer = self.view.client.send(request).await?.xml("ListAllMyBucketsResult")?;
-            for bucket in answer.all("Buckets").flat_map(|buckets| buckets.all("Bucket")) {
-                names.push(bucket.need("Name")?.to_owned());
-            }
-            token = answer.get("ContinuationToken").map(str::to_owned);
-            if token.is_none() {
-                names.sort();
-                return Ok(names);
-            }
-        }
-        Err(bad_response("the list of buckets does not end"))
+        Ok(regions::list(&self.view).await?.0)
     }
 
     async fn bucket(&self, name: &str) -> Result<Bucket> {

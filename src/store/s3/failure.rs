@@ -27,6 +27,11 @@ fn is_about_kms(code: &str) -> bool {
     (code.starts_with("kms:") || code.starts_with("KMS")) && !code.contains("Throttling")
 }
 
+/// Whether a name that a store gave is safe to show as a region's.
+pub fn is_region(name: &str) -> bool {
+    name.len() <= MAX_CODE_LENGTH && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+}
+
 /// What a store said when it refused. The message is only ever searched, never shown.
 #[derive(Clone, Copy)]
 pub struct Refusal<'a> {
@@ -81,6 +86,7 @@ impl<'a> Refusal<'a> {
         use ErrorKind::*;
         let says = |words: &str| self.message.contains(words);
         match (self.code.unwrap_or_default(), self.status) {
+            ("PermanentRedirect", _) => (Rejected, "the bucket is in another region than the pool's endpoint"),
             (_, 300..400) => (BadResponse, "redirects are not followed; check the pool's endpoint and region"),
             (
                 "InvalidAccessKeyId" | "SignatureDoesNotMatch" | "InvalidToken" | "InvalidTokenId" | "ExpiredToken",

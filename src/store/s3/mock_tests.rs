@@ -502,7 +502,7 @@ async fn documents_are_sent_as_the_api_reference_gives_them() {
     let (flavor, region) = (Some(Flavor::Aws), "eu-west-1".to_owned());
     let connection = Connection { flavor, region, ..connection(&mock.endpoint, "key", SECRET) };
     let store = S3::connect(connection, Limiter::new(Limits::default())).await.unwrap();
-    let bucket = Bucket { versioning: Versioning::Suspended, ..bucket() };
+    let bucket = Bucket { versioning: Versioning::Unversioned, ..bucket() };
     let null = Removal { key: "b".to_owned(), id: "null".to_owned(), etag: "e".to_owned() };
     let retention = Retention { mode: RetentionMode::Compliance, until: "2030-01-01T00:00:00.4991Z".parse().unwrap() };
     let upload = Upload { key: "k".to_owned(), id: "u".to_owned(), initiated: None };
@@ -516,7 +516,7 @@ async fn documents_are_sent_as_the_api_reference_gives_them() {
         .await
         .unwrap_err();
     let objects = "<Object><Key>a&#xD;&lt;&amp;</Key><VersionId>id</VersionId></Object>\
-                   <Object><Key>b</Key><VersionId>null</VersionId><ETag>&quot;e&quot;</ETag></Object><Quiet>true</Quiet>";
+                   <Object><Key>b</Key><ETag>&quot;e&quot;</ETag></Object><Quiet>true</Quiet>";
     let lock = "<Mode>COMPLIANCE</Mode><RetainUntilDate>2030-01-01T00:00:00.5Z</RetainUntilDate>";
     let part = "<Part><ETag>&quot;e&quot;</ETag><PartNumber>1</PartNumber></Part>";
     let expected = [
@@ -533,4 +533,47 @@ async fn documents_are_sent_as_the_api_reference_gives_them() {
         assert!(request.starts_with(&format!("{line} HTTP")) && request.ends_with(&document), "{request}");
         assert!(request.contains("content-md5: ") && request.contains("content-type: application/xml"), "{request}");
     }
+}
+
+#[tokio::test]
+async fn buckets_are_paged_and_left_out_only_where_the_store_refuses_their_region() {
+    let page = |buckets: &[(&str, &str)], more: &str| {
+        let row = |(name, region): &(&str, &str)| {
+            format!("<Bucket><Name>{name}</Name><BucketRegion>{region}</BucketRegion></Bucket>")
+        };
+        let rows: String = buckets.iter().map(row).collect();
+        reply(200, "", &format!("<ListAllMyBucketsResult><Buckets>{rows}</Buckets>{more}</ListAllMyBucketsResult>"))
+    };
+    let answers = [
+        page(&[("a", "eu-west-1"), ("b", "us-east-1")], "<ContinuationToken>next</ContinuationToken>"),
+        page(&[("c", "default"), ("d", ""), ("e", "eu-west-1")], ""),
+        reply(200, "", "<VersioningConfiguration/>"),
+        reply(301, "x-amz-bucket-region: eu-west-1\r\n", ""),
+    ];
+    let (mock, store) = Mock::store(Flavor::Aws, &answers).await;
+    assert_eq!(store.bucket_names().await.unwrap(), ["b", "c", "d"]);
+    assert!(mock.heads.lock()[..3].iter().all(|request| request.starts_with("GET /?max-buckets=")));
+    assert!(mock.requests()[1].contains("continuation-token=next"));
+    let error = store.bucket("a").await.unwrap_err();
+    assert!(error.kind == ErrorKind::Rejected && error.detail.contains("is in region eu-west-1"), "{error}");
+}
+
+#[tokio::test]
+async fn aws_is_never_sent_a_removal_of_null_that_could_take_a_write() {
+    let (mock, store) = Mock::store(Flavor::Aws, &[reply(204, "", "")]).await;
+    let null = [Removal { key: "k".to_owned(), id: "null".to_owned(), etag: "e".to_owned() }];
+    let suspended = Bucket { versioning: Versioning::Suspended, ..bucket() };
+    let error = store.remove(&suspended, &null, Replica::Follows).await.remove(0).unwrap_err();
+    assert!(error.detail.ends_with("Enable versioning on the bucket") && mock.requests().is_empty(), "{error}");
+    assert_eq!(store.remove(&bucket(), &null, Replica::Follows).await, [Ok(())]);
+    assert!(mock.requests()[0].contains("versionId=null") && !mock.requests()[0].contains("if-match"));
+}
+
+#[tokio::test]
+async fn a_removal_that_mfa_delete_refuses_says_so() {
+    let settings = "<VersioningConfiguration><MfaDelete>Enabled</MfaDelete></VersioningConfiguration>";
+    let (_mock, store) = Mock::store(Flavor::Aws, &[reply(200, "", settings), error(403, "AccessDenied")]).await;
+    let bucket = store.bucket("bucket").await.unwrap();
+    let error = store.remove(&bucket, &[removal("k")], Replica::Follows).await.remove(0).unwrap_err();
+    assert!(error.detail.contains("MFA delete"), "{error}");
 }

@@ -38,6 +38,9 @@ async fn review(store: &S3, bucket: &Bucket, Removal { key, id, .. }: &Removal, 
         Err(error) if error.kind == ErrorKind::PreconditionFailed => {
             store.head(bucket, key, Some(id)).await?.map_or(Ok(()), |_| Err(error))
         }
+        Err(error) if error.kind == ErrorKind::AccessDenied && bucket.mfa_delete => {
+            Err(rejected("the bucket has MFA delete, so no version can be removed until its owner turns that off"))
+        }
         Err(error) => Err(objects::blame_lock(&store.view, bucket, key, id, error).await),
     }
 }

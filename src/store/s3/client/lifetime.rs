@@ -11,7 +11,6 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Client;
-use super::endpoint::Resource;
 use super::reply::Reply;
 use super::request::Request;
 use crate::store::lifetime::{BODY_RATE, write_lifetime};
@@ -108,7 +107,7 @@ impl Lifetimes {
 
 /// A cheap read, whose answer has a Date even if it is a refusal. The caller holds one of the pool's slots.
 async fn knock(client: &Client, signed_at: Option<Timestamp>) -> Result<Reply> {
-    let mut request = Request::get("ListBuckets", Resource::Path("/")).query("max-buckets", "1");
+    let mut request = Request::list_buckets(1);
     request.signed_at = signed_at;
     client.outside_limits().ask(request).await
 }

@@ -69,7 +69,7 @@ impl Client {
             Arc::new(Shared { endpoint, signer, connector, clock: Clock::default(), lifetimes: Lifetimes::default() });
         let (limiter, cancel) = (Limiter::new(Limits::default()), Cancellation::default());
         let client = Self { shared, identified: false, limiter, cancel, skew_window: SKEW_WINDOW };
-        let reply = client.ask(Request::get("ListBuckets", Resource::Path("/"))).await?;
+        let reply = client.ask(Request::list_buckets(1)).await?;
         if reply.body.is_empty() && (400..500).contains(&reply.status) {
             return Err(reply.garbled());
         }

@@ -5,9 +5,9 @@ use http::HeaderMap;
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
 
-use crate::store::s3::failure::Refusal;
+use crate::store::s3::failure::{Refusal, is_region};
 use crate::store::s3::xml::Element;
-use crate::store::{Result, StoreError, bad_response};
+use crate::store::{Result, StoreError, bad_response, rejected};
 
 pub struct Reply {
     pub(super) operation: &'static str,
@@ -55,6 +55,18 @@ impl Reply {
             && Element::parse(&self.body).is_some_and(|error| Refusal::from_element(self.status, &error).is_skewed())
     }
 
+    /// The bucket's region, if the store has refused the request because that is not the pool's.
+    pub fn other_region(&self) -> Option<&str> {
+        let says_so = |error: Element| {
+            matches!(error.get("Code"), Some("AuthorizationHeaderMalformed" | "IllegalLocationConstraintException"))
+        };
+        let refused = self.status == 301 || (self.status == 400 && Element::parse(&self.body).is_some_and(says_so));
+        if !refused || self.operation == "ListBuckets" {
+            return None;
+        }
+        self.header("x-amz-bucket-region").filter(|name| is_region(name))
+    }
+
     /// The reply claims success but cannot be understood, so a write's outcome is open.
     pub fn garbled(&self) -> StoreError {
         let detail = format!("{} got HTTP {} with an answer that is not S3's", self.operation, self.status);
@@ -85,6 +97,12 @@ impl Reply {
 
     /// Fails unless it is a success. A proxy's bare 404 proves nothing, so it is never `NotFound`.
     pub fn check(&self) -> Result<()> {
+        if let Some(region) = self.other_region() {
+            let (operation, status) = (self.operation, self.status);
+            return Err(rejected(format!(
+                "{operation} got HTTP {status}: the bucket is in region {region}, and needs a pool with that region and its endpoint"
+            )));
+        }
         let suspect = !self.is_success() || self.body.windows(7).take(256).any(|text| text == b"<Error>");
         let document = suspect.then(|| Element::parse(&self.body)).flatten().filter(|root| root.name == "Error");
         let status = if self.is_success() { 500 } else { self.status };

@@ -71,6 +71,11 @@ impl<'a> Request<'a> {
         Self::new(operation, Method::GET, resource)
     }
 
+    /// AWS refuses it without a page size in an account whose quota is over 10,000 buckets.
+    pub fn list_buckets(page_size: usize) -> Self {
+        Self::get("ListBuckets", Resource::Path("/")).query("max-buckets", &*page_size.to_string())
+    }
+
     pub(super) fn is_write(&self) -> bool {
         !self.method.is_safe()
     }

@@ -25,7 +25,8 @@ pub async fn read_versioning(view: &View, name: &str) -> Result<Bucket> {
     };
     let excluded = answer.all("ExcludedPrefixes").flat_map(|list| list.all("Prefix"));
     let excluded_prefixes = excluded.map(|prefix| prefix.text.clone()).collect();
-    Ok(Bucket { name: name.to_owned(), versioning, excluded_prefixes, ..Bucket::default() })
+    let mfa_delete = answer.get("MfaDelete") == Some("Enabled");
+    Ok(Bucket { name: name.to_owned(), versioning, excluded_prefixes, mfa_delete, ..Bucket::default() })
 }
 
 pub async fn read(view: &View, name: &str) -> Result<Bucket> {

@@ -76,6 +76,12 @@ pub async fn remove(view: &View, bucket: &Bucket, removals: &[Removal], replica:
             prefers_batch: is_null_marker && versioned && dialect.null_markers != NullMarkers::Absent,
             ..Deletion::default()
         };
+        if dialect.delete_conditions == DeleteConditions::OnCurrent && guarded && deletion.id.is_some() {
+            return Err(rejected(
+                "while versioning is suspended any write replaces the null version, and this store takes no condition \
+                 on removing it, so such a write could be lost. Enable versioning on the bucket",
+            ));
+        }
         if dialect.null_markers == NullMarkers::BatchOnly && deletion.prefers_batch && !deletion.fits_batch() {
             let lack = if spared_by.is_some() { "spare the replica" } else { "name this key" };
             return Err(rejected(format!(

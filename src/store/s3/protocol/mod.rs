@@ -6,6 +6,7 @@ pub mod deletes;
 pub mod objects;
 pub mod ordered;
 pub mod pages;
+pub mod regions;
 pub mod rows;
 pub mod uploads;
 pub mod writes;
