@@ -68,6 +68,8 @@ pub enum FindingName {
     TargetOnlyKeys,
     HistoryNotSupported,
     MetadataRenamed,
+    KmsKeyNotCopied,
+    MfaDelete,
 }
 
 impl FindingName {

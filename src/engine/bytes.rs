@@ -18,7 +18,7 @@ const KIB: u64 = 1024;
 /// The memory that all of a process's moves may hold object bytes in.
 const BUFFER_KIB: usize = 64 * 1024;
 /// The largest piece that is held whole in order to learn its MD5 before it is sent.
-const MAX_BUFFERED: u64 = 16 * KIB * KIB;
+pub const MAX_BUFFERED: u64 = 16 * KIB * KIB;
 /// Below this, holding a piece whole is cheaper than streaming it.
 const SMALL: u64 = 256 * KIB;
 

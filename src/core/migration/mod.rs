@@ -4,6 +4,7 @@ pub mod claim;
 pub mod drain;
 pub mod editable;
 pub mod encoded_word;
+pub mod encryption;
 pub mod etag;
 pub mod loss;
 pub mod pairing;

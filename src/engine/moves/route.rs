@@ -1,6 +1,7 @@
 //! The two buckets as a step found and claimed them, where their report goes, and their task. Every part reads it.
 
 use jiff::Timestamp;
+use tokio::sync::OnceCell;
 
 use super::pair::with_unlisted_copies;
 use super::report::Report;
@@ -9,6 +10,7 @@ use crate::api::blocker::BlockerReason;
 use crate::api::decommission::{BucketStatus, DecommissionSpec, FindingName};
 use crate::core::history::{Doubt, Entry};
 use crate::core::migration::claim::State;
+use crate::core::migration::encryption::DefaultEncryption;
 use crate::core::migration::pairing::{Pairing, Terms};
 use crate::core::migration::sync::{self, Conflict, SyncPlan};
 use crate::core::migration::verified::CutoverRecord;
@@ -27,6 +29,8 @@ pub struct Route<'a> {
     pub terms: Terms,
     /// The buckets' own lifecycle configurations.
     pub native_rules: [Option<String>; 2],
+    /// The target bucket's, read when the first encrypted version is copied.
+    pub default_encryption: OnceCell<DefaultEncryption>,
 }
 
 /// What is fixed for every key of the move `id` from one bucket to another.

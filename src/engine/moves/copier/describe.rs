@@ -62,7 +62,6 @@ fn stamped(route: &Route<'_>, key: &str, version: &Entry, now: Timestamp) -> Res
             return Err(KeyError::blocked(BlockerReason::Rejected, &version.id, message.into()));
         }
         _ if route.accepts(FindingName::EncryptionNotSupported) => None,
-        Some(Encryption::Kms { .. }) if terms.source != terms.target => Some(Encryption::Kms { key_id: None }),
         other => other,
     };
     attributes.retention = retention_to_carry(route, &attributes, now);

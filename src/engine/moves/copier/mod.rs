@@ -3,6 +3,7 @@
 pub mod bundler;
 pub mod describe;
 pub mod edits;
+pub mod encryption;
 pub mod uploads;
 
 use std::ops::Range;
@@ -23,7 +24,7 @@ use crate::core::migration::editable::Edit;
 use crate::core::migration::etag::{self, Proof};
 use crate::core::migration::pairing::copy_id;
 use crate::core::migration::stamp::STAMP_NAME;
-use crate::engine::bytes::{VersionBytes, ranges};
+use crate::engine::bytes::{MAX_BUFFERED, VersionBytes, ranges};
 use crate::engine::deleter::{Fenced, OwnCopy};
 use crate::store::{self, Body, Content, ErrorKind, Expect, Hiding, Identity, Md5, Part, Write, Written};
 
@@ -97,7 +98,14 @@ pub async fn transfer(
             let now = route.target_now().await.during(to, "tell its time", "")?;
             write.attributes.retention = retention_to_carry(route, &write.attributes, now);
             (write.identity, write.expect) = (identity, expect);
+            let own_encryption = write.attributes.encryption.take();
+            if let Some(own) = &own_encryption {
+                write.attributes.encryption = Box::pin(encryption::choose(route, own)).await?;
+            }
             let written = send(route, entry, &write, bundler).await?;
+            if own_encryption.is_some() {
+                Box::pin(encryption::confirm(route, key, entry, &written)).await?;
+            }
             if !key.ends_with('/') && !write.attributes.metadata.contains_key(STAMP_NAME) {
                 tally.newest_adopted_time = Some(Timestamp::MAX);
             }
@@ -229,14 +237,16 @@ async fn send_part(
     by_etag: bool,
 ) -> Result<(Part, Md5), KeyError> {
     let (to, id) = (route.to, &reader.version.id);
-    let known = if by_etag { None } else { first_reading(reader, range.clone()).await? };
+    // Under object lock AWS refuses a part with no Content-MD5, and one that is streamed has none from its own reading.
+    let needs_md5 = route.target.object_lock && range.end - range.start > MAX_BUFFERED;
+    let known = if by_etag && !needs_md5 { None } else { first_reading(reader, range.clone()).await? };
     let (body, piece) =
         reader.body(range, known, &route.task.job.buffers).await.during(reader.store, "read this version", id)?;
     let number = index as i32 + 1;
     let written = to.put_part(&route.target, upload, number, body).await;
     let written = written.during(to, "write a part of this version", id)?;
     let md5 = known.unwrap_or_else(|| piece.md5());
-    // A streamed part has no Content-MD5, so the target's own hash of it stands in.
+    // A streamed part may have no Content-MD5, so the target's own hash of it stands in.
     let comparable = !etag::hides_md5(written.encryption.as_ref(), to.capabilities().flavor);
     if comparable && matches!(etag::shape(&written.etag), Proof::Whole(theirs) if theirs != md5) {
         return Err(KeyError::corrupt(id, format!("part {number} arrived with another MD5 than was sent")));
@@ -256,9 +266,16 @@ fn outcome<T>(route: &Route<'_>, result: store::Result<T>, write: &Write, versio
     }
     // A store with no KMS may only say that it has failed.
     let suspect = (error.kind == ErrorKind::Unavailable && error.outcome_unknown).then_some(Cause::Encryption);
-    let error = KeyError::from_store(error, route.to.name(), "write this encrypted version", Some(&version.id));
-    let KeyError::Transient(failure) = error else { return Err(error) };
-    Err(KeyError::Transient(Box::new(KeyFailure { suspect, ..*failure })))
+    Err(match KeyError::from_store(error, route.to.name(), "write this encrypted version", Some(&version.id)) {
+        KeyError::Transient(failure) => KeyError::Transient(Box::new(KeyFailure { suspect, ..*failure })),
+        // Others call the request invalid.
+        KeyError::Blocked(mut failure) if failure.reason == BlockerReason::Rejected => {
+            failure.message +=
+                " If it cannot encrypt, list EncryptionNotSupported in spec.acceptFindings for copies in clear.";
+            KeyError::Blocked(failure)
+        }
+        error => error,
+    })
 }
 
 pub async fn edit(route: &Route<'_>, key: &str, version: &Entry, copy: &Entry, edit: &Edit) -> Result<(), KeyError> {

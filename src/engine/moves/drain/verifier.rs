@@ -147,8 +147,10 @@ impl<'a> Verifier<'a> {
         if !entry.is_marker() {
             attributes_of(entry).and(attributes_of(copy))?;
         }
-        let encrypted = |entry: &Entry| entry.attributes.as_ref().is_some_and(|own| own.encryption.is_some());
-        if encrypted(entry) && !encrypted(copy) && !self.route.accepts(FindingName::EncryptionNotSupported) {
+        if entry.has_encrypted_bytes()
+            && !copy.has_encrypted_bytes()
+            && !self.route.accepts(FindingName::EncryptionNotSupported)
+        {
             if self.route.terms.may_be_clients(key, entry, copy) && self.missing.checker.is_old(entry) {
                 return Ok(None);
             }

@@ -153,7 +153,9 @@ impl<'a> Census<'a> {
                 (matches!(history.doubt, Some(Doubt::Inconsistent(_))), FindingName::DoubtfulKeys),
                 (class.is_some_and(|class| !loss::keeps_class(from, to, class)), FindingName::StorageClassNotCopied),
                 (
-                    from == Flavor::Aws && class.is_some_and(|class| ARCHIVE_CLASSES.contains(&class)),
+                    // The other stores serve any class at once. A proxy can make AWS look generic.
+                    matches!(from, Flavor::Aws | Flavor::Generic)
+                        && class.is_some_and(|class| ARCHIVE_CLASSES.contains(&class)),
                     FindingName::ArchivedVersions,
                 ),
             ];
@@ -211,8 +213,10 @@ impl<'a> Census<'a> {
         kinds.extend(loss::dashed(self.flavors.1, attributes).map(|_| FindingName::MetadataRenamed));
         kinds.extend(match (&attributes.encryption, self.can_encrypt) {
             (Some(Encryption::CustomerKey), _) => Some(FindingName::CustomerKeyEncryption),
-            // A store that does not tell may well have a key of its own, but a KMS has to be set up.
-            (Some(_), Some(false)) | (Some(Encryption::Kms { .. }), None) => Some(FindingName::EncryptionNotSupported),
+            (Some(Encryption::Kms { .. }), Some(true)) => Some(FindingName::KmsKeyNotCopied),
+            // SeaweedFS does not tell, and has a key of its own.
+            (Some(Encryption::StoreKey), None) if self.flavors.1 == Flavor::SeaweedFS => None,
+            (Some(_), Some(false) | None) => Some(FindingName::EncryptionNotSupported),
             _ => None,
         });
         kinds

@@ -66,6 +66,10 @@ fn risks(job: &Job, survey: &Survey<'_>, counts: &PlanCounts, found_late: bool) 
         let what = "stay unversioned on a store that ignores delete conditions. A write in the instant that one is removed would be lost.";
         stop(UnconditionalDelete, Stage::Copy, &format!("{} keys {what}", counts.unversioned_keys));
     }
+    if source.mfa_delete {
+        let message = "The source has MFA delete, so it refuses to remove any version. Its owner must turn that off before Drain.";
+        stop(MfaDelete, Stage::Drain, message);
+    }
     if !has_tags {
         let message = "A store has no bucket tags. Only this resource's status would know that cutover has happened.";
         stop(NoBucketTags, Stage::Copy, message);
@@ -111,6 +115,9 @@ fn remarks(Task { context, job, .. }: &Task, survey: &Survey<'_>, counts: &PlanC
              No listing shows whether clients use such names.";
         note(KeysRewritten, message);
     }
+    if before_cutover && !source.mfa_delete && target.is_some_and(|target| target.mfa_delete) {
+        note(MfaDelete, "The target has MFA delete. A key gets a blocker if Cutover has to remove a copy of it.");
+    }
     if counts.uploads > 0 {
         let what = "unfinished uploads are not moved. Drain aborts those begun before cutover.";
         note(UnfinishedUploads, &format!("{} {what}", counts.uploads));
@@ -153,6 +160,9 @@ fn counted(job: &Job, affected: &Affected, counts: &PlanCounts) -> Found {
         message += &format!(" in a sample of {} out of {}", counts.copy_versions - unseen, counts.copy_versions);
     }
     message += &format!("{}. {explanation}", such_as(examples));
+    if *name == EncryptionNotSupported && job.source.capabilities().flavor == Flavor::Aws {
+        message += " AWS encrypts every new version, whether or not its writer asks.";
+    }
     (*name, stops, message)
 }
 
@@ -164,6 +174,10 @@ fn meaning(name: FindingName, target: Flavor) -> (Option<Stage>, String) {
             "Ceph 16 puts - for _ in the names of their metadata. If the target does, Cutover stops until this is accepted.",
         ),
         ChecksumsNotCopied => (None, "Copies lack their additional checksums, such as CRC32 or SHA-256."),
+        KmsKeyNotCopied => (
+            None,
+            "Their KMS keys belong to the source. Copies get the target bucket's default KMS key, or else the target store's.",
+        ),
         ObjectAclsNotCopied => (None, "Copies lack the grants in their ACLs."),
         StorageClassNotCopied => (
             None,
@@ -181,8 +195,8 @@ fn meaning(name: FindingName, target: Flavor) -> (Option<Stage>, String) {
         ),
         EncryptionNotSupported => (
             Some(Stage::Cutover),
-            "They have server-side encryption, and the target shows no KMS for that. Set one up. \
-             Once this is accepted, all copies are written without encryption.",
+            "They have server-side encryption, and the target has no KMS or does not say. If it has none, set one up \
+             or accept this. Every copy is then in clear, unless the target bucket encrypts by default.",
         ),
         KeysNotSupported => (
             Some(Stage::Cutover),
@@ -196,7 +210,10 @@ fn meaning(name: FindingName, target: Flavor) -> (Option<Stage>, String) {
             Some(Stage::Cutover),
             "The source's answers about these keys contradict each other. Copy opens a blocker for each, which says how.",
         ),
-        ArchivedVersions => (Some(Stage::Cutover), "They are archived, and cannot be read until they are restored."),
+        ArchivedVersions => (
+            Some(Stage::Cutover),
+            "They are archived, and cannot be read until they are restored. Until then they stay on the source.",
+        ),
         kind => return (Some(Stage::Cutover), format!("{} Accept this to copy them so.", loss::explain(kind))),
     };
     (stops, explanation.to_owned())

@@ -229,6 +229,39 @@ async fn in_a_move_of_many_buckets_the_sample_is_small_and_findings_are_whole() 
     assert!(message.ends_with("Accept this to copy them so."), "{message}");
 }
 
+#[tokio::test(start_paused = true)]
+async fn mfa_delete_stops_drain_until_it_is_off() {
+    let mut pair = Pair::new(Aws, MinIO);
+    pair.source.configure(B, |bucket| bucket.mfa_delete = true);
+    pair.go(Stage::Plan, &[]).await;
+    assert_eq!(pair.finding(MfaDelete).0, Some(Stage::Drain));
+    pair.go(Stage::Drain, &[]).await;
+    assert_eq!([&pair.source, &pair.target].map(|store| store.shape(B, "key")), ["v1", "v1"]);
+    pair.source.configure(B, |bucket| bucket.mfa_delete = false);
+    assert_eq!(pair.go(Stage::Drain, &[]).await, MovePhase::Complete);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_target_that_does_not_say_whether_it_encrypts_is_named_and_gets_no_default_once_that_is_accepted() {
+    let mut pair = Pair::new(Aws, Generic);
+    configure(&pair.source, BucketConfig::Encryption, &encrypting("AES256")).await;
+    pair.write("secret", Attributes { encryption: Some(Encryption::StoreKey), ..Attributes::default() });
+    pair.go(Stage::Plan, &[]).await;
+    assert_eq!(pair.finding(EncryptionNotSupported).0, Some(Stage::Cutover));
+    pair.go(Stage::Cutover, &[EncryptionNotSupported]).await;
+    assert!(pair.finding(BucketProtectionNotCopied).1.contains("new writes would be in clear"));
+    assert_eq!(configuration(&pair.target, BucketConfig::Encryption).await, "");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_encrypted_folder_object_moves_to_a_store_that_keeps_it_as_a_directory() {
+    let mut pair = Pair::new(Aws, SeaweedFS);
+    let attributes = Attributes { encryption: Some(Encryption::StoreKey), ..Attributes::default() };
+    pair.source.write_with(B, "dir/", &[Bytes::new()], attributes).unwrap();
+    assert_eq!(pair.go(Stage::Drain, &[]).await, MovePhase::Complete);
+    assert!(pair.target.get(B, "dir/").is_some());
+}
+
 fn at_rest(phase: MovePhase, message: &str) -> DecommissionStatus {
     let bucket = |name| BucketStatus {
         phase,

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use super::policy::{self, Translation};
 use crate::api::Flavor;
 use crate::api::decommission::{BucketSetting, FindingName, Stage};
+use crate::core::migration::encryption::DefaultEncryption;
 use crate::engine::moves::{Job, Route, Task};
 use crate::store::{self, Bucket, BucketConfig, ErrorKind, StoreError};
 
@@ -57,13 +58,15 @@ impl DefaultRetention {
 #[derive(Deserialize)]
 struct EncryptionRule {
     #[serde(rename = "ApplyServerSideEncryptionByDefault")]
-    default: DefaultEncryption,
+    default: Cipher,
 }
 
 #[derive(Deserialize)]
-struct DefaultEncryption {
+struct Cipher {
     #[serde(rename = "SSEAlgorithm")]
     algorithm: String,
+    #[serde(rename = "KMSMasterKeyID")]
+    key_id: Option<String>,
 }
 
 /// How one of the source's protections stands on the target.
@@ -87,6 +90,19 @@ async fn rule<R: DeserializeOwned>(
     let unreadable =
         |_| StoreError::new(ErrorKind::Rejected, format!("pool {} gives it in an unknown form", store.name()));
     Ok(quick_xml::de::from_str::<Configuration<R>>(&document).map_err(unreadable)?.rule)
+}
+
+pub async fn encryption_of(store: &dyn store::Store, bucket: &Bucket) -> store::Result<DefaultEncryption> {
+    Ok(match rule(store, Some(bucket), BucketConfig::Encryption).await {
+        Ok(Some(EncryptionRule { default: Cipher { algorithm, key_id } })) => match algorithm.as_str() {
+            "aws:kms" => DefaultEncryption::Kms { key_id: key_id.filter(|id| !id.is_empty()) },
+            STORE_KEY | "" => DefaultEncryption::NoKms,
+            _ => DefaultEncryption::Other,
+        },
+        Ok(None) => DefaultEncryption::NoKms,
+        Err(error) if error.is_transient() => return Err(error),
+        Err(_) => DefaultEncryption::Unknown,
+    })
 }
 
 /// Notes what will not be carried, and writes nothing. `target` is `None` if it is yet to be created.
@@ -160,12 +176,14 @@ async fn default_encryption(job: &Job, source: &Bucket, target: Option<&Bucket>)
     let Some(wants_kms) = rule(job.source.as_ref(), Some(source), which).await?.map(by_kms) else {
         return Ok(Standing::Settled);
     };
+    // A store may take a default that it cannot apply, and then refuse every write.
+    let in_clear = job.spec.accepts(FindingName::EncryptionNotSupported, &source.name);
     Ok(match (wants_kms, rule(to, target, which).await?.map(by_kms)) {
         (false, Some(_)) | (true, Some(true)) => Standing::Settled,
         (true, _) => Standing::Lost(
             "the source's uses a KMS key, which belongs to its store. Give the target bucket one of its own".into(),
         ),
-        (false, None) if to.can_encrypt().await? == Some(false) => {
+        (false, None) if !to.can_encrypt().await?.unwrap_or(!in_clear) => {
             Standing::Lost(format!("pool {} has no KMS, so new writes would be in clear", to.name()))
         }
         (false, None) => Standing::Owed(format!(
