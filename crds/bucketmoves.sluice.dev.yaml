@@ -142,6 +142,8 @@ spec:
                   - TargetOnlyKeys
                   - HistoryNotSupported
                   - MetadataRenamed
+                  - KmsKeyNotCopied
+                  - MfaDelete
                   type: string
                 type: array
               adoptedTime:
@@ -291,6 +293,8 @@ spec:
                       - TargetOnlyKeys
                       - HistoryNotSupported
                       - MetadataRenamed
+                      - KmsKeyNotCopied
+                      - MfaDelete
                       type: string
                     stops:
                       description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -588,6 +592,8 @@ spec:
                           - TargetOnlyKeys
                           - HistoryNotSupported
                           - MetadataRenamed
+                          - KmsKeyNotCopied
+                          - MfaDelete
                           type: string
                         versions:
                           description: The versions that Plan saw it on.

@@ -110,6 +110,8 @@ spec:
                       - TargetOnlyKeys
                       - HistoryNotSupported
                       - MetadataRenamed
+                      - KmsKeyNotCopied
+                      - MfaDelete
                       type: string
                   required:
                   - bucket
@@ -405,6 +407,8 @@ spec:
                         - TargetOnlyKeys
                         - HistoryNotSupported
                         - MetadataRenamed
+                        - KmsKeyNotCopied
+                        - MfaDelete
                         type: string
                       type: array
                     adoptedTime:
@@ -503,6 +507,8 @@ spec:
                             - TargetOnlyKeys
                             - HistoryNotSupported
                             - MetadataRenamed
+                            - KmsKeyNotCopied
+                            - MfaDelete
                             type: string
                           stops:
                             description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -793,6 +799,8 @@ spec:
                                 - TargetOnlyKeys
                                 - HistoryNotSupported
                                 - MetadataRenamed
+                                - KmsKeyNotCopied
+                                - MfaDelete
                                 type: string
                               versions:
                                 description: The versions that Plan saw it on.
@@ -1225,6 +1233,8 @@ spec:
                       - TargetOnlyKeys
                       - HistoryNotSupported
                       - MetadataRenamed
+                      - KmsKeyNotCopied
+                      - MfaDelete
                       type: string
                     stops:
                       description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -1357,6 +1367,8 @@ spec:
                           - TargetOnlyKeys
                           - HistoryNotSupported
                           - MetadataRenamed
+                          - KmsKeyNotCopied
+                          - MfaDelete
                           type: string
                         versions:
                           description: The versions that Plan saw it on.

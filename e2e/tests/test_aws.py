@@ -153,6 +153,7 @@ def test_all_buckets_takes_the_pools_region_and_a_bucket_of_another_says_where_i
     old = ns.pool(aws)
     move = ns.move(old, ns.pool(minio), [], allBuckets=True)
     assert [bucket["name"] for bucket in move.wait_phase("Planned")["buckets"]] == [here.name]
+    assert "does not reach eu-west-1" in move.wait_condition("BucketsListed")["message"]
     policy = ns.policy(old, there, rule(expiration=PAST))
     assert "is in region eu-west-1" in policy.wait_condition("Stalled")["message"]
 

@@ -52,8 +52,10 @@ pub fn was_listed(status: &DecommissionStatus) -> bool {
     !status.buckets.is_empty() || status.conditions.iter().any(|condition| condition.type_ == listed)
 }
 
-pub fn note_listed(status: &mut DecommissionStatus) {
-    let message = "A bucket that is found from now on, at stage Cutover or Drain, is only copied until it is accepted.";
+pub fn note_listed(status: &mut DecommissionStatus, left_out: &str) {
+    let message = format!(
+        "A bucket that is found from now on, at stage Cutover or Drain, is only copied until it is accepted.{left_out}"
+    );
     let (health, generation) =
         (Health::new(State::Ready, Reason::BucketsListed, message), status.observed_generation.max(0));
     conditions::set(&mut status.conditions, &health.reason.to_string(), true, &health, generation);

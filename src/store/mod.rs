@@ -16,6 +16,7 @@ pub mod memory;
 pub mod s3;
 mod types;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -180,7 +181,13 @@ pub trait Writer: Send + Sync {
 /// Buckets and their settings.
 #[async_trait]
 pub trait Buckets: Send + Sync {
+    /// The buckets that the pool's endpoint serves.
     async fn bucket_names(&self) -> Result<Vec<String>>;
+
+    /// The same, and the account's other buckets by region.
+    async fn buckets_by_region(&self) -> Result<(Vec<String>, BTreeMap<String, Vec<String>>)> {
+        Ok((self.bucket_names().await?, BTreeMap::new()))
+    }
 
     async fn bucket(&self, name: &str) -> Result<Bucket>;
 

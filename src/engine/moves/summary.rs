@@ -91,7 +91,7 @@ pub(super) fn advice<'a>(findings: impl Iterator<Item = &'a Finding>, with_bucke
         .then(|| format!("{text}Read status.findings, then fix each or list it in spec.acceptFindings{unless}."))
 }
 
-fn some_of(buckets: &[&str]) -> String {
+pub fn some_of(buckets: &[&str]) -> String {
     match buckets.split_at_checked(NAMED_BUCKETS) {
         Some((named, rest)) if !rest.is_empty() => format!("{} and {} more", named.join(", "), rest.len()),
         _ => buckets.join(", "),

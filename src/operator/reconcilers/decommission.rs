@@ -79,7 +79,8 @@ struct Review<'a> {
     of: Arc<PoolDecommission>,
     spec: MoveSpec,
     buckets: Vec<BucketMove>,
-    has_listed: bool,
+    /// What the listing left out, if this review has made one.
+    left_out: Option<String>,
     /// Why the source could not be listed.
     trouble: Option<Pause>,
 }
@@ -95,7 +96,7 @@ impl<'a> Review<'a> {
         };
         let buckets =
             own.into_iter().map(|one| one.map(Arc::unwrap_or_clone).map_err(unreadable)).collect::<Result<_, _>>()?;
-        Ok(Self { context, term, writer, spec: MoveSpec::of(&of.spec), of, buckets, has_listed: false, trouble: None })
+        Ok(Self { context, term, writer, spec: MoveSpec::of(&of.spec), of, buckets, left_out: None, trouble: None })
     }
 
     fn status(&self) -> DecommissionStatus {
@@ -152,7 +153,7 @@ impl<'a> Review<'a> {
             }
         }
         keep_bucket_moves(cluster, &self.term, &self.of, listing.as_ref(), &mut self.buckets).await?;
-        self.has_listed = listing.is_some();
+        self.left_out = listing.as_ref().map(Listing::left_out);
         listing.inspect(|_| listings.note(name, &self.of));
         Ok(())
     }
@@ -191,8 +192,8 @@ impl<'a> Review<'a> {
                     spec.buckets.iter().take(MAX_LISTED_BUCKETS).position(|named| named.name == entry.name)
                 };
                 status.buckets.sort_by_cached_key(|entry| (place(entry), entry.name.clone()));
-                if self.has_listed {
-                    note_listed(status);
+                if let Some(left_out) = &self.left_out {
+                    note_listed(status, left_out);
                 }
                 let summary = summarize(spec, generation, status);
                 let (observed, all) = (status.observed_generation, &mut status.conditions);

@@ -16,6 +16,7 @@ use crate::api::reason::Reason;
 use crate::cancel::Cancellation;
 use crate::core::migration::claim::{Claim, Side, State as ClaimState};
 use crate::engine::moves::concurrently;
+use crate::engine::moves::summary::some_of;
 use crate::operator::cache::Name;
 use crate::operator::cluster::{ApiError, Cluster, owned_by, subject_of, unchanged};
 use crate::operator::move_spec::was_listed;
@@ -42,17 +43,35 @@ impl Listings {
 }
 
 /// The source pool's buckets.
+#[derive(Default)]
 pub struct Listing {
     names: Vec<String>,
     /// Those that are late even in a first listing.
     held_back: Vec<String>,
+    /// The account's buckets that the pool does not reach, by region.
+    elsewhere: BTreeMap<String, Vec<String>>,
 }
 
 impl Listing {
     pub async fn of(source: &dyn Store, spec: &DecommissionSpec, status: &DecommissionStatus) -> store::Result<Self> {
-        let names = source.bucket_names().await?;
+        let (names, elsewhere) = source.buckets_by_region().await?;
         let may_cut_over = !was_listed(status) && spec.stage >= Stage::Cutover;
-        Ok(Self { held_back: if may_cut_over { held_back(source, &names).await? } else { Vec::new() }, names })
+        Ok(Self {
+            held_back: if may_cut_over { held_back(source, &names).await? } else { Vec::new() },
+            names,
+            elsewhere,
+        })
+    }
+
+    /// A sentence for each region that is left out.
+    pub fn left_out(&self) -> String {
+        let sentence = |(region, names): (&String, &Vec<String>)| {
+            format!(
+                " Left out, since the pool does not reach {region}: {}.",
+                some_of(&names.iter().map(String::as_str).collect::<Vec<_>>())
+            )
+        };
+        self.elsewhere.iter().map(sentence).collect()
     }
 }
 
@@ -89,7 +108,7 @@ fn missing(
     let phase = if status.phase == MovePhase::Complete { status.phase } else { MovePhase::Pending };
     let named = spec.buckets.iter().filter(|named| !known.contains(&*named.name));
     let named = named.map(|named| BucketStatus { phase, ..BucketStatus::new(&named.name, named.target()) });
-    let found = listing.into_iter().flat_map(|Listing { names, held_back }| {
+    let found = listing.into_iter().flat_map(|Listing { names, held_back, .. }| {
         names.iter().filter(|name| !known.contains(name.as_str())).map(|name| {
             let found_late = spec.stage_of(name) >= Stage::Cutover && (was_listed(status) || held_back.contains(name));
             BucketStatus { found_late, ..BucketStatus::new(name, name) }
@@ -151,10 +170,10 @@ mod tests {
         let mut status = DecommissionStatus::default();
         for &(stage, names) in listings {
             let spec = DecommissionSpec { stage, all_buckets: true, ..DecommissionSpec::between("old", "new") };
-            let listing = Listing { names: names.split_whitespace().map(Into::into).collect(), held_back: Vec::new() };
+            let listing = Listing { names: names.split_whitespace().map(Into::into).collect(), ..Listing::default() };
             let new = missing(&spec, &status, Some(&listing), &status.buckets.iter().map(|one| &*one.name).collect());
             status.buckets.extend(new);
-            crate::operator::move_spec::note_listed(&mut status);
+            crate::operator::move_spec::note_listed(&mut status, "");
         }
         status.buckets.into_iter().filter(|entry| entry.found_late).map(|entry| entry.name).collect()
     }
@@ -173,7 +192,7 @@ mod tests {
             DecommissionSpec { stage: Stage::Drain, all_buckets: true, ..DecommissionSpec::between("old", "new") };
         let entry = BucketStatus { phase: MovePhase::InSync, copied: true, ..BucketStatus::new("a", "a") };
         let status = DecommissionStatus { buckets: vec![entry.clone()], ..DecommissionStatus::default() };
-        let listing = Listing { names: vec!["a".into()], held_back: Vec::new() };
+        let listing = Listing { names: vec!["a".into()], ..Listing::default() };
         assert_eq!(missing(&spec, &status, Some(&listing), &BTreeSet::new()), [entry]);
     }
 }

@@ -1,5 +1,7 @@
 //! Buckets and their settings, tags and configuration documents.
 
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
 use http::Method;
 
@@ -32,6 +34,10 @@ async fn switch_versioning(view: &View, name: &str, on: bool) -> Result<()> {
 impl Buckets for S3 {
     async fn bucket_names(&self) -> Result<Vec<String>> {
         Ok(regions::list(&self.view).await?.0)
+    }
+
+    async fn buckets_by_region(&self) -> Result<(Vec<String>, BTreeMap<String, Vec<String>>)> {
+        regions::list(&self.view).await
     }
 
     async fn bucket(&self, name: &str) -> Result<Bucket> {
