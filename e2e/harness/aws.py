@@ -5,7 +5,9 @@ import itertools
 import sys
 from email.header import decode_header, make_header
 from xml.etree import ElementTree
+from xml.sax.saxutils import escape
 
+from .bucket import Bucket
 from .proxy import Forward, Proxy, Reply, Request
 from .stores import Store
 
@@ -66,10 +68,11 @@ class Amazon(Proxy):
         self._locked_uploads: set[str] = set()
         self._order: dict[str, int] = {}
         self._turns = itertools.count(1)
+        self.sees_probes = True
         self.on().handle(self._answer)
 
     def _answer(self, request: Request, forward: Forward) -> Reply:
-        reply = self._refuse(request) or self._amend(request, forward())
+        reply = self._refuse(request) or self._check_conditions(request) or self._amend(request, forward())
         own = {"server": "AmazonS3", "x-amz-request-id": "STANDIN"}
         if reply.status < 300 and request.op in ("PutObject", "HeadObject", "GetObject"):
             own[ENCRYPTION] = next((value for name, value in reply.headers if name.lower() == ENCRYPTION), "AES256")
@@ -101,6 +104,20 @@ class Amazon(Proxy):
         if request.bucket in self.mfa_delete and (op == "PutBucketVersioning" or any(by_id for by_id, _ in deletions)):
             return _refusal(403, "AccessDenied")
         return None
+
+    def _check_conditions(self, request: Request) -> Reply | None:
+        """Refuses a delete whose ETag is not the current version's. A batch is judged as one."""
+        named = [(request.key, request.headers.get("if-match"))] if request.op == "DeleteObject" else []
+        if request.op == "DeleteObjects":
+            named = [(one.findtext("Key", ""), one.findtext("ETag")) for one in _parse(request.body).iter("Object")]
+        heads = [(Bucket(self.store, request.bucket).head(key), etag) for key, etag in named if etag]
+        if not heads or any(head and head["ETag"] == etag for head, etag in heads):
+            return None
+        status, code = (412, "PreconditionFailed") if heads[0][0] else (404, "NoSuchKey")
+        if request.op == "DeleteObject":
+            return _refusal(status, code)
+        errors = "".join(f"<Error><Key>{escape(key)}</Key><Code>{code}</Code></Error>" for key, _ in named)
+        return Reply(200, [], f"<DeleteResult>{errors}</DeleteResult>".encode())
 
     def _amend(self, request: Request, reply: Reply) -> Reply:
         if request.op == "GetBucketEncryption" and b"ConfigurationNotFound" in reply.body:

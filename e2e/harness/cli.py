@@ -10,9 +10,10 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from . import CHART, E2E, ROOT, build, conformance, imports, reasons
+from . import CHART, E2E, ROOT, build, conformance, imports, reasons, store_table
 from .bench import bench, chart
 from .ceph import Ceph
+from .commands import Commands
 from .demo import demo
 from .garage import Garage
 from .process import Command, run, running, scratch
@@ -27,7 +28,8 @@ usage: e2e/run COMMAND
   bench [NAMES]  run the benchmarks, or those named, on a release build
   cargo ARGS     run cargo with real stores up, as in `cargo test real::`
   lint           run the formatters' checks, the linters and the drift checks
-  generate       write crds/, config/default/operator.yaml, the tables of reasons and the benchmarks' chart
+  generate       write crds/, config/default/operator.yaml, the tables of reasons and the benchmarks' chart;
+                 `generate stores` starts the four stores, and writes the tables of what they can do
   exec COMMAND   run a command with the pinned tools on PATH, as in `exec ruff format e2e`
 """
 # The tests mostly wait on servers, so more workers than cores pay off. Each worker has a cluster and stores of its own.
@@ -95,7 +97,11 @@ def _manifest() -> str:
     return "# Generated from charts/sluice by `e2e/run generate`. Do not edit.\n" + rendered
 
 
-def generate(_: list[str]) -> int:
+def generate(args: list[str]) -> int:
+    if args == ["stores"]:
+        with MinIO() as minio, SeaweedFS() as seaweedfs, Ceph() as ceph, Garage() as garage:
+            store_table.PAGE.write_text(store_table.page(Commands(build.binary()), [minio, seaweedfs, ceph, garage]))
+        return 0
     run(build.binary(), "crds", "--out", ROOT / "crds")
     MANIFEST.write_text(_manifest())
     chart.CHART.write_text(chart.draw())

@@ -5,6 +5,7 @@ It passes the Host header on unchanged, so signatures hold.
 
 import contextlib
 import http.client
+import re
 import socket
 import ssl
 import threading
@@ -21,6 +22,7 @@ from .stores import Store
 
 DELETES = ("DeleteObject", "DeleteObjects", "AbortMultipartUpload")
 LISTINGS = ("ListObjectVersions", "ListObjects")
+PROBE = re.compile(rb"sluice-probe-[0-9a-f]{8}-[0-9a-f]{8}(/|<|$)")
 MAX_HOLD = 600
 MAX_RECORDED_BODY = 1 << 20
 CHUNK = 1 << 16
@@ -232,6 +234,8 @@ class Proxy(ThreadingHTTPServer):
         self.store = store
         self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
         self.requests: list[Request] = []
+        # Otherwise the requests with which Sluice tries the store out pass unrecorded, and meet no rule.
+        self.sees_probes = False
         self.connections: set[socket.socket] = set()
         self._rules: list[Rule] = []
         self._lock = threading.Lock()
@@ -261,6 +265,8 @@ class Proxy(ThreadingHTTPServer):
         return list(filter(_matcher(ops, bucket, key, where), self.requests))
 
     def admit(self, request: Request) -> Handler | None:
+        if not self.sees_probes and PROBE.search(f"{request.bucket}/{request.key}".encode() + request.body[:512]):
+            return None
         with self._lock:
             self.requests.append(request)
             return next((handler for rule in self._rules if (handler := rule.take(request))), None)

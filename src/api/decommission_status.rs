@@ -373,6 +373,9 @@ pub struct Tally {
     pub unrecorded_entries: i64,
     /// Keys that a lock keeps on the source.
     pub locked_keys: i64,
+    /// Keys that stay on the source because the target has no versions to hold their histories.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub history_keys: i64,
     /// Versions that stay on the source.
     pub retained_versions: i64,
     /// When the first retention ends.

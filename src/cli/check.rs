@@ -133,6 +133,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let store = s3::connect(connection, &probe.answers, Limiter::new(Limits::default())).await;
     let (can, hazard) = (store.context("cannot use the store")?.capabilities(), probe.answers.hazard());
     let promises = if hazard.is_some() { Vec::new() } else { promises(can, &probe.answers) };
-    args.output.show(&Report { flavor: can.flavor, answers: probe.answers, message: probe.message, promises }, as_text)?;
+    args.output
+        .show(&Report { flavor: can.flavor, answers: probe.answers, message: probe.message, promises }, as_text)?;
     hazard.map_or(Ok(()), |why| Err(CheckFailed(format!("Sluice does not work on this store: {why}")).into()))
 }

@@ -106,8 +106,11 @@ async fn open(connection: Connection, resource: Option<&StoragePool>) -> anyhow:
         Some(pool) => format!("pool {} at {} from this machine", connection.name, pool.spec.endpoint),
         None => "--endpoint".to_owned(),
     };
-    let store = s3::connect(connection, &resource.map(StoragePool::answers).unwrap_or_default(), Limiter::new(limits));
-    store.await.map(Pool::new).with_context(|| format!("cannot use {place}"))
+    let answers = resource.map(StoragePool::answers).unwrap_or_default();
+    s3::connect(connection, &answers, Limiter::new(limits))
+        .await
+        .map(Pool::new)
+        .with_context(|| format!("cannot use {place}"))
 }
 
 /// Fails with the name of a variable that is not set.

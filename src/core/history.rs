@@ -44,6 +44,11 @@ pub enum Doubt {
 }
 
 impl History {
+    /// Whether it takes a store with versions to hold it.
+    pub fn is_more_than_an_object(&self) -> bool {
+        self.entries.len() > 1 || self.entries.iter().any(Entry::is_marker)
+    }
+
     pub fn empty(key: &str, versioning: Versioning) -> Self {
         Self { key: key.to_owned(), versioning, ..Self::default() }
     }

@@ -14,10 +14,10 @@ use super::cluster::{ApiError, Cluster, Kind, is_live, metadata, subject_of, ver
 use super::connection::{Entries, filer_addresses, refused, resolve_with};
 use super::pools::divide;
 use super::quarantines;
-use crate::api::probe::Answers;
 use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::{ACCESS_KEY_ID_KEY, SECRET_ACCESS_KEY_KEY, StoragePool};
+use crate::api::probe::Answers;
 use crate::engine::deleter::Pool;
 use crate::engine::executor::grpc::{Authority, Grant};
 use crate::engine::supervisor::BucketId;

@@ -1,6 +1,6 @@
 //! What is known of a kind of store without asking it: what it can do, how it versions a key and what it cannot hold.
 //!
-//! Deletes rely on these answers. There is no default, so each vendor's file gives every one.
+//! Deletes rely on these answers. There is no default, so each vendor's file gives every one, and the probe corrects them.
 
 use std::time::Duration;
 
@@ -17,17 +17,20 @@ const MAX_KEY_BYTES: usize = 1024;
 /// The longest file name, for stores that keep a key as a path.
 pub const MAX_SEGMENT_BYTES: usize = 255;
 
+#[derive(Clone, Copy)]
 pub struct Dialect {
     pub flavor: Flavor,
 
     /// See `Capabilities`.
     pub has_versions: bool,
-    /// See `Capabilities`.
+    /// Without them, Sluice keeps its own in the names of uploads.
     pub has_bucket_tags: bool,
     /// See `Capabilities`.
     pub repeats_markers: bool,
     pub delete_conditions: DeleteConditions,
     pub write_conditions: WriteConditions,
+    /// See `Capabilities`.
+    pub checks_md5: bool,
     pub replicas: Replicas,
     pub null_markers: NullMarkers,
     /// It takes `versionId=null` in a bucket that was never versioned.
@@ -102,6 +105,10 @@ pub enum WriteConditions {
     Standard,
     /// The store refuses an ETag in quotes, and any ETag once the bucket is versioned.
     BareWhileUnversioned,
+    /// As the standard has it, though the store takes no notice.
+    Ignored,
+    /// Neither it nor If-None-Match is sent, since the store would fail the write.
+    Refused,
 }
 
 /// What a store makes of the white space inside a header's value, when it checks a signature.
@@ -149,6 +156,7 @@ pub enum Folders {
 }
 
 /// How a store takes an entry's id and time from the writer. It must order a history by that time.
+#[derive(Clone, Copy)]
 pub struct Identities {
     /// The header for the time, on a write and on a single DELETE.
     pub time_header: &'static str,
@@ -161,7 +169,8 @@ impl Dialect {
         Capabilities {
             flavor: self.flavor,
             has_versions: self.has_versions,
-            has_bucket_tags: self.has_bucket_tags,
+            conditional_write: !matches!(self.write_conditions, WriteConditions::Ignored | WriteConditions::Refused),
+            checks_md5: self.checks_md5,
             repeats_markers: self.repeats_markers,
             conditional_delete: matches!(
                 self.delete_conditions,

@@ -30,8 +30,10 @@ pub struct Capabilities {
     pub flavor: Flavor,
     /// False if it keeps one object for each key, and ignores a version id in a request.
     pub has_versions: bool,
-    /// False if no store of its kind has them. Any other may still refuse them.
-    pub has_bucket_tags: bool,
+    /// False if it is known to take no condition on a write to an unversioned key.
+    pub conditional_write: bool,
+    /// False if it is known to take a body that does not match its Content-MD5.
+    pub checks_md5: bool,
     /// A marker can be put on top of another.
     pub repeats_markers: bool,
     /// It honours If-Match on a delete.
@@ -182,6 +184,14 @@ pub struct Write {
     pub storage_class: Option<String>,
     pub identity: Option<Identity>,
     pub expect: Expect,
+}
+
+impl Write {
+    /// With no attributes and no condition.
+    pub fn of(key: &str) -> Self {
+        let (key, attributes) = (key.to_owned(), Attributes::default());
+        Self { key, attributes, storage_class: None, identity: None, expect: Expect::Anything }
+    }
 }
 
 pub struct Body {

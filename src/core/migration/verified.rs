@@ -68,9 +68,14 @@ pub struct CutoverRecord {
 impl CutoverRecord {
     pub fn add(&mut self, key: &str, entry: &Entry) {
         self.entries += 1;
+        self.reach(entry);
+        self.toggle(Item::of(key, entry));
+    }
+
+    /// For an entry that Cutover has seen, with or without a copy: it is no late write.
+    pub fn reach(&mut self, entry: &Entry) {
         let rounding = i64::from(entry.time.subsec_nanosecond() % 1_000_000 > 0);
         self.newest = self.newest.max(entry.time.as_millisecond() + rounding);
-        self.toggle(Item::of(key, entry));
     }
 
     pub fn remove(&mut self, item: Item) {

@@ -309,7 +309,7 @@ impl ExpiryFirst for SourcePolicies {
         let (store, mut histories) = (self.store.as_ref(), [below.clone()]);
         // The executor dates a marker one tick before its look.
         let at = at.checked_add(TICK).unwrap_or(at);
-        for member in self.members.iter().filter(|member| !member.source.spec.dry_run) {
+        for member in self.acting() {
             let Prepared { policy, ranking, .. } = &mut *member.prepared.lock().await;
             let newest = ranking.for_histories(policy, store, bucket, &histories).await?;
             let judge = Judge::new(store, bucket, at, newest.as_deref());

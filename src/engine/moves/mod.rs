@@ -50,7 +50,6 @@ use self::task::Task;
 use self::tracker::Tracker;
 use crate::api::decommission::{BucketStatus, DecommissionSpec, MovePhase, Stage};
 use crate::api::reason::Reason;
-use crate::core::history::Attributes;
 use crate::engine::blockers::Blockers;
 use crate::engine::bytes::Buffers;
 use crate::engine::control::{Context, ControlError, Health, State, StatusSink};
@@ -58,7 +57,6 @@ use crate::engine::deleter::Pool;
 use crate::engine::expiry_first::ExpiryFirst;
 use crate::engine::retry::backoff;
 use crate::engine::{FenceError, TaskError};
-use crate::store::{Expect, Write};
 
 /// How often a resting move makes sure that its blockers are still there.
 const BLOCKER_POLL: Duration = Duration::from_secs(60);
@@ -93,8 +91,12 @@ pub async fn run(context: Context, job: Job, sink: Arc<dyn StatusSink<BucketStat
     let mut blockers = Blockers::new(&context, job.source.name(), &job.status.name);
     let task = Task::new(context, job, sink);
     let (tracker, cancel) = (&task.tracker, &task.context.cancel);
-    let mut failures = 0;
+    let (mut failures, mut in_hand) = (0, None);
     while cancel.check().is_ok() {
+        if in_hand.is_none() {
+            let Ok(place) = cancel.race(task.context.control.take_up()).await else { break };
+            in_hand = place;
+        }
         let ended = Box::pin(step(&task, &mut blockers)).instrument(span.clone()).await;
         failures = if matches!(ended, Err(Stop::Failed(_))) { failures + 1 } else { 0 };
         let (phase, health, wait) = match ended {
@@ -106,6 +108,7 @@ pub async fn run(context: Context, job: Job, sink: Arc<dyn StatusSink<BucketStat
                 (tracker.read(|status| status.phase), health, backoff(failures).min(RECHECK))
             }
         };
+        in_hand = None;
         if let Some(health) = health {
             span.in_scope(|| tracker.rest(phase, &health));
         }
@@ -171,11 +174,6 @@ fn explain(error: &TaskError) -> Option<Health> {
     };
     let message = format!("{error}. Nothing is removed meanwhile; the move goes on by itself once this is fixed.");
     Some(Health::new(state, reason, message))
-}
-
-fn blank_write(key: &str) -> Write {
-    let (key, attributes) = (key.to_owned(), Attributes::default());
-    Write { key, attributes, storage_class: None, identity: None, expect: Expect::Anything }
 }
 
 /// Runs `work` on `limit` items at once, and gives the results in their order.

@@ -38,7 +38,7 @@ pub async fn open<'a>(task: &'a Task, blockers: &mut Blockers) -> Result<Control
         match job.target.bucket(&names.target_name).await {
             Ok(target) => Ok((Some(target), Tag::read(job.target.as_ref(), &names.target_name).await?)),
             Err(error) if error.kind == ErrorKind::NoSuchBucket && tracker.read(|status| status.claim.is_none()) => {
-                Ok((None, if job.target.capabilities().has_bucket_tags { Tag::Absent } else { Tag::Unsupported }))
+                Ok((None, Tag::Absent))
             }
             Err(error) => Err(about("Target", job.target.name(), &names.target_name)(error)),
         }

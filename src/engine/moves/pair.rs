@@ -23,6 +23,8 @@ pub struct KeyPair {
     /// The versions that only a reading showed to be the same.
     pub equal: Vec<Equal>,
     pub consent: Consent,
+    /// The entries that `narrow` has taken out of `source`, oldest first.
+    pub left_behind: Vec<Entry>,
 }
 
 /// A conflict's message has these words if Resume gives `Consent::Overrule`.
@@ -41,7 +43,18 @@ pub enum Consent {
 
 impl KeyPair {
     pub fn listed(source: History, target: History) -> Self {
-        Self { source, target, exact: false, is_unlisted: false, equal: Vec::new(), consent: Consent::None }
+        let (equal, left_behind, consent) = Default::default();
+        Self { source, target, exact: false, is_unlisted: false, equal, consent, left_behind }
+    }
+
+    /// For a target with no versions, leaves of the source only the object that clients read, if there is one.
+    pub fn narrow(&mut self, to: &dyn Store) -> Result<(), KeyError> {
+        if !to.capabilities().has_versions && self.source.is_more_than_an_object() {
+            self.certain_source()?;
+            self.left_behind = std::mem::take(&mut self.source.entries);
+            self.source.entries.extend(self.left_behind.pop_if(|current| !current.is_marker()));
+        }
+        Ok(())
     }
 
     pub fn key(&self) -> &str {

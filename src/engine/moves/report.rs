@@ -6,7 +6,6 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use md5::{Digest, Md5};
 
-use super::blank_write;
 use crate::api::decommission::ReportLocation;
 use crate::core::history::{Attributes, Entry};
 use crate::core::migration::record::{FORMAT, Record};
@@ -142,7 +141,7 @@ impl Report {
         let bytes = encode(records);
         let headers = [("content-type".to_owned(), "application/jsonl".to_owned())].into();
         let attributes = Attributes { headers, ..Attributes::default() };
-        let write = Write { attributes, ..blank_write(&format!("{}{name}", self.folder)) };
+        let write = Write { attributes, ..Write::of(&format!("{}{name}", self.folder)) };
         let body = Body { md5: Some(Md5::digest(&bytes).into()), content: Content::Whole(bytes) };
         let written = self.store.put(&self.bucket, &write, body).await;
         self.in_doubt.heed(&written);

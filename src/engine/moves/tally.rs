@@ -23,6 +23,7 @@ impl Tally {
         self.vanished_versions += other.vanished_versions;
         self.unrecorded_entries += other.unrecorded_entries;
         self.locked_keys += other.locked_keys;
+        self.history_keys += other.history_keys;
         self.retained_versions += other.retained_versions;
         self.first_release_time = self.first_release_time.into_iter().chain(other.first_release_time).min();
         self.last_release_time = self.last_release_time.max(other.last_release_time);
@@ -31,7 +32,7 @@ impl Tally {
 
     pub(super) fn log(&self, event: &str) {
         let Self { versions, copied_versions: copied, copied_bytes, changed_keys, deferred_keys, .. } = *self;
-        let kept_keys = self.skipped_keys + self.locked_keys + self.missing_keys;
+        let kept_keys = self.skipped_keys + self.locked_keys + self.history_keys + self.missing_keys;
         tracing::info!(versions, copied, copied_bytes, changed_keys, deferred_keys, kept_keys, "{event}");
     }
 

@@ -1,6 +1,7 @@
 //! Whole moves on in-memory stores, with paused time. These are orders of events too rare to leave to the simulation.
 
 mod late_writes;
+mod no_versions;
 mod passes;
 
 use std::sync::atomic::{AtomicBool, Ordering};

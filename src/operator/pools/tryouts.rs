@@ -46,7 +46,8 @@ impl Tryouts {
     pub async fn run_if_due(&mut self, pool: &StoragePool, connection: &Connection, flavor: Flavor) -> bool {
         let (before, subject) = (self.answers(), (flavor, pool.spec.scratch.clone().unwrap_or_default()));
         self.last.take_if(|last| last.subject != subject);
-        let is_due = self.last.as_ref().is_none_or(|last| last.next <= Instant::now() || last.connection != *connection);
+        let is_due =
+            self.last.as_ref().is_none_or(|last| last.next <= Instant::now() || last.connection != *connection);
         if is_due && is_open(pool) {
             let (own, scratch, known) = (connection.clone(), subject.1.clone(), self.answers());
             // A task of its own, so that it cleans up even if the pool is deleted meanwhile.

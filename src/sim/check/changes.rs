@@ -17,7 +17,7 @@ use crate::core::lifecycle::is_shield;
 use crate::core::migration::claim::CLAIM_TAG;
 use crate::core::migration::drain::TICK;
 use crate::core::migration::stamp::STAMP_NAME;
-use crate::sim::rules::{Kind, Rule};
+use crate::sim::rules::{Kind, Policy, Rule};
 use crate::sim::world::{BUCKET, Side, World, note};
 use crate::store::memory::{Effect, Mutation, Stored};
 
@@ -528,7 +528,8 @@ impl Change<'_> {
                 return Ok(Warrant::Window(HIDDEN));
             }
             // Its ETag is all that a condition can tell a write by.
-            let has_same_bytes = |moment: &Moment| moment.entries.last().is_some_and(|it| it.entry.etag == theirs.entry.etag);
+            let has_same_bytes =
+                |moment: &Moment| moment.entries.last().is_some_and(|it| it.entry.etag == theirs.entry.etag);
             if unseen && theirs.entry.is_null() && self.before.first().is_some_and(has_same_bytes) {
                 return Ok(Warrant::Window("window: a rewrite with identical bytes"));
             }

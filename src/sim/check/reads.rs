@@ -91,7 +91,8 @@ pub(super) fn hand_over(world: &World, checker: &mut Checker, key: &str) -> Resu
     let is_mirrors = entries.last().is_some_and(|top| checker.mirrored.iter().any(|it| same(it, top)));
     let was_gone = checker.told.get(key).is_some_and(|told| told.earlier.contains(&None));
     let only_mirrored = checker.has(key, Cause::Mirror)
-        && (checker.entries(Side::Source, key).is_empty() || (is_mirrors && was_gone && checker.has(key, Cause::Straggler)));
+        && (checker.entries(Side::Source, key).is_empty()
+            || (is_mirrors && was_gone && checker.has(key, Cause::Straggler)));
     let is_under_quarantine = is_hidden(world, Side::Source, key) && checker.has(HIDING_KEY, Cause::Quarantine);
     let left_behind = checker.has(key, Cause::Quarantine) || is_under_quarantine || is_given_up(world, key);
     let is_accepted = |finding| world.accepted.lock().contains(&finding);

@@ -56,7 +56,9 @@ pub(super) fn on_put_back(
         });
         world.count(match world.flavor(side) {
             Flavor::Generic => "window: a write races a copy that takes no condition",
-            _ if was_on_its_way && below.is_some_and(|it| it.entry.is_marker()) => "window: a put-back arrives after the next delete",
+            _ if was_on_its_way && below.is_some_and(|it| it.entry.is_marker()) => {
+                "window: a put-back arrives after the next delete"
+            }
             _ => return broken("twice"),
         });
         checker.befall(key, Cause::Window);

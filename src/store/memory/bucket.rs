@@ -345,7 +345,8 @@ impl Shelf {
 
     pub fn remove(&mut self, removal: &Removal, replica: Replica) -> Result<()> {
         let (key, can) = (removal.key.as_str(), dialect(self.flavor).capabilities());
-        if removal.id.is_empty() || (removal.id != NULL_ID && !can.has_versions) || dialect(self.flavor).is_aliased(key) {
+        if removal.id.is_empty() || (removal.id != NULL_ID && !can.has_versions) || dialect(self.flavor).is_aliased(key)
+        {
             return Err(refusal(ErrorKind::Rejected));
         }
         let Some(Stored { entry, .. }) = self.find(key, &removal.id) else { return Ok(()) };

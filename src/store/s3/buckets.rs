@@ -7,9 +7,10 @@ use http::Method;
 
 use super::S3;
 use super::client::{Request, Resource};
+use super::probe::is_scratch_bucket;
 use super::protocol::attributes::{read_tag_set, tag_set};
 use super::protocol::buckets::{self, get, read_versioning};
-use super::protocol::{View, regions};
+use super::protocol::{View, regions, upload_tags};
 use super::xml::Leaf;
 use crate::core::history::{Tags, Versioning};
 use crate::store::{Bucket, BucketConfig, Buckets, ErrorKind, Result, optional, rejected};
@@ -33,11 +34,13 @@ async fn switch_versioning(view: &View, name: &str, on: bool) -> Result<()> {
 #[async_trait]
 impl Buckets for S3 {
     async fn bucket_names(&self) -> Result<Vec<String>> {
-        Ok(regions::list(&self.view).await?.0)
+        Ok(self.buckets_by_region().await?.0)
     }
 
     async fn buckets_by_region(&self) -> Result<(Vec<String>, BTreeMap<String, Vec<String>>)> {
-        regions::list(&self.view).await
+        let (mut own, elsewhere) = regions::list(&self.view).await?;
+        own.retain(|name| !is_scratch_bucket(name));
+        Ok((own, elsewhere))
     }
 
     async fn bucket(&self, name: &str) -> Result<Bucket> {
@@ -68,6 +71,9 @@ impl Buckets for S3 {
     }
 
     async fn bucket_tags(&self, bucket: &str) -> Result<Tags> {
+        if !self.view.dialect.has_bucket_tags {
+            return upload_tags::read(&self.view, bucket).await;
+        }
         match self.view.client.send(get("GetBucketTagging", bucket, "tagging")).await {
             // MinIO says the same of a bucket that does not exist.
             Err(error) if error.kind == ErrorKind::NotFound => {
@@ -78,6 +84,9 @@ impl Buckets for S3 {
     }
 
     async fn put_bucket_tags(&self, bucket: &str, tags: &Tags) -> Result<()> {
+        if !self.view.dialect.has_bucket_tags {
+            return upload_tags::write(self, &self.view, bucket, tags).await;
+        }
         let request = match tags.is_empty() {
             true => Request::new("DeleteBucketTagging", Method::DELETE, Resource::Bucket(bucket)).flag("tagging"),
             false => put("PutBucketTagging", bucket, "tagging").xml("Tagging", &tag_set(tags)),

@@ -6,6 +6,7 @@ use futures::stream::BoxStream;
 use super::S3;
 use super::protocol::pages::FIRST_LOOK;
 use super::protocol::rows::just_before;
+use super::protocol::upload_tags;
 use crate::core::history::{Doubt, Entry, History, Versioning};
 use crate::store::{Bucket, Change, Fingerprint, KeyRange, Lister, Page, Result, UploadPage};
 
@@ -93,7 +94,8 @@ impl Lister for S3 {
         if key.is_some_and(|key| view.dialect.is_aliased(key)) {
             return Ok(UploadPage::default());
         }
-        let UploadPage { uploads, next } = vendor.uploads(view, bucket, key, page).await?;
+        let UploadPage { mut uploads, next } = vendor.uploads(view, bucket, key, page).await?;
+        uploads.retain(|upload| view.dialect.has_bucket_tags || !upload.key.starts_with(upload_tags::FOLDER));
         let dating = uploads.into_iter().map(|upload| first_seen.dated(&view.client, bucket, upload)).collect();
         Ok(UploadPage { uploads: view.client.gather(dating).await?.into_iter().flatten().collect(), next })
     }

@@ -14,6 +14,7 @@ use tokio::task::JoinSet;
 use super::real::connection;
 use super::{Connection, S3};
 use crate::api::Flavor;
+use crate::api::probe::{self, Answers};
 use crate::cancel::Cancellation;
 use crate::core::history::{Doubt, Entry, Retention, RetentionMode, Tags, Upload, Versioning};
 use crate::store::conformance::{kind, plain, whole};
@@ -119,7 +120,8 @@ impl Mock {
 
     async fn store(flavor: Flavor, answers: &[Answer]) -> (Self, S3) {
         let mock = Self::start([&[reply(200, "", BUCKETS)], answers].concat()).await;
-        let store = mock.connect(Some(flavor)).await.unwrap();
+        let probed = Answers { conditional_delete: probe::Answer::Supported, ..Answers::default() };
+        let store = mock.connect(Some(flavor)).await.unwrap().knowing(&probed);
         (mock, store)
     }
 
@@ -501,7 +503,8 @@ async fn documents_are_sent_as_the_api_reference_gives_them() {
     let mock = Mock::start(vec![reply(200, "", BUCKETS), reply(200, "", "<DeleteResult/>")]).await;
     let (flavor, region) = (Some(Flavor::Aws), "eu-west-1".to_owned());
     let connection = Connection { flavor, region, ..connection(&mock.endpoint, "key", SECRET) };
-    let store = S3::connect(connection, Limiter::new(Limits::default())).await.unwrap();
+    let probed = Answers { conditional_delete: probe::Answer::Supported, ..Answers::default() };
+    let store = S3::connect(connection, Limiter::new(Limits::default())).await.unwrap().knowing(&probed);
     let bucket = Bucket { versioning: Versioning::Unversioned, ..bucket() };
     let null = Removal { key: "b".to_owned(), id: "null".to_owned(), etag: "e".to_owned() };
     let retention = Retention { mode: RetentionMode::Compliance, until: "2030-01-01T00:00:00.4991Z".parse().unwrap() };

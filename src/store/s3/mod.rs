@@ -12,6 +12,7 @@ mod lister;
 mod mock_tests;
 #[cfg(test)]
 mod parser_tests;
+mod probe;
 mod protocol;
 mod reader;
 #[cfg(test)]
@@ -28,6 +29,8 @@ use jiff::Timestamp;
 
 use self::client::Client;
 pub use self::identity::{Credentials, IdentityError, PodIdentity};
+pub use self::probe::probe;
+use self::probe::{Canary, adapt};
 use self::protocol::uploads::FirstSeen;
 use self::protocol::{View, objects};
 use self::vendor::{Kind, Vendor};
@@ -35,6 +38,7 @@ use super::filer::Filer;
 pub use super::filer::{FilerTls, Filers};
 use super::{Backend, Bucket, Capabilities, Limiter, MAX_BATCH, Result, Store};
 use crate::api::Flavor;
+use crate::api::probe::Answers;
 use crate::cancel::Cancellation;
 use crate::core::history::Entry;
 
@@ -59,12 +63,14 @@ struct S3 {
     view: View,
     vendor: Arc<dyn Vendor>,
     first_seen: Arc<FirstSeen>,
+    canary: Arc<Canary>,
 }
 
 /// Fails with `InvalidCredentials` for wrong keys, `Unreachable` for an endpoint that is down,
 /// `BadResponse` for one that is not S3, and `Rejected` for a URL or CA bundle that cannot be used.
-pub async fn connect(connection: Connection, limiter: Arc<Limiter>) -> Result<Arc<dyn Backend>> {
-    Ok(Arc::new(S3::connect(connection, limiter).await?))
+/// The store is relied on only as far as the `answers` of its probe allow.
+pub async fn connect(connection: Connection, answers: &Answers, limiter: Arc<Limiter>) -> Result<Arc<dyn Backend>> {
+    Ok(Arc::new(S3::connect(connection, limiter).await?.knowing(answers)))
 }
 
 #[cfg(test)]
@@ -84,10 +90,16 @@ impl S3 {
         (client.limiter, client.skew_window) = (limiter, dialect.skew_window);
         Ok(Self {
             name: connection.name.as_str().into(),
-            view: View { client, dialect, page_size: MAX_BATCH, bare: false, strict: false },
+            view: View { client, dialect: **dialect, page_size: MAX_BATCH, bare: false, strict: false },
             vendor: new(&connection, filer),
             first_seen: Arc::default(),
+            canary: Arc::new(Canary::new(&Answers::default())),
         })
+    }
+
+    fn knowing(mut self, answers: &Answers) -> Self {
+        (self.view.dialect, self.canary) = (adapt(self.view.dialect, answers), Arc::new(Canary::new(answers)));
+        self
     }
 
     fn with(&self, change: impl FnOnce(&mut View)) -> Arc<Self> {
@@ -110,7 +122,8 @@ impl Store for S3 {
     }
 
     fn capabilities(&self) -> Capabilities {
-        self.vendor.capabilities()
+        let can = self.view.dialect.capabilities();
+        Capabilities { lists_every_key: can.lists_every_key || self.vendor.has_filer(), ..can }
     }
 
     fn concurrency(&self) -> usize {

@@ -49,7 +49,7 @@ impl Reader for S3 {
         }
         entry.attributes = Some(Arc::new(attributes));
         entry.time = (view.dialect.written_at)(bucket, &entry);
-        hide_stand_in(view.dialect, bucket, &mut entry);
+        hide_stand_in(&view.dialect, bucket, &mut entry);
         Ok(Some(entry))
     }
 
@@ -103,6 +103,8 @@ async fn refused_to_head(store: &S3, bucket: &Bucket, key: &str, id: &str) -> Re
     match store.read(bucket, key, &entry, None).await {
         Err(error) if error.detail.ends_with(CUSTOMER_KEY) => {}
         Err(error) => return Err(error),
+        // MinIO serves an empty folder object without its key.
+        Ok(_) if entry.size == 0 && key.ends_with('/') => {}
         Ok(_) => return Err(bad_response("the store serves the version but refuses to describe it")),
     }
     let tags = objects::tags(&store.view, bucket, key, id).await?;

@@ -6,7 +6,7 @@ use http::Method;
 
 use super::S3;
 use super::protocol::{deletes, objects};
-use crate::core::history::Upload;
+use crate::core::history::{NULL_ID, Upload, Versioning};
 use crate::store::{Bucket, ErrorKind, Hiding, Removal, Remover, Replica, Result, rejected};
 
 #[async_trait]
@@ -20,6 +20,10 @@ impl Remover for S3 {
     }
 
     async fn remove(&self, bucket: &Bucket, removals: &[Removal], replica: Replica) -> Vec<Result<()>> {
+        let replaceable = removals.iter().find(|it| it.id == NULL_ID && bucket.versioning != Versioning::Enabled);
+        if let Err(error) = self.canary.check(self, bucket, replaceable.map(|it| it.key.as_str())).await {
+            return vec![Err(error); removals.len()];
+        }
         let outcomes = deletes::remove(&self.view, bucket, removals, replica).await;
         let reviews: Vec<_> =
             removals.iter().zip(outcomes).map(|(removal, outcome)| review(self, bucket, removal, outcome)).collect();
@@ -27,7 +31,11 @@ impl Remover for S3 {
     }
 
     async fn hide(&self, bucket: &Bucket, hidings: &[Hiding]) -> Vec<Result<()>> {
-        deletes::hide(&self.view, bucket, hidings).await
+        let versioned = hidings.first().filter(|_| bucket.versioning != Versioning::Unversioned);
+        match self.canary.check(self, bucket, versioned.map(|it| it.key.as_str())).await {
+            Ok(()) => deletes::hide(&self.view, bucket, hidings).await,
+            Err(error) => vec![Err(error); hidings.len()],
+        }
     }
 }
 

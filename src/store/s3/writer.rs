@@ -9,14 +9,14 @@ use md5::{Digest, Md5};
 
 use super::S3;
 use super::client::{Request, Resource};
-use super::protocol::attributes::{tag_set, written};
+use super::protocol::attributes::{tag_set, unquote, written};
 use super::protocol::writes::Draft;
 use super::protocol::{View, deletes, objects};
 use super::xml::Leaf;
 use crate::core::history::{Attributes, Retention, Tags, Upload, Versioning};
 use crate::core::migration::editable::{self, Edit};
 use crate::store::{
-    Body, Bucket, Content, ErrorKind, Expect, Hiding, Identity, Part, Reader, Result, StoreError, Write, Writer,
+    Body, Bucket, Content, ErrorKind, Expect, Hiding, Identity, Part, Reader, Result, Store, StoreError, Write, Writer,
     Written, rejected,
 };
 
@@ -29,6 +29,15 @@ async fn carrying<'a>(view: &View, request: Request<'a>, body: Body) -> Result<R
 }
 
 impl S3 {
+    /// MinIO compares If-Match with an encrypted folder object's sealed ETag, which only a HEAD shows.
+    async fn with_stored_etag(&self, bucket: &Bucket, write: &Write) -> Result<Option<Write>> {
+        let (Expect::Etag(etag), key) = (&write.expect, &write.key) else { return Ok(None) };
+        let reply = objects::head(&self.view, bucket, key, None).await?;
+        let live = self.vendor.described(&self.view, bucket, key, None, &reply).await?;
+        let stored = reply.header("etag").filter(|_| live.is_some_and(|live| live.etag == *etag));
+        Ok(stored.map(|stored| Write { expect: Expect::Etag(unquote(stored)), ..write.clone() }))
+    }
+
     /// Gives a version that has just been written what it lacks of its write's tags and lock.
     async fn restore_tags_and_lock(&self, bucket: &Bucket, write: &Write, id: &str) -> Result<()> {
         let (key, now) = (&write.key, self.view.client.now(&bucket.name).await?);
@@ -59,13 +68,15 @@ impl Writer for S3 {
     }
 
     fn objection(&self, bucket: &Bucket, write: &Write, size: u64) -> Option<String> {
-        self.view.dialect.objection(self.vendor.capabilities(), bucket, write, size)
+        self.view.dialect.objection(self.capabilities(), bucket, write, size)
     }
 
     async fn put(&self, bucket: &Bucket, write: &Write, body: Body) -> Result<Written> {
         let Self { view, vendor, .. } = self;
         let request = view.request("PutObject", Method::PUT, bucket, &write.key, None)?;
-        let draft = Draft::new(view, bucket, write)?;
+        let sealed =
+            if write.key.ends_with('/') { Box::pin(self.with_stored_etag(bucket, write)).await? } else { None };
+        let draft = Draft::new(view, bucket, sealed.as_ref().unwrap_or(write))?;
         let request = carrying(view, draft.guard(draft.date(request)), body).await?;
         let reply = view.client.ask(draft.describe(request).await?).await?;
         match vendor.check_put(view, bucket, write.attributes.encryption.as_ref(), &reply).await {
@@ -74,7 +85,7 @@ impl Writer for S3 {
                 Err(rejected(error.detail))
             }
             Err(error) => Err(error),
-            Ok(()) => written(self.view.dialect, &reply, reply.header("etag")),
+            Ok(()) => written(&self.view.dialect, &reply, reply.header("etag")),
         }
     }
 
@@ -110,7 +121,7 @@ impl Writer for S3 {
         let request = request.lasting().query("partNumber", &*number.to_string()).upload(&upload.id);
         let reply = self.view.client.ask(carrying(&self.view, request, body).await?).await?;
         self.vendor.check_put(&self.view, bucket, None, &reply).await?;
-        written(self.view.dialect, &reply, reply.header("etag"))
+        written(&self.view.dialect, &reply, reply.header("etag"))
     }
 
     async fn complete_upload(
@@ -137,7 +148,7 @@ impl Writer for S3 {
         }
         let reply = self.view.client.send(request.xml("CompleteMultipartUpload", &listed)).await?;
         let answer = reply.xml("CompleteMultipartUploadResult")?;
-        let mut written = written(self.view.dialect, &reply, Some(answer.get("ETag").unwrap_or_default()))?;
+        let mut written = written(&self.view.dialect, &reply, Some(answer.get("ETag").unwrap_or_default()))?;
         // Ceph 16 leaves the ETag out.
         if written.etag.is_empty() {
             let stored = self.head(bucket, &upload.key, Some(&written.id)).await;

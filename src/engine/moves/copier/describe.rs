@@ -9,7 +9,7 @@ use crate::core::migration::editable::Editable;
 use crate::core::migration::etag::{self, Proof};
 use crate::core::migration::loss;
 use crate::core::migration::stamp::{Fingerprint, Original, STAMP_NAME, Stamp};
-use crate::engine::moves::{Cause, KeyError, Route, blank_write};
+use crate::engine::moves::{Cause, KeyError, Route};
 use crate::store::Write;
 
 /// Retention that ends this soon could be in the past on arrival, and stores refuse that.
@@ -38,7 +38,7 @@ pub fn describe(
     now: Timestamp,
 ) -> Result<(Write, Option<String>), KeyError> {
     let Route { to, target, .. } = route;
-    let mut write = if entry.is_marker() { blank_write(key) } else { stamped(route, key, entry, now)? };
+    let mut write = if entry.is_marker() { Write::of(key) } else { stamped(route, key, entry, now)? };
     let mut objection = to.objection(target, &write, entry.size);
     // With no room for the stamp, the copy is known by its bytes.
     if objection.is_some() && write.attributes.metadata.remove(STAMP_NAME).is_some() {
@@ -80,5 +80,5 @@ fn stamped(route: &Route<'_>, key: &str, version: &Entry, now: Timestamp) -> Res
     let original = Original { size: version.size, md5, editable: Editable::of(attributes_of(version)?) };
     attributes.metadata.insert(STAMP_NAME.to_owned(), stamp.with(original));
     let class = version.storage_class.clone().filter(|class| loss::keeps_class(terms.source, terms.target, class));
-    Ok(Write { attributes, storage_class: class, ..blank_write(key) })
+    Ok(Write { attributes, storage_class: class, ..Write::of(key) })
 }

@@ -10,7 +10,7 @@ use crate::core::migration::stamp::Original;
 use crate::core::migration::verified::Item;
 use crate::engine::moves::Route;
 
-/// Keeps status small. Past it, a client's edit of a copy that Cutover had edited too is a conflict.
+/// Keeps status small. Past it, tags that differ between a version and its copy may be either side's doing.
 pub const MAX_CARRIED_EDITS: usize = 32;
 
 /// The edits that the copy lacks.
@@ -52,6 +52,14 @@ fn stamped_with(route: &Route<'_>, key: &str, copy: &Entry) -> Option<Editable> 
 pub fn carried(route: &Route<'_>, key: &str, version: &Entry, copy: &Entry) -> Option<String> {
     let now = Editable::of(version.attributes.as_ref()?);
     (now != stamped_with(route, key, copy).unwrap_or_default()).then(|| format!("{}:{now}", Item::of(key, version)))
+}
+
+/// Whether Cutover may have edited this version's copy with no room left in status to say so.
+pub fn may_be_unlisted(route: &Route<'_>, key: &str, version: &Entry) -> bool {
+    let name = format!("{}:", Item::of(key, version));
+    route.tracker.read(|status| {
+        status.carried_edits.len() >= MAX_CARRIED_EDITS && !status.carried_edits.iter().any(|it| it.starts_with(&name))
+    })
 }
 
 /// The version's tags and lock at cutover, if they are known.

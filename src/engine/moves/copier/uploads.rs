@@ -1,19 +1,18 @@
 //! The multipart uploads that a move opens on its target and does not complete.
 
 use super::MAX_PUT;
-use crate::core::history::{Attributes, Entry, Upload};
+use crate::core::history::{Entry, Upload};
 use crate::core::migration::etag::{self, Proof};
 use crate::engine::TaskError;
 use crate::engine::deleter::OwnCopy;
 use crate::engine::executor::Local;
 use crate::engine::moves::{Route, fence};
-use crate::store::{Expect, Write};
+use crate::store::Write;
 
 /// Whether an upload that is begun on the target shows on the source, so that the two are one bucket.
 /// It is for stores that have no claim tag to tell that by. No client sees an object.
 pub async fn show_on_source(route: &Route<'_>) -> Result<bool, TaskError> {
-    let (key, attributes) = (format!("sluice-probe-{}", route.terms.move_id), Attributes::default());
-    let write = Write { key, attributes, storage_class: None, identity: None, expect: Expect::Anything };
+    let write = Write::of(&format!("sluice-probe-{}", route.terms.move_id));
     route.to.create_upload(&route.target, &write).await?;
     let on_source = Local::uploads_of(route.from, &route.source, &write.key).await;
     // With those of any attempt that was cut short.

@@ -120,6 +120,7 @@ impl<'a> CopyHandler<'a> {
 
     async fn copy_key(&self, mut pair: KeyPair, bundler: Option<&Bundler>, now: Timestamp) -> Outcome {
         let route = self.route;
+        pair.narrow(route.to)?;
         if let Some(tally) = self.plainly_in_sync(&pair, now) {
             return Ok(tally);
         }

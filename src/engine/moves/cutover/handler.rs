@@ -169,6 +169,7 @@ impl<'a> CutoverHandler<'a> {
                 return Ok(Need::Nothing(Box::new((Tally::of(&pair.source), Evidence::default()))));
             }
         }
+        pair.narrow(self.route.to)?;
         let is_torn = reader::is_torn(self.route, &mut pair).await?;
         if !is_torn {
             pair.certain()?;
@@ -224,6 +225,9 @@ impl<'a> CutoverHandler<'a> {
                 evidence.records.push(Record::new(record::Outcome::Copied, source, key, entry, Some(copy)));
             }
         }
+        for entry in pair.left_behind.iter().filter(|entry| entry.time.duration_since(here) <= CLOCK_SLACK) {
+            evidence.verified.reach(entry);
+        }
         evidence
     }
 
@@ -251,7 +255,8 @@ impl<'a> CutoverHandler<'a> {
             let id = stamp.as_ref().map_or(&copy.id, |stamp| &stamp.source_id);
             return Err(KeyError::blocked(BlockerReason::Rejected, id, message));
         }
-        let Some(stamp) = stamp.filter(|stamp| pair.source.entry(&stamp.source_id).is_none()) else { return Ok(()) };
+        let is_listed = |id: &str| pair.source.entries.iter().chain(&pair.left_behind).any(|entry| entry.id == id);
+        let Some(stamp) = stamp.filter(|stamp| !is_listed(&stamp.source_id)) else { return Ok(()) };
         let asked = self.route.from.entry(&self.route.source, pair.key(), &stamp.source_id).await;
         if asked.during(self.route.from, "say whether this version is gone", &stamp.source_id)?.is_none() {
             return Ok(());

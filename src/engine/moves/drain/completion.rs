@@ -64,7 +64,7 @@ pub async fn finish(route: &Route<'_>) -> Result<Step, Stop> {
     Ok(tracker.read(complete))
 }
 
-/// For a source on which only locked and quarantined keys are left. `took` is how long the step has taken.
+/// For a source on which only keys that must stay are left. `took` is how long the step has taken.
 pub async fn retain(route: &Route<'_>, tally: &Tally, took: Duration) -> Result<Step, Stop> {
     end_claim(route).await?;
     let mut message = format!("{} versions stay on the source:", tally.retained_versions);
@@ -75,6 +75,13 @@ pub async fn retain(route: &Route<'_>, tally: &Tally, took: Duration) -> Result<
         message += &format!(
             " {} keys are locked until {until}. They are on the target too, unless its clients have deleted them, and are removed once they are free.",
             tally.locked_keys
+        );
+    }
+    if tally.history_keys > 0 {
+        message += &format!(
+            " {} keys have older versions or markers, which the target cannot hold. It has their current objects. \
+             Expire the rest on the source, and the move completes.",
+            tally.history_keys
         );
     }
     if route.from.capabilities().flavor == Flavor::MinIO {

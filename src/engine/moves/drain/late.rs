@@ -68,6 +68,16 @@ impl LateChanges {
     }
 }
 
+/// A late delete that a target with no versions could only take by losing its object.
+pub fn delete_with_no_marker(marker: &Entry, pool: &str) -> KeyError {
+    let message = format!(
+        "This delete marker was written to the source after cutover, and pool {pool} has no markers, so its clients \
+         still read the key. Resume changes nothing. Delete the key there, or the marker by its id on the source; the \
+         blocker then closes by itself."
+    );
+    KeyError::blocked(BlockerReason::TargetConflict, &marker.id, message)
+}
+
 /// `late` are the positions of the source entries that Cutover never saw. `None` if the source has gained nothing.
 pub fn changes(
     route: &Route<'_>,
@@ -82,9 +92,10 @@ pub fn changes(
         let (version, copy) = (&pair.source.entries[index], &pair.target.entries[position]);
         let (Some(ours), Some(theirs)) = (&version.attributes, &copy.attributes) else { continue };
         for edit in edits::lacking(route, key, version, copy, now) {
-            let baseline = edits::baseline(route, key, version, copy);
+            let is_unsure = matches!(edit, Edit::Tags(_)) && edits::may_be_unlisted(route, key, version);
+            let baseline = edits::baseline(route, key, version, copy).filter(|_| !is_unsure);
             // With no baseline, whatever the source has and the copy lacks may be either side's doing.
-            if baseline.unwrap_or_default().is_behind(Editable::of(ours), &edit) {
+            if is_unsure || baseline.unwrap_or_default().is_behind(Editable::of(ours), &edit) {
                 let is_untouched = |baseline: Editable| baseline.has_same_tags(Editable::of(theirs));
                 may_undo |= baseline.is_none_or(|baseline| matches!(edit, Edit::Tags(_)) && !is_untouched(baseline));
                 edits.push((index, position, edit));
@@ -92,7 +103,7 @@ pub fn changes(
         }
     }
     let first = late.first().copied().or(edits.first().map(|(index, ..)| *index))?;
-    let (mut places, has_versions) = (Some(Vec::new()), route.to.capabilities().has_versions);
+    let mut places = Some(Vec::new());
     if !late.is_empty() {
         let pairing = route.pairing(pair);
         // A client that restores a version by copying it leaves what passes for its copy.
@@ -114,11 +125,12 @@ pub fn changes(
         let mut held = pair.source.entries.iter().zip(copies);
         let has_copied_version = held.any(|(entry, copy)| !entry.is_marker() && copy.is_some());
         let is_drained = is_versioned && !pair.target.entries.is_empty() && !has_copied_version;
-        // A store with no versions takes no condition either.
-        may_undo |= is_on_top && (is_emptied || lost_copies || is_drained || !has_versions);
+        // A late `null` entry may have replaced one whose copy a client has removed.
+        let took_slot =
+            is_versioned && !pair.target.entries.is_empty() && late.iter().any(|&at| pair.source.entries[at].is_null());
+        let is_unguarded = !is_versioned && !route.to.capabilities().conditional_write;
+        may_undo |= is_on_top && (is_emptied || lost_copies || is_drained || took_slot || is_unguarded);
     }
-    let is_history = pair.source.entries.len() > 1 && !route.tracker.read(|status| status.switched_versioning);
-    let would_replace = !has_versions && is_history && !late.is_empty();
     let objection = late.iter().chain(edits.iter().map(|(index, ..)| index)).find_map(|&index| {
         let entry = &pair.source.entries[index];
         match describe(route, key, entry, now) {
@@ -129,7 +141,6 @@ pub fn changes(
             Err(_) => Some("the version cannot be read".to_owned()),
         }
     });
-    let objection = objection.or(would_replace.then(|| "the target has no versions to hold this key's history".into()));
     Some(LateChanges { first, places, edits, may_undo, objection })
 }
 

@@ -50,7 +50,7 @@ pub async fn run(route: &mut Route<'_>, blockers: &mut Blockers) -> Result<Step,
         return Ok(draining(Reason::Draining, "More copies have been deleted on the target.", MIN_PAUSE));
     }
     let uploads = abort_old_uploads(route).await?;
-    if tally.locked_keys + tally.skipped_keys > 0 {
+    if tally.locked_keys + tally.skipped_keys + tally.history_keys > 0 {
         // A removal can bring a hidden key to light, so only a pass that removed nothing has seen all that stays.
         return if tally.changed_keys > 0 { Ok(Step::Next) } else { retain(route, &tally, began.elapsed()).await };
     }

@@ -24,7 +24,7 @@ const MAX_IN_DOUBT: usize = 1000;
 
 #[derive(Default)]
 struct Listing {
-    /// The entries that are no newer than Cutover's record.
+    /// The entries that are no newer than Cutover's record. For a target with no versions, only each key's object.
     old: CutoverRecord,
     newer: i64,
 }
@@ -59,15 +59,17 @@ impl<'a> SourceChecker<'a> {
     /// Of the entries that `counts`.
     async fn list_source(&self, counts: impl Fn(&str, &Entry) -> bool + Sync) -> Result<Listing, TaskError> {
         let (context, horizon) = (&self.route.task.context, self.horizon().unwrap_or(Timestamp::MAX));
-        let lister = self.route.from.bare_if(true);
+        let (lister, holds_histories) = (self.route.from.bare_if(true), self.route.to.capabilities().has_versions);
         let list = async |span: &KeySpan| {
             let (mut listing, mut range) = (Listing::default(), range_of(span));
             loop {
                 let page = self.route.task.with_retries(|| lister.list(&self.route.source, &range)).await?;
                 for history in &page.histories {
+                    let was_read = history.entries.iter().rfind(|it| it.time <= horizon).filter(|it| !it.is_marker());
                     for entry in history.entries.iter().filter(|entry| counts(&history.key, entry)) {
                         match entry.time <= horizon {
-                            true => listing.old.add(&history.key, entry),
+                            true if holds_histories || was_read == Some(entry) => listing.old.add(&history.key, entry),
+                            true => {}
                             false => listing.newer += 1,
                         }
                     }
@@ -116,8 +118,10 @@ impl<'a> SourceChecker<'a> {
             let wait = Duration::try_from(ahead.min(ROUNDING * 4)).unwrap_or_default();
             self.route.task.context.cancel.sleep(wait).await?;
             let Listing { old, .. } = self.list_source(|key, _| !blockers.is_quarantined(key)).await?;
-            // Only a store that takes times from the writer can gain an entry that looks old.
-            check.left = self.route.from.capabilities().keeps_identity.then(|| old.to_string());
+            // A store that takes times from the writer can gain an entry that looks old. And an old version that
+            // a target with no versions never got can become its key's object.
+            let may_gain = self.route.from.capabilities().keeps_identity || !self.route.to.capabilities().has_versions;
+            check.left = may_gain.then(|| old.to_string());
             check.record = RecordState::Holds;
             compare(&mut check, verified, &old);
         }

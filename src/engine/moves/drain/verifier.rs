@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::late;
 use super::missing::{MissingCopies, Mode};
 use crate::api::blocker::BlockerReason;
-use crate::api::decommission::{FindingName, Tally};
+use crate::api::decommission::{FindingName, Tally, Verify};
 use crate::core::history::{Entry, History, NULL_ID, Versioning};
 use crate::core::migration::claim::State;
 use crate::core::migration::drain::{find_copies, first_of_clients};
@@ -43,6 +43,15 @@ pub struct Draining {
     pub tally: Tally,
 }
 
+impl Draining {
+    /// For a key whose history the target cannot hold.
+    fn kept_whole(KeyPair { source, left_behind, .. }: KeyPair) -> Self {
+        let versions = source.entries.iter().chain(&left_behind).filter(|entry| !entry.is_marker()).count();
+        let tally = Tally { history_keys: 1, retained_versions: versions as i64, ..Tally::default() };
+        Self { source, going: Vec::new(), records: Vec::new(), tally }
+    }
+}
+
 pub struct Verifier<'a> {
     route: &'a Route<'a>,
     pub missing: MissingCopies<'a>,
@@ -61,6 +70,15 @@ impl<'a> Verifier<'a> {
         mode: Mode,
     ) -> Result<Draining, KeyError> {
         pair.certain_after_cutover()?;
+        pair.narrow(self.route.to)?;
+        if let Some(marker) = pair.left_behind.last().filter(|_| pair.source.entries.is_empty()) {
+            // Once a move is Retained the source's policies run again.
+            let is_late = !self.missing.checker.is_old(marker) && self.route.state != State::Done;
+            return match is_late && !pair.target.entries.is_empty() {
+                true => Err(late::delete_with_no_marker(marker, self.route.to.name())),
+                false => Ok(Draining::kept_whole(pair)),
+            };
+        }
         reader::read_all_attributes(self.route, &mut pair).await?;
         if self.is_owed_to_replica(&pair.source).await? {
             return Err(KeyError::Deferred("the source has not yet delivered it to its replica.".into()));
@@ -80,6 +98,9 @@ impl<'a> Verifier<'a> {
         }
         if let Some(changes) = changes {
             return Err(changes.conflict(&pair.source, self.route.to.name()));
+        }
+        if !pair.left_behind.is_empty() {
+            return Ok(Draining::kept_whole(pair));
         }
         if pair.is_unlisted && !self.route.accepts(FindingName::UnlistableOnTarget) {
             return Err(KeyError::Common(Cause::Difference(FindingName::UnlistableOnTarget), String::new()));
@@ -164,7 +185,10 @@ impl<'a> Verifier<'a> {
         }
         let version = self.route.source_bytes(key, entry);
         let reread = self.route.target_bytes(key, copy);
-        let agree = || Verified::by(version, reread, self.route.task.job.spec.verify);
+        // The ETag of a store that does not check what it is sent may only repeat what it was told.
+        let how =
+            if self.route.to.capabilities().checks_md5 { self.route.task.job.spec.verify } else { Verify::ReadBack };
+        let agree = || Verified::by(version, reread, how);
         // A bit can flip on the way here, so one bad reading is no reason to call a person.
         for _ in 0..2 {
             if let Some(verified) = agree().await? {

@@ -9,8 +9,8 @@ use crate::api::Flavor;
 use crate::api::decommission::{FindingName, PlanCounts, Stage};
 use crate::core::history::{Attributes, Doubt, Encryption, Entry, History, Versioning};
 use crate::core::migration::loss;
-use crate::engine::moves::{Job, blank_write, concurrently, histories};
-use crate::store::{self, Bucket, in_reserved_folder};
+use crate::engine::moves::{Job, concurrently, histories};
+use crate::store::{self, Bucket, Write, in_reserved_folder};
 
 /// How many versions are asked for what no listing shows: at stage Plan, and on the way to a later stage
 /// or where many buckets may each hold a sample.
@@ -139,16 +139,12 @@ impl<'a> Census<'a> {
     pub fn add(&mut self, history: &History, copied: impl Fn(&Entry) -> bool, counts: &mut PlanCounts) {
         let (key, (from, to)) = (history.key.as_str(), self.flavors);
         let hidden = !history.entries.is_empty() && self.target_hides(key);
-        let blank = blank_write(key);
+        let blank = Write::of(key);
         for version in history.versions().filter(|version| copied(version)) {
             let refused = self.job.target.objection(&self.target, &blank, version.size).is_some();
             let class = version.storage_class.as_deref();
             let kinds = [
                 (refused, FindingName::KeysNotSupported),
-                (
-                    history.entries.len() > 1 && !self.job.target.capabilities().has_versions,
-                    FindingName::HistoryNotSupported,
-                ),
                 (hidden && !refused, FindingName::UnlistableOnTarget),
                 (matches!(history.doubt, Some(Doubt::Inconsistent(_))), FindingName::DoubtfulKeys),
                 (class.is_some_and(|class| !loss::keeps_class(from, to, class)), FindingName::StorageClassNotCopied),
@@ -170,6 +166,12 @@ impl<'a> Census<'a> {
                 }
             }
         }
+    }
+
+    /// Counts a key that stays on the source for its history.
+    pub fn add_history(history: &History, counts: &mut PlanCounts) {
+        history.entries.iter().for_each(|entry| tally([FindingName::HistoryNotSupported], &history.key, entry, counts));
+        counts.retain_versions += history.versions().count() as i64;
     }
 
     /// Notes the keys of a page that keep others out of the source's listings. Beyond Plan, Cutover looks for itself.

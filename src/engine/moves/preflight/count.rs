@@ -21,7 +21,7 @@ pub async fn count(task: &Task, survey: &Survey<'_>) -> Result<(), TaskError> {
     let Task { context, job, tracker, .. } = task;
     let (source, with_expiry) = (survey.source, survey.before_cutover);
     tracker.working(MovePhase::Planning, "Counting what the source holds.");
-    let store = job.source.as_ref();
+    let (store, holds_histories) = (job.source.as_ref(), job.target.capabilities().has_versions);
     if with_expiry {
         job.expiry.prepare(source).await?;
     }
@@ -39,21 +39,32 @@ pub async fn count(task: &Task, survey: &Survey<'_>) -> Result<(), TaskError> {
         let due = if with_expiry { job.expiry.due(source, &page.histories).await? } else { Vec::new() };
         let expiring: BTreeSet<_> = due.iter().filter(|due| !due.hidden).map(|due| (&due.key, &due.entry.id)).collect();
         for history in &page.histories {
+            let expires = |entry: &Entry| expiring.contains(&(&history.key, &entry.id));
+            let kept = (!holds_histories).then(|| {
+                let entries = history.entries.iter().filter(|entry| !expires(entry)).cloned().collect();
+                History { entries, ..History::empty(&history.key, history.versioning) }
+            });
+            let kept =
+                kept.filter(History::is_more_than_an_object).inspect(|kept| Census::add_history(kept, &mut counts));
+            let is_copied =
+                |version: &Entry| kept.as_ref().map_or(!expires(version), |kept| kept.current() == Some(version));
             for version in history.versions() {
-                let (versions, bytes) = match expiring.contains(&(&history.key, &version.id)) {
-                    true => (&mut counts.expire_versions, &mut counts.expire_bytes),
-                    false => (&mut counts.copy_versions, &mut counts.copy_bytes),
+                let (versions, bytes) = match version {
+                    _ if expires(version) => (&mut counts.expire_versions, &mut counts.expire_bytes),
+                    _ if is_copied(version) => (&mut counts.copy_versions, &mut counts.copy_bytes),
+                    _ => continue,
                 };
                 *versions += 1;
                 *bytes += version.size.cast_signed();
             }
-            census.add(history, |version| !expiring.contains(&(&history.key, &version.id)), &mut counts);
+            census.add(history, is_copied, &mut counts);
             let stays_unversioned = store.versioning(&once_versioned, &history.key) != Versioning::Enabled;
             counts.unversioned_keys += i64::from(stays_unversioned && !is_folder_marker(history));
         }
         census.add_hiding(&page.histories, &mut counts).await?;
         if source.object_lock {
-            counts.retain_versions += count_retained(store, source, &page.histories).await?;
+            let uncounted = page.histories.iter().filter(|it| holds_histories || !it.is_more_than_an_object());
+            counts.retain_versions += count_retained(store, source, &uncounted.collect::<Vec<_>>()).await?;
         }
         range.after = page.next;
         let Some(page_end) = &range.after else { break };
@@ -88,7 +99,7 @@ pub async fn count(task: &Task, survey: &Survey<'_>) -> Result<(), TaskError> {
     Ok(())
 }
 
-async fn count_retained(store: &dyn Store, source: &Bucket, histories: &[History]) -> Result<i64, TaskError> {
+async fn count_retained(store: &dyn Store, source: &Bucket, histories: &[&History]) -> Result<i64, TaskError> {
     let now = store.now(&source.name).await?;
     let counted = concurrently(0..histories.len(), store.concurrency(), |index| async move {
         let mut history = histories[index].clone();

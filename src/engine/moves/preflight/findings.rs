@@ -39,8 +39,8 @@ fn risks(job: &Job, survey: &Survey<'_>, counts: &PlanCounts, found_late: bool) 
         let (versions, examples) = affected.map_or((0, &[][..]), |affected| (affected.versions, &affected.examples));
         let message = format!(
             "The source is versioned, and the target store has no versions: an overwrite or a delete there is final. \
-             A key with a marker or several versions is not copied, and gets a blocker, so expire old versions and \
-             markers first. {versions} versions are in such keys{}.",
+             Only current objects are copied. A key with older versions or a marker stays whole on the source, \
+             and the move ends Retained. {versions} versions and markers are in such keys{}.",
             such_as(examples)
         );
         stop(HistoryNotSupported, Stage::Copy, &message);

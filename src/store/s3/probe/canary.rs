@@ -10,7 +10,7 @@ use crate::api::probe::{Answer, Answers};
 use crate::core::history::{NULL_ID, Versioning};
 use crate::store::s3::S3;
 use crate::store::s3::protocol::{View, deletes};
-use crate::store::{Bucket, ErrorKind, Hiding, Lister, Removal, Replica, Result, rejected};
+use crate::store::{Bucket, ErrorKind, Hiding, Lister, Removal, Replica, Result, StoreError, rejected};
 
 pub const NO_SUCH_ETAG: &str = "00000000000000000000000000000000";
 
@@ -34,10 +34,15 @@ impl Canary {
         Self(OnceCell::new_with(is_shown.then_some(())))
     }
 
-    /// `beside` is a key that is about to be deleted, so the pool's keys may delete in its folder.
-    pub async fn check(&self, store: &S3, bucket: &Bucket, beside: &str) -> Result<()> {
+    /// `beside` is a key whose delete rests on its condition, if there is one. The pool's keys may delete in its folder.
+    pub async fn check(&self, store: &S3, bucket: &Bucket, beside: Option<&str>) -> Result<()> {
+        let Some(beside) = beside.filter(|_| store.view.dialect.capabilities().conditional_delete) else {
+            return Ok(());
+        };
         let folder = beside.trim_end_matches('/').rfind('/').map_or("", |at| &beside[..=at]);
-        self.0.get_or_try_init(|| Box::pin(try_conditions(store, bucket, folder))).await.copied()
+        let tried = self.0.get_or_try_init(|| Box::pin(try_conditions(store, bucket, folder))).await;
+        // Whatever became of its own requests, the deletes that wait for it were not sent.
+        tried.copied().map_err(|error| StoreError { outcome_unknown: false, ..error })
     }
 }
 

@@ -109,7 +109,8 @@ impl<'a> Checks<'a> {
 
     async fn conditional_put(&self) -> Result<Answer> {
         let expecting = |expect| Write { expect, ..self.write("put") };
-        let is_refused = async |expect| failed_with(self.put(expecting(expect), None).await, ErrorKind::PreconditionFailed);
+        let is_refused =
+            async |expect| failed_with(self.put(expecting(expect), None).await, ErrorKind::PreconditionFailed);
         let first = self.put(expecting(Expect::NoVersion), None).await?;
         if is_refused(Expect::Etag(first.etag)).await? {
             return Ok(Answer::Refused);

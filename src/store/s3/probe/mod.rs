@@ -39,7 +39,7 @@ async fn run(connection: Connection, scratch: &Scratch, answers: &mut Answers) -
     if scratch.enabled == Some(false) {
         return Err(rejected("the probe may not write"));
     }
-    let store = S3::connect(connection, &Answers::default(), Limiter::new(Limits::default())).await?;
+    let store = S3::connect(connection, Limiter::new(Limits::default())).await?;
     let place = Place::open(&store, scratch).await?;
     let checked = tokio::time::timeout(CHECKS_TIMEOUT, Checks::run(&store, &place, answers)).await;
     let checked = checked.unwrap_or_else(|_| Err(unreachable("The probe", "the store is too slow")));
@@ -103,7 +103,8 @@ mod tests {
 
     #[test]
     fn what_a_store_fails_is_not_relied_on() {
-        let answers = Answers { conditional_put: Differs, repeated_markers: Differs, checksums: Differs, ..Answers::default() };
+        let answers =
+            Answers { conditional_put: Differs, repeated_markers: Differs, checksums: Differs, ..Answers::default() };
         let relied_on = |answers| {
             let can = adapt(*dialect(Flavor::Aws), &answers).capabilities();
             [can.conditional_write, can.repeats_markers, can.checks_md5]

@@ -7,7 +7,7 @@ use crate::api::probe::Scratch;
 use crate::core::history::{NULL_ID, Versioning};
 use crate::store::s3::S3;
 use crate::store::s3::client::{Request, Resource};
-use crate::store::s3::protocol::deletes;
+use crate::store::s3::protocol::{deletes, regions};
 use crate::store::{Bucket, Buckets, ErrorKind, KeyRange, Lister, Removal, Replica, Result, StoreError, rejected};
 
 const NAME: &str = "sluice-probe-";
@@ -72,7 +72,7 @@ impl Place {
 
     /// Keys that may make buckets and not delete them use one again, so that they never pile up.
     async fn make(store: &S3) -> Result<Self> {
-        for name in store.all_bucket_names().await?.iter().filter(|name| is_abandoned(name)) {
+        for name in regions::list(&store.view).await?.0.iter().filter(|name| is_abandoned(name)) {
             let Ok(left) = store.bucket(name).await.map(|bucket| Self::new(bucket, true, "")) else { continue };
             if left.clear(store).await.is_err_and(|error| error.kind == ErrorKind::AccessDenied) {
                 return Ok(left);
@@ -101,10 +101,17 @@ impl Place {
         let cleared = async {
             let bucket = store.bucket(&self.bucket.name).await?;
             let (removals, has_others) = self.leftovers(store, &bucket).await?;
-            deletes::remove(&store.view, &bucket, &removals, Replica::Follows).await.into_iter().collect::<Result<()>>()?;
+            deletes::remove(&store.view, &bucket, &removals, Replica::Follows)
+                .await
+                .into_iter()
+                .collect::<Result<()>>()?;
             // SeaweedFS deletes a bucket with all that it holds.
             if self.is_own && !has_others {
-                store.view.client.send(Request::new("DeleteBucket", Method::DELETE, Resource::Bucket(&bucket.name))).await?;
+                store
+                    .view
+                    .client
+                    .send(Request::new("DeleteBucket", Method::DELETE, Resource::Bucket(&bucket.name)))
+                    .await?;
             }
             Ok(())
         };

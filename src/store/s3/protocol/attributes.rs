@@ -108,10 +108,8 @@ pub fn hide_stand_in(dialect: &Dialect, bucket: &Bucket, version: &mut Entry) {
 pub fn to_headers(attributes: &Attributes) -> Result<Vec<(HeaderName, HeaderValue)>> {
     let content = attributes.headers.iter().filter(|(name, _)| CONTENT_HEADERS.contains(&name.as_str()));
     let metadata = attributes.metadata.iter().map(|(name, value)| (format!("{METADATA_PREFIX}{name}"), value));
-    let pairs: Vec<_> =
-        attributes.tags.iter().map(|(name, value)| format!("{}={}", encode(name), encode(value))).collect();
-    let query = pairs.join("&");
-    let tags = (!pairs.is_empty()).then(|| ("x-amz-tagging".to_owned(), &query));
+    let query = tags_to_query(&attributes.tags);
+    let tags = (!query.is_empty()).then(|| ("x-amz-tagging".to_owned(), &query));
     let headers =
         content.map(|(name, value)| (name.clone(), value)).chain(metadata).chain(tags).map(|(name, value)| {
             let bytes: Vec<u8> = value.chars().map(u8::try_from).collect::<std::result::Result<_, _>>().ok()?;
@@ -123,6 +121,10 @@ pub fn to_headers(attributes: &Attributes) -> Result<Vec<(HeaderName, HeaderValu
 /// Undoes form encoding, in which `+` is a space.
 pub fn decode(text: &str) -> Option<String> {
     percent_decode_str(&text.replace('+', " ")).decode_utf8().ok().map(String::from)
+}
+
+pub fn tags_to_query(tags: &Tags) -> String {
+    tags.iter().map(|(name, value)| format!("{}={}", encode(name), encode(value))).collect::<Vec<_>>().join("&")
 }
 
 pub fn tags_from_query(query: &str) -> Option<Tags> {

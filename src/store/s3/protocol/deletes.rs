@@ -52,7 +52,16 @@ type Outcomes = Vec<(usize, Result<()>)>;
 
 /// One result for each removal, in their order. It is a success if the store says that the entry does not exist.
 pub async fn remove(view: &View, bucket: &Bucket, removals: &[Removal], replica: Replica) -> Vec<Result<()>> {
-    let dialect = view.dialect;
+    remove_as_answered(view, bucket, removals, replica).await.into_iter().map(unless_gone).collect()
+}
+
+pub async fn remove_as_answered(
+    view: &View,
+    bucket: &Bucket,
+    removals: &[Removal],
+    replica: Replica,
+) -> Vec<Result<()>> {
+    let dialect = &view.dialect;
     let conditional = match dialect.delete_conditions {
         DeleteConditions::Untrusted => false,
         // There `null` cannot change while versioning is on, and need not be current.
@@ -92,8 +101,7 @@ pub async fn remove(view: &View, bucket: &Bucket, removals: &[Removal], replica:
         }
         Ok(deletion)
     });
-    let outcomes = delete_all(view, bucket, deletions.collect()).await;
-    outcomes.into_iter().map(unless_gone).collect()
+    delete_all(view, bucket, deletions.collect()).await
 }
 
 pub fn unless_gone(outcome: Result<()>) -> Result<()> {
@@ -101,7 +109,7 @@ pub fn unless_gone(outcome: Result<()>) -> Result<()> {
 }
 
 pub async fn hide(view: &View, bucket: &Bucket, hidings: &[Hiding]) -> Vec<Result<()>> {
-    let (dialect, can) = (view.dialect, view.dialect.capabilities());
+    let (dialect, can) = (&view.dialect, view.dialect.capabilities());
     let deletions = hidings.iter().map(|hiding| {
         if dialect.versioning(bucket, &hiding.key) == Versioning::Unversioned {
             return Err(rejected("the key is not versioned, so a marker would delete it"));
@@ -119,7 +127,7 @@ pub async fn hide(view: &View, bucket: &Bucket, hidings: &[Hiding]) -> Vec<Resul
 /// Puts a marker on top of a key that is known to be versioned.
 pub async fn put_marker(view: &View, bucket: &Bucket, key: &str) -> Result<Written> {
     let reply = view.client.send(view.request("DeleteObject", Method::DELETE, bucket, key, None)?).await?;
-    written(view.dialect, &reply, Some(""))
+    written(&view.dialect, &reply, Some(""))
 }
 
 /// One key's deletions stay in order and never run at once, since SeaweedFS makes the loser wait for seconds.

@@ -8,6 +8,7 @@ pub mod ordered;
 pub mod pages;
 pub mod regions;
 pub mod rows;
+pub mod upload_tags;
 pub mod uploads;
 pub mod writes;
 
@@ -22,7 +23,7 @@ use crate::store::{Bucket, Result, rejected};
 #[derive(Clone)]
 pub struct View {
     pub client: Client,
-    pub dialect: &'static Dialect,
+    pub dialect: Dialect,
     /// The most entries asked for in one listing request.
     pub page_size: usize,
     /// Listings need not carry attributes.

@@ -24,6 +24,12 @@ pub struct Rows {
     pub truncated: bool,
 }
 
+impl Rows {
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty() && self.folders.is_empty()
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 pub struct Query<'a> {
     pub prefix: &'a str,
@@ -55,6 +61,22 @@ impl<'a> Query<'a> {
 
 pub async fn fetch(view: &View, request: Request<'_>) -> Result<Element> {
     view.client.send(request).await?.xml("ListVersionsResult")
+}
+
+/// ListObjectVersions, as S3 defines it.
+pub async fn versions(view: &View, bucket: &Bucket, query: Query<'_>) -> Result<Rows> {
+    parse(&fetch(view, query.request(bucket)).await?, |_, _| {})
+}
+
+/// ListObjectsV2, whose every object is the `null` version of its key.
+pub async fn objects(view: &View, bucket: &Bucket, query: Query<'_>) -> Result<Rows> {
+    let request = (Request::get("ListObjectsV2", Resource::Bucket(&bucket.name)).long().query("list-type", "2"))
+        .query("delimiter", query.delimiter.map(String::from).as_deref())
+        .query("encoding-type", "url")
+        .query("max-keys", &*query.limit.to_string())
+        .query("prefix", Some(query.prefix).filter(|prefix| !prefix.is_empty()))
+        .query("start-after", query.after);
+    parse(&view.client.send(request).await?.xml("ListBucketResult")?, |_, _| {})
 }
 
 /// A string just below `key`, to start a listing at it. No key in practice lies between the two.
@@ -105,7 +127,7 @@ pub fn parse(answer: &Element, mut amend: impl FnMut(&Element, &mut Entry)) -> R
         let latest = element.name == "Contents" || element.flag("IsLatest");
         page.rows.push(Row { key: read_key(answer, element.need("Key")?)?, entry, latest });
     }
-    if page.truncated && page.rows.is_empty() && page.folders.is_empty() {
+    if page.truncated && page.is_empty() {
         return Err(stuck());
     }
     Ok(page)

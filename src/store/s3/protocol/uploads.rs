@@ -13,11 +13,25 @@ use crate::store::{Bucket, Result, UploadPage, optional, rejected, stuck};
 
 const MAX_REMEMBERED: usize = 10_000;
 
-/// A page token is the two markers, as JSON.
+/// Of one exact key, or of all.
 pub async fn page(
     view: &View,
     bucket: &Bucket,
     key: Option<&str>,
+    page: Option<&str>,
+    encoding: Option<&str>,
+    limit: usize,
+) -> Result<UploadPage> {
+    let mut found = under(view, bucket, key, page, encoding, limit).await?;
+    found.uploads.retain(|upload| key.is_none_or(|key| key == upload.key));
+    Ok(found)
+}
+
+/// A page token is the two markers, as JSON.
+pub async fn under(
+    view: &View,
+    bucket: &Bucket,
+    prefix: Option<&str>,
     page: Option<&str>,
     encoding: Option<&str>,
     limit: usize,
@@ -29,16 +43,14 @@ pub async fn page(
         .query("encoding-type", encoding)
         .query("key-marker", key_marker.as_deref())
         .query("max-uploads", &*limit.to_string())
-        .query("prefix", key)
+        .query("prefix", prefix)
         .query("upload-id-marker", id_marker.as_deref());
     let answer = view.client.send(request).await?.xml("ListMultipartUploadsResult")?;
     let mut found = UploadPage::default();
     for upload in answer.all("Upload") {
-        let name = read_key(&answer, upload.need("Key")?)?;
-        if key.is_none_or(|key| key == name) {
-            let initiated = upload.value::<Timestamp>("Initiated").ok().filter(|time| time.as_second() > 0);
-            found.uploads.push(Upload { key: name, id: upload.need("UploadId")?.to_owned(), initiated });
-        }
+        let key = read_key(&answer, upload.need("Key")?)?;
+        let initiated = upload.value::<Timestamp>("Initiated").ok().filter(|time| time.as_second() > 0);
+        found.uploads.push(Upload { key, id: upload.need("UploadId")?.to_owned(), initiated });
     }
     if answer.flag("IsTruncated") {
         let key_marker = answer.get("NextKeyMarker").map(|marker| read_key(&answer, marker)).transpose()?;

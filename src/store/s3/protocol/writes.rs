@@ -63,7 +63,7 @@ impl<'a> Draft<'a> {
     }
 
     fn lock(&self, mut request: Request<'a>, now: Timestamp) -> Result<Request<'a>> {
-        let (attributes, dialect) = (&self.write.attributes, self.view.dialect);
+        let (attributes, dialect) = (&self.write.attributes, &self.view.dialect);
         let soonest = now.checked_add(SHORTEST_RETENTION).map_err(|_| rejected("the store's clock is out of range"))?;
         let mut retention = attributes.retention_at(now);
         let overridden = self.bucket.default_retention && retention.is_none();
@@ -92,15 +92,16 @@ impl<'a> Draft<'a> {
     /// The condition, which a write says at its end too.
     pub fn guard(&self, request: Request<'a>) -> Request<'a> {
         match &self.write.expect {
+            _ if self.view.dialect.write_conditions == WriteConditions::Refused => request,
             _ if self.kept_id.is_some() => request.header("if-none-match", "*"),
             Expect::Anything => request,
             // The directory that other keys imply is taken for the folder object. It holds nothing to overwrite.
             _ if self.view.dialect.is_directory(&self.write.key) => request,
             Expect::NoVersion => request.header("if-none-match", "*"),
             Expect::Etag(etag) => match self.view.dialect.write_conditions {
-                WriteConditions::Standard => request.header("if-match", &*format!("\"{etag}\"")),
                 WriteConditions::BareWhileUnversioned if self.bucket.versioning != Versioning::Unversioned => request,
                 WriteConditions::BareWhileUnversioned => request.header("if-match", etag.as_str()),
+                _ => request.header("if-match", &*format!("\"{etag}\"")),
             },
         }
     }

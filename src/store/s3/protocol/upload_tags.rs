@@ -8,11 +8,10 @@ use std::collections::BTreeMap;
 use futures::future::try_join_all;
 use jiff::Timestamp;
 
-use super::S3;
-use super::protocol::attributes::{tags_from_query, tags_to_query};
-use super::protocol::uploads;
+use super::attributes::{tags_from_query, tags_to_query};
+use super::{View, uploads};
 use crate::core::history::{Tags, Upload};
-use crate::store::{Bucket, ErrorKind, Remover, Result, StoreError, Write, Writer, bad_response};
+use crate::store::{Backend, Bucket, ErrorKind, MAX_BATCH, Result, StoreError, Write, bad_response};
 
 pub const FOLDER: &str = ".sluice.dev/tags/";
 const OWN_NAMES: &str = "sluice.dev/";
@@ -26,8 +25,8 @@ fn unversioned(name: &str) -> Bucket {
     Bucket { name: name.to_owned(), ..Bucket::default() }
 }
 
-async fn list(store: &S3, bucket: &Bucket) -> Result<Generations> {
-    let page = uploads::under(&store.view, bucket, Some(FOLDER), None, Some("url"), crate::store::MAX_BATCH).await?;
+async fn list(view: &View, bucket: &Bucket) -> Result<Generations> {
+    let page = uploads::under(view, bucket, Some(FOLDER), None, Some("url"), MAX_BATCH).await?;
     if page.next.is_some() {
         return Err(bad_response(format!("the bucket has too many uploads under {FOLDER}")));
     }
@@ -58,18 +57,18 @@ fn join<'a>(names: impl Iterator<Item = &'a str>) -> Option<Tags> {
     tags_from_query(&(0..count).map(|index| pieces.get(&index).copied()).collect::<Option<String>>()?)
 }
 
-pub async fn read(store: &S3, bucket: &str) -> Result<Tags> {
-    let generations = list(store, &unversioned(bucket)).await?;
+pub async fn read(view: &View, bucket: &str) -> Result<Tags> {
+    let generations = list(view, &unversioned(bucket)).await?;
     let whole = generations.values().rev().find_map(|uploads| join(uploads.iter().map(|it| it.key.as_str())));
     Ok(whole.unwrap_or_default())
 }
 
-pub async fn write(store: &S3, bucket: &str, tags: &Tags) -> Result<()> {
+pub async fn write(store: &dyn Backend, view: &View, bucket: &str, tags: &Tags) -> Result<()> {
     if !tags.keys().all(|name| name.starts_with(OWN_NAMES)) {
         return Err(StoreError::new(ErrorKind::NotImplemented, "the store has no bucket tags"));
     }
     let bucket = &unversioned(bucket);
-    let before = list(store, bucket).await?;
+    let before = list(view, bucket).await?;
     // By the clock, so that a write that failed and lands late stays below the next one.
     let last = before.keys().rev().find_map(|name| i64::from_str_radix(name.split_once('-')?.0, 16).ok());
     let number = Timestamp::now().as_millisecond().max(last.unwrap_or(0).saturating_add(1));
