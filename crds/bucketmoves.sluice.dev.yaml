@@ -144,6 +144,7 @@ spec:
                   - MetadataRenamed
                   - KmsKeyNotCopied
                   - MfaDelete
+                  - UnreadableMetadata
                   type: string
                 type: array
               adoptedTime:
@@ -295,6 +296,7 @@ spec:
                       - MetadataRenamed
                       - KmsKeyNotCopied
                       - MfaDelete
+                      - UnreadableMetadata
                       type: string
                     stops:
                       description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -452,6 +454,12 @@ spec:
                         description: Keys that only the target has, and that the move did not write.
                         format: int64
                         type: integer
+                      historyKeys:
+                        description: >-
+                          Keys that stay on the source because the target has no versions to hold their
+                          histories.
+                        format: int64
+                        type: integer
                       lastReleaseTime:
                         description: When the last retention ends.
                         format: date-time
@@ -594,6 +602,7 @@ spec:
                           - MetadataRenamed
                           - KmsKeyNotCopied
                           - MfaDelete
+                          - UnreadableMetadata
                           type: string
                         versions:
                           description: The versions that Plan saw it on.

@@ -112,6 +112,7 @@ spec:
                       - MetadataRenamed
                       - KmsKeyNotCopied
                       - MfaDelete
+                      - UnreadableMetadata
                       type: string
                   required:
                   - bucket
@@ -409,6 +410,7 @@ spec:
                         - MetadataRenamed
                         - KmsKeyNotCopied
                         - MfaDelete
+                        - UnreadableMetadata
                         type: string
                       type: array
                     adoptedTime:
@@ -509,6 +511,7 @@ spec:
                             - MetadataRenamed
                             - KmsKeyNotCopied
                             - MfaDelete
+                            - UnreadableMetadata
                             type: string
                           stops:
                             description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -659,6 +662,12 @@ spec:
                               description: Keys that only the target has, and that the move did not write.
                               format: int64
                               type: integer
+                            historyKeys:
+                              description: >-
+                                Keys that stay on the source because the target has no versions to hold their
+                                histories.
+                              format: int64
+                              type: integer
                             lastReleaseTime:
                               description: When the last retention ends.
                               format: date-time
@@ -801,6 +810,7 @@ spec:
                                 - MetadataRenamed
                                 - KmsKeyNotCopied
                                 - MfaDelete
+                                - UnreadableMetadata
                                 type: string
                               versions:
                                 description: The versions that Plan saw it on.
@@ -1235,6 +1245,7 @@ spec:
                       - MetadataRenamed
                       - KmsKeyNotCopied
                       - MfaDelete
+                      - UnreadableMetadata
                       type: string
                     stops:
                       description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -1369,6 +1380,7 @@ spec:
                           - MetadataRenamed
                           - KmsKeyNotCopied
                           - MfaDelete
+                          - UnreadableMetadata
                           type: string
                         versions:
                           description: The versions that Plan saw it on.

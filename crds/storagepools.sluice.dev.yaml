@@ -227,8 +227,8 @@ spec:
                   rule: self.address.startsWith('https:') == has(self.tlsSecretRef)
               flavor:
                 description: >-
-                  MinIO, SeaweedFS, AWS or Generic. Left out, it is found from how the store
-                  answers.
+                  MinIO, SeaweedFS, Ceph, Garage, AWS or Generic. Left out, it is found from how
+                  the store answers.
                 enum:
                 - MinIO
                 - SeaweedFS
@@ -274,6 +274,29 @@ spec:
                 minLength: 1
                 pattern: ^[A-Za-z0-9._-]+$
                 type: string
+              scratch:
+                description: >-
+                  Where Sluice may write to find out what the store does. Left out, in a bucket
+                  of its own, which it then deletes.
+                nullable: true
+                properties:
+                  bucket:
+                    description: |-
+                      A bucket that exists, has no default retention, and is in no move.
+                      Left out, the probe makes a bucket whose name starts with `sluice-probe-`, and deletes it.
+                    maxLength: 255
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  enabled:
+                    description: With false the probe writes nothing, and every answer is Unknown.
+                    nullable: true
+                    type: boolean
+                  prefix:
+                    description: What the probe's keys start with.
+                    maxLength: 256
+                    type: string
+                type: object
               tiers:
                 description: >-
                   Where this pool keeps transitioned data. A drain of the whole pool waits until
@@ -432,6 +455,136 @@ spec:
                 description: The generation that this status describes.
                 format: int64
                 type: integer
+              probe:
+                description: What the store did when it was last tried.
+                nullable: true
+                properties:
+                  answers:
+                    default:
+                      conditionalPut: Unknown
+                      conditionalDelete: Unknown
+                      conditionalMarker: Unknown
+                      paging: Unknown
+                      keyOrder: Unknown
+                      listing: Unknown
+                      versions: Unknown
+                      repeatedMarkers: Unknown
+                      chosenIds: Unknown
+                      checksums: Unknown
+                      metadata: Unknown
+                    description: Sluice relies on nothing that the store fails.
+                    properties:
+                      checksums:
+                        default: Unknown
+                        description: A body that does not match its Content-MD5 is refused.
+                        enum:
+                        - Supported
+                        - Differs
+                        - Refused
+                        - Unknown
+                        type: string
+                      chosenIds:
+                        default: Unknown
+                        description: A write can choose its version's id and time, as on MinIO.
+                        enum:
+                        - Supported
+                        - Differs
+                        - Refused
+                        - Unknown
+                        type: string
+                      conditionalDelete:
+                        default: Unknown
+                        description: >-
+                          A delete with If-Match, alone or in a batch, spares an object with another
+                          ETag. Tried with versioning off.
+                        enum:
+                        - Supported
+                        - Differs
+                        - Refused
+                        - Unknown
+                        type: string
+                      conditionalMarker:
+                        default: Unknown
+                        description: The same with versioning on, where the delete adds a marker.
+                        enum:
+                        - Supported
+                        - Differs
+                        - Refused
+                        - Unknown
+                        type: string
+                      conditionalPut:
+                        default: Unknown
+                        description: A write with If-Match or If-None-Match fails if the key is not as it expects.
+                        enum:
+                        - Supported
+                        - Differs
+                        - Refused
+                        - Unknown
+                        type: string
+                      keyOrder:
+                        default: Unknown
+                        description: A listing is in the byte order of its keys.
+                        enum:
+                        - Supported
+                        - Differs
+                        - Refused
+                        - Unknown
+                        type: string
+                      listing:
+                        default: Unknown
+                        description: Sluice's own listing, with its corrections for this flavor, finds every key.
+                        enum:
+                        - Supported
+                        - Differs
+                        - Refused
+                        - Unknown
+                        type: string
+                      metadata:
+                        default: Unknown
+                        description: User metadata comes back with the names and values that it was written with.
+                        enum:
+                        - Supported
+                        - Differs
+                        - Refused
+                        - Unknown
+                        type: string
+                      paging:
+                        default: Unknown
+                        description: A listing goes on from just after its key marker, and leaves nothing out.
+                        enum:
+                        - Supported
+                        - Differs
+                        - Refused
+                        - Unknown
+                        type: string
+                      repeatedMarkers:
+                        default: Unknown
+                        description: A marker can be put on top of another.
+                        enum:
+                        - Supported
+                        - Differs
+                        - Refused
+                        - Unknown
+                        type: string
+                      versions:
+                        default: Unknown
+                        description: An overwrite keeps the old version.
+                        enum:
+                        - Supported
+                        - Differs
+                        - Refused
+                        - Unknown
+                        type: string
+                    type: object
+                  message:
+                    description: Why answers are Unknown, or what the probe could not remove.
+                    type: string
+                  time:
+                    description: When that was.
+                    format: date-time
+                    nullable: true
+                    type: string
+                type: object
             type: object
         required:
         - spec

@@ -81,13 +81,14 @@ def test_copies_take_the_target_buckets_key_and_their_metadata_keeps_its_text(ro
     assert carried(r.target, "raw")["Metadata"] == {"town": as_word(TEXT)}
 
 
-def test_the_sources_key_is_not_sent_to_another_aws_pool(route, aws):
+@pytest.mark.parametrize("key", [OWN_KEYS + "key/source", None])
+def test_a_copy_to_another_aws_pool_keeps_its_key_unless_another_is_accepted(route, aws, key):
     source = aws.bucket()
     source.put("k", ServerSideEncryption="aws:kms", SSEKMSKeyId=OWN_KEYS + "key/source")
     r = route(source, aws)
-    r.reach("Drain")
+    r.reach("Drain", accept="" if key else "KmsKeyNotCopied")
     [write] = aws.proxy.seen("PutObject", bucket=r.target.name)
-    assert (write.headers[ENCRYPTION], write.headers.get(KMS_KEY)) == ("aws:kms", None)
+    assert (write.headers[ENCRYPTION], write.headers.get(KMS_KEY)) == ("aws:kms", key)
 
 
 def test_a_bucket_leaves_for_a_store_with_no_kms_once_that_is_accepted(route, aws, minio):

@@ -154,8 +154,10 @@ def test_encrypted_folder_objects_move_and_expire_though_a_head_gives_a_sealed_e
     policy = ns.policy(r.old, source, rule(prefix="expired/", expiration=PAST), allowUnconditionalDelete=True)
     wait_until(lambda: "expired/" not in source.keys(), "the folder object to expire")  # noqa: SIM118
     policy.delete()
-    drain(r, accept="UnconditionalDelete")
-    assert (r.target.shapes(), source.keys()) == ({"empty/": "", "full/": "v1"}, [])
+    move = r.reach("Copy", accept="UnconditionalDelete")
+    source.put("full/", "v2")
+    r.advance(move, "Drain")
+    assert (r.target.shapes(), source.keys()) == ({"empty/": "", "full/": "v2"}, [])
     assert ciphers(r.target) == {cipher}
 
 

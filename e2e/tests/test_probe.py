@@ -149,6 +149,13 @@ def test_a_store_that_answers_501_to_conditional_writes_is_sent_none(ns, minio, 
     assert Bucket(seaweedfs, source.name).shapes() == {"k": "v1,v2,M"}
 
 
-def test_a_seaweedfs_that_is_taken_for_another_store_is_not_used(ns, seaweedfs):
-    pool = ns.pool(seaweedfs, flavor="Generic", scratch={})
+def test_an_unsafe_store_stays_so_through_a_restart_whose_probe_fails(ns, operator, seaweedfs, start_proxy):
+    proxy = start_proxy(seaweedfs)
+    pool = ns.pool(proxy, flavor="Generic", scratch={})
     assert "name its flavor" in pool.wait_condition("Stalled", reason="UnsafeStore")["message"]
+    proxy.sees_probes = True
+    proxy.on("CreateBucket").fail(503, "SlowDown")
+    operator.kill()
+    operator.start()
+    pool.wait(lambda status: "503" in status["probe"]["message"], "a probe that fails")
+    assert pool.condition("Stalled")["reason"] == "UnsafeStore"

@@ -70,6 +70,7 @@ pub enum FindingName {
     MetadataRenamed,
     KmsKeyNotCopied,
     MfaDelete,
+    UnreadableMetadata,
 }
 
 impl FindingName {
@@ -87,6 +88,7 @@ impl FindingName {
                 | TagsNotSupported
                 | RedirectNotSupported
                 | MetadataRenamed
+                | UnreadableMetadata
         ) || !self.can_be_accepted()
     }
 

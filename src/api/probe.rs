@@ -91,6 +91,7 @@ impl Answers {
     /// Why no work on this store could be trusted, if so.
     pub fn hazard(&self) -> Option<&'static str> {
         match (self.listing, self.chosen_ids) {
+            _ if self.versions == Answer::Differs => Some("it says that versioning is on, and keeps no old version"),
             (Answer::Differs, _) => Some(
                 "its listings leave keys out, repeat them or do not end. If it is a store that Sluice knows, name its flavor",
             ),

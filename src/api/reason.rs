@@ -36,7 +36,7 @@ pub enum Reason {
     PodIdentityRefused,
     /// Reconciling. The token cannot be read, or its issuer is out of reach or gives no keys.
     PodIdentityUnavailable,
-    /// Stalled. The probe found that the store's listings cannot be trusted, or that MinIO's headers do not reach it.
+    /// Stalled. The probe found that the store's listings or versions cannot be trusted, or that MinIO's headers do not reach it.
     UnsafeStore,
     /// Stalled. A time zone is unknown, or the windows of a move's two pools never overlap.
     InvalidWindow,

@@ -107,6 +107,9 @@ async fn open(connection: Connection, resource: Option<&StoragePool>) -> anyhow:
         None => "--endpoint".to_owned(),
     };
     let answers = resource.map(StoragePool::answers).unwrap_or_default();
+    if let Some(why) = answers.hazard() {
+        anyhow::bail!("cannot use {place}: {why}");
+    }
     s3::connect(connection, &answers, Limiter::new(limits))
         .await
         .map(Pool::new)

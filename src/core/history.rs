@@ -143,6 +143,8 @@ pub struct Attributes {
     pub legal_hold: bool,
     /// The store has not yet delivered this version to a replica (`PENDING` or `FAILED`).
     pub replication_owed: bool,
+    /// The store holds metadata that it cannot put in a header.
+    pub unserved_metadata: bool,
     pub encryption: Option<Encryption>,
 }
 

@@ -110,6 +110,9 @@ impl Authority for LiveAuthority {
         let connection = resolve_with(&self.cluster, &pool, self.keys()?).await.map_err(|error| error.to_string())?;
         self.limiter.set(divide(pool.spec.limits.as_ref(), 1));
         let settings = (connection, pool.answers());
+        if let Some(why) = settings.1.hazard() {
+            return Err(format!("the executor cannot use {}: {why}", pool.spec.endpoint));
+        }
         let store = match connected.take().filter(|(known, ..)| *known == settings) {
             Some((_, store, _)) => store,
             None => connect(settings.0.clone(), &settings.1, self.limiter.clone())

@@ -93,7 +93,7 @@ impl Queue {
         let own = async { (self.share.reserved.clone().acquire_owned().await, reserved.acquire_owned().await) };
         let turn: Turn = tokio::select! {
             biased;
-            permits = own => Arc::new(permits),
+            permits = own => Arc::new((permits, self.share.clone())),
             permit = common.acquire_owned() => Arc::new(permit),
         };
         *held = Some(Arc::downgrade(&turn));

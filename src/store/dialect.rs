@@ -165,6 +165,15 @@ pub struct Identities {
 }
 
 impl Dialect {
+    /// How it is sent a condition on a delete, if it turns out to take one.
+    pub fn trusted_delete_conditions(&self) -> DeleteConditions {
+        match self.delete_conditions {
+            DeleteConditions::Untrusted if self.always_takes_null_id => DeleteConditions::OnNamed,
+            DeleteConditions::Untrusted => DeleteConditions::OnCurrent,
+            known => known,
+        }
+    }
+
     pub fn capabilities(&self) -> Capabilities {
         Capabilities {
             flavor: self.flavor,

@@ -30,6 +30,7 @@ pub fn fit(target: Flavor, key: &str, attributes: &Attributes) -> (Attributes, V
         edit(&mut fitted);
         kinds.extend((extent(&fitted) != before).then_some(kind));
     };
+    cut(FindingName::UnreadableMetadata, &|version| version.unserved_metadata = false);
     if target == Flavor::SeaweedFS {
         if key.ends_with('/') {
             cut(FindingName::FolderMetadata, &|folder| {
@@ -50,18 +51,17 @@ pub fn fit(target: Flavor, key: &str, attributes: &Attributes) -> (Attributes, V
                 version.metadata.remove(&name);
             }
         });
-        cut(FindingName::TagsNotSupported, &|version| {
-            version.tags.retain(|name, value| fits_tag(target, name) && fits_tag(target, value));
-            while version.tags.len() > MAX_TAGS {
-                version.tags.pop_last();
-            }
-        });
     }
-    if let Some(most) = [(Flavor::Ceph, MAX_TAGS), (Flavor::Garage, 0)].iter().find(|(flavor, _)| *flavor == target) {
-        cut(FindingName::TagsNotSupported, &|version| {
-            version.tags = std::mem::take(&mut version.tags).into_iter().take(most.1).collect();
-        });
-    }
+    cut(FindingName::TagsNotSupported, &|version| {
+        let most = match target {
+            Flavor::SeaweedFS | Flavor::Generic => return,
+            Flavor::Garage => 0,
+            Flavor::MinIO | Flavor::Aws | Flavor::Ceph => MAX_TAGS,
+        };
+        let fits = |text: &str| target == Flavor::Ceph || fits_tag(target, text);
+        let held = std::mem::take(&mut version.tags).into_iter().filter(|(name, value)| fits(name) && fits(value));
+        version.tags = held.take(most).collect();
+    });
     if matches!(target, Flavor::MinIO | Flavor::SeaweedFS) {
         cut(FindingName::RedirectNotSupported, &|version| drop(version.headers.remove(REDIRECT)));
     }
@@ -81,7 +81,8 @@ pub fn dashed(target: Flavor, attributes: &Attributes) -> Option<Attributes> {
 /// Fitting only takes away, so any difference shows here.
 fn extent(attributes: &Attributes) -> usize {
     let locks = usize::from(attributes.retention.is_some()) + usize::from(attributes.legal_hold);
-    attributes.headers.len() + attributes.metadata.len() + attributes.tags.len() + locks
+    let metadata = attributes.metadata.len() + usize::from(attributes.unserved_metadata);
+    attributes.headers.len() + metadata + attributes.tags.len() + locks
 }
 
 /// Whether the metadata, with its stamp if it has one, is within the target's limit.
@@ -116,6 +117,9 @@ pub fn explain(kind: FindingName) -> &'static str {
         }
         FindingName::TagsNotSupported => {
             "The target takes 10 tags, made of letters (on MinIO, ASCII ones), digits, spaces and + - = . _ : / @. Copies keep the first 10 such tags by name, and on Garage none."
+        }
+        FindingName::UnreadableMetadata => {
+            "The source holds metadata that it does not serve (x-amz-missing-meta). Copies lack those entries."
         }
         FindingName::RedirectNotSupported => "The target drops x-amz-website-redirect-location. Copies lack it.",
         FindingName::MetadataRenamed => "Ceph 16 puts - for _ in the names of metadata. Copies have those names.",

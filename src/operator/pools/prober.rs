@@ -55,6 +55,7 @@ impl Prober {
     }
 
     pub async fn run(mut self, mut edits: watch::Receiver<Arc<StoragePool>>) {
+        self.tryouts = Tryouts::after(&edits.borrow());
         let (mut failures, mut due) = (0_i32, Instant::now());
         loop {
             let pool = edits.borrow_and_update().clone();

@@ -18,6 +18,8 @@ const RETRY_GAP: Duration = Duration::from_secs(120);
 #[derive(Default)]
 pub struct Tryouts {
     last: Option<Tryout>,
+    /// What an earlier process found under the same spec. It stands until a probe says otherwise.
+    inherited: Answers,
 }
 
 struct Tryout {
@@ -29,12 +31,17 @@ struct Tryout {
 }
 
 impl Tryouts {
+    pub fn after(pool: &StoragePool) -> Self {
+        let is_current = pool.status.as_ref().map(|status| status.observed_generation) == pool.metadata.generation;
+        Self { last: None, inherited: if is_current { pool.answers() } else { Answers::default() } }
+    }
+
     pub fn last(&self) -> Option<&Probe> {
         self.last.as_ref().map(|last| &last.probe)
     }
 
     pub fn answers(&self) -> Answers {
-        self.last().map(|probe| probe.answers).unwrap_or_default()
+        self.last().map_or(self.inherited, |probe| probe.answers)
     }
 
     /// Makes the next one due at once.
@@ -45,7 +52,9 @@ impl Tryouts {
     /// Returns whether the answers have changed.
     pub async fn run_if_due(&mut self, pool: &StoragePool, connection: &Connection, flavor: Flavor) -> bool {
         let (before, subject) = (self.answers(), (flavor, pool.spec.scratch.clone().unwrap_or_default()));
-        self.last.take_if(|last| last.subject != subject);
+        if self.last.as_ref().is_some_and(|last| last.subject != subject) {
+            *self = Self::default();
+        }
         let is_due =
             self.last.as_ref().is_none_or(|last| last.next <= Instant::now() || last.connection != *connection);
         if is_due && is_open(pool) {

@@ -84,7 +84,7 @@ impl<'a> Verifier<'a> {
             return Err(KeyError::Deferred("the source has not yet delivered it to its replica.".into()));
         }
         let is_free = |entry: &&Entry| entry.attributes.as_ref().is_none_or(|own| !own.locked_at(now));
-        let free = pair.source.entries.iter().take_while(is_free).count();
+        let free = if pair.left_behind.is_empty() { pair.source.entries.iter().take_while(is_free).count() } else { 0 };
         let mut account = self.account(&pair, free).await?;
         let gained = |pair: &KeyPair, account: &Account| {
             let is_old = |entry: &Entry| self.missing.checker.is_old(entry);
@@ -100,7 +100,15 @@ impl<'a> Verifier<'a> {
             return Err(changes.conflict(&pair.source, self.route.to.name()));
         }
         if !pair.left_behind.is_empty() {
-            return Ok(Draining::kept_whole(pair));
+            // Nothing of it goes, but its copy counts where many are gone.
+            let is_gone = !account.absent.is_empty() && pair.target.entries.is_empty();
+            let mut kept = Draining::kept_whole(pair);
+            kept.tally.vanished_versions = is_gone.into();
+            return Ok(kept);
+        }
+        let lacks = |entry: &Entry| entry.attributes.as_ref().is_some_and(|own| own.unserved_metadata);
+        if pair.source.entries.iter().any(lacks) && !self.route.accepts(FindingName::UnreadableMetadata) {
+            return Err(KeyError::Common(Cause::Difference(FindingName::UnreadableMetadata), String::new()));
         }
         if pair.is_unlisted && !self.route.accepts(FindingName::UnlistableOnTarget) {
             return Err(KeyError::Common(Cause::Difference(FindingName::UnlistableOnTarget), String::new()));
@@ -156,7 +164,15 @@ impl<'a> Verifier<'a> {
                 account.copies[index].take_if(|_| verified.is_none());
             }
             if account.copies[index].is_none() {
-                account.absent.push((index, self.missing.absence(&pair.source, index).await?));
+                // Where the one object is still the copy of another version, no client has replaced this one's.
+                let is_another_copy = |held: &Entry| {
+                    self.route.terms.stamp(pair.key(), held).is_some_and(|stamp| stamp.source_id != entry.id)
+                };
+                let was_never_copied =
+                    !self.route.to.capabilities().has_versions && pair.target.entries.iter().any(is_another_copy);
+                let absence =
+                    if was_never_copied { Absence::Late } else { self.missing.absence(&pair.source, index).await? };
+                account.absent.push((index, absence));
             }
             account.verified.push(verified);
         }

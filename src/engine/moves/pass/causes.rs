@@ -18,8 +18,9 @@ impl Cause {
             ),
             Self::Encryption => format!(
                 "Pool {pool} keeps refusing versions with server-side encryption, such as that of key {example:?}. It may have \
-                 no KMS, or not the key. Set up encryption there, and the move goes on by itself. To have them copied in \
-                 clear, list EncryptionNotSupported in spec.acceptFindings."
+                 no KMS, or not the key. Set up encryption there, or give the target bucket a default KMS key, and the move \
+                 goes on by itself. For the target store's own key, list KmsKeyNotCopied in spec.acceptFindings. To have them copied in \
+                 clear, list EncryptionNotSupported."
             ),
             Self::Difference(FindingName::UnlistableOnTarget) => format!(
                 "UnlistableOnTarget: pool {pool} serves some copies that it leaves out of its listings, at or under keys \

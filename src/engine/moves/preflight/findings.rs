@@ -176,7 +176,8 @@ fn meaning(name: FindingName, target: Flavor) -> (Option<Stage>, String) {
         ChecksumsNotCopied => (None, "Copies lack their additional checksums, such as CRC32 or SHA-256."),
         KmsKeyNotCopied => (
             None,
-            "Their KMS keys belong to the source. Copies get the target bucket's default KMS key, or else the target store's.",
+            "Copies get the target bucket's default KMS key. With none they get the target store's; between stores of one \
+             kind they keep their own key until this is accepted.",
         ),
         ObjectAclsNotCopied => (None, "Copies lack the grants in their ACLs."),
         StorageClassNotCopied => (

@@ -183,9 +183,10 @@ async fn default_encryption(job: &Job, source: &Bucket, target: Option<&Bucket>)
         (true, _) => Standing::Lost(
             "the source's uses a KMS key, which belongs to its store. Give the target bucket one of its own".into(),
         ),
-        (false, None) if !to.can_encrypt().await?.unwrap_or(!in_clear) => {
-            Standing::Lost(format!("pool {} has no KMS, so new writes would be in clear", to.name()))
-        }
+        (false, None) if !to.can_encrypt().await?.unwrap_or(!in_clear) => Standing::Lost(format!(
+            "pool {} has no KMS or does not say, so new writes would be in clear. If it can encrypt, give the target bucket a default",
+            to.name()
+        )),
         (false, None) => Standing::Owed(format!(
             "<ServerSideEncryptionConfiguration xmlns=\"http://s3.amazonaws.com/doc/2006-03-01/\"><Rule>\
              <ApplyServerSideEncryptionByDefault><SSEAlgorithm>{STORE_KEY}</SSEAlgorithm></ApplyServerSideEncryptionByDefault>\

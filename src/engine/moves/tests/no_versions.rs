@@ -60,6 +60,7 @@ async fn a_version_that_was_never_copied_stays_when_it_becomes_its_keys_only_one
         keys.iter().for_each(|key| delete_newest(&rig.source, key));
         assert_eq!(rig.go(Stage::Drain).await, MovePhase::Blocked);
         assert!(keys.iter().all(|key| rig.source.shape(B, key) == "v1" && rig.target.shape(B, key) == "v2"));
+        assert!(rig.plane.open_blockers().iter().all(|blocker| blocker.spec.key.is_some()));
     }
 }
 
@@ -90,4 +91,24 @@ async fn a_late_write_or_delete_asks_a_person() {
     rig.target.delete(B, "a").unwrap();
     assert_eq!(rig.answer(&blocker, Resolution::Retry).await, MovePhase::Retained);
     assert_eq!(shapes(&rig.source), "a=v1,M");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_target_that_has_lost_its_objects_stops_drain_though_most_keys_have_a_history() {
+    let keys: Vec<_> = (0..100).map(|number| format!("k{number:02}")).collect();
+    let shape = |index: usize| if index < 70 { "v1,v2" } else { "v1" };
+    let mut rig = rig_with(&keys.iter().enumerate().map(|(index, key)| (&**key, shape(index))).collect::<Vec<_>>());
+    rig.go(Stage::Cutover).await;
+    let before = shapes(&rig.source);
+    keys.iter().for_each(|key| rig.target.delete(B, key).unwrap());
+    assert_eq!((rig.go(Stage::Drain).await, shapes(&rig.source)), (MovePhase::Blocked, before));
+    rig.blocker(BlockerReason::TargetConflict, None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retained_move_does_not_read_its_copies_again() {
+    let mut rig = rig_with(&HISTORIES);
+    assert_eq!(rig.go(Stage::Drain).await, MovePhase::Retained);
+    let reads = rig.target.calls(Op::Read);
+    assert_eq!((rig.go(Stage::Drain).await, rig.target.calls(Op::Read)), (MovePhase::Retained, reads));
 }

@@ -145,3 +145,14 @@ async fn a_shield_that_hides_a_restored_version_is_not_copied() {
         (MovePhase::Complete, "a=v1".into())
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_version_with_metadata_that_its_store_does_not_serve_stays_until_that_is_accepted() {
+    let mut rig = Rig::new(Flavor::Aws, MinIO);
+    rig.source
+        .write_with(B, "k", &["v1".into()], Attributes { unserved_metadata: true, ..Attributes::default() })
+        .unwrap();
+    assert_eq!((rig.go(Stage::Drain).await, shapes(&rig.source)), (MovePhase::Blocked, "k=v1".into()));
+    rig.spec.accept_findings = vec![AcceptedFinding { name: FindingName::UnreadableMetadata, bucket: "*".into() }];
+    assert_eq!((rig.go(Stage::Drain).await, shapes(&rig.target)), (MovePhase::Complete, "k=v1".into()));
+}

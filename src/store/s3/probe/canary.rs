@@ -13,6 +13,8 @@ use crate::store::s3::protocol::{View, deletes};
 use crate::store::{Bucket, ErrorKind, Hiding, Lister, Removal, Replica, Result, StoreError, rejected};
 
 pub const NO_SUCH_ETAG: &str = "00000000000000000000000000000000";
+/// It leaves room for a fresh name in any store's longest segment.
+const LONGEST_START: usize = 200;
 
 /// Deletes these keys as expiry would, each if it has the ETag beside it.
 pub async fn delete_on_condition(view: &View, bucket: &Bucket, objects: &[(String, String)]) -> Vec<Result<()>> {
@@ -34,20 +36,20 @@ impl Canary {
         Self(OnceCell::new_with(is_shown.then_some(())))
     }
 
-    /// `beside` is a key whose delete rests on its condition, if there is one. The pool's keys may delete in its folder.
+    /// `beside` is a key whose delete rests on its condition, if there is one. The pool's keys may delete what starts like it.
     pub async fn check(&self, store: &S3, bucket: &Bucket, beside: Option<&str>) -> Result<()> {
         let Some(beside) = beside.filter(|_| store.view.dialect.capabilities().conditional_delete) else {
             return Ok(());
         };
-        let folder = beside.trim_end_matches('/').rfind('/').map_or("", |at| &beside[..=at]);
-        let tried = self.0.get_or_try_init(|| Box::pin(try_conditions(store, bucket, folder))).await;
+        let start = &beside[..beside.floor_char_boundary(LONGEST_START)];
+        let tried = self.0.get_or_try_init(|| Box::pin(try_conditions(store, bucket, start))).await;
         // Whatever became of its own requests, the deletes that wait for it were not sent.
         tried.copied().map_err(|error| StoreError { outcome_unknown: false, ..error })
     }
 }
 
-async fn try_conditions(store: &S3, bucket: &Bucket, folder: &str) -> Result<()> {
-    let absent = [(); 3].map(|()| (format!("{folder}{}", fresh_name()), NO_SUCH_ETAG.to_owned()));
+async fn try_conditions(store: &S3, bucket: &Bucket, start: &str) -> Result<()> {
+    let absent = [(); 3].map(|()| (format!("{start}{}", fresh_name()), NO_SUCH_ETAG.to_owned()));
     // The first key goes alone, and the other two in a batch.
     for group in [&absent[..1], &absent[1..]] {
         for outcome in delete_on_condition(&store.view, bucket, group).await {

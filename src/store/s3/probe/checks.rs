@@ -1,21 +1,23 @@
 //! The requests that show what a store does, one function for each answer.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use futures::future::try_join_all;
-use http::Method;
+use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
 
 use super::canary::{NO_SUCH_ETAG, delete_on_condition};
 use super::place::Place;
+use crate::api::Flavor;
 use crate::api::probe::{Answer, Answers};
-use crate::core::history::{Attributes, Versioning};
-use crate::store::dialect::{DeleteConditions, WriteConditions};
+use crate::core::history::{Attributes, NULL_ID, Versioning};
 use crate::store::s3::S3;
+use crate::store::s3::protocol::buckets::read_versioning;
+use crate::store::s3::protocol::deletes;
 use crate::store::s3::protocol::rows::{self, Query};
 use crate::store::{
-    Body, Bucket, Buckets, Content, ErrorKind, Expect, Identity, KeyRange, Lister, Reader, Result, Write, Writer,
-    Written, stuck,
+    Body, Bucket, Buckets, Content, ErrorKind, Expect, Identity, KeyRange, Lister, Reader, Removal, Replica, Result,
+    StoreError, Write, Writer, Written, stuck,
 };
 
 /// In byte order. A store that walks folders meets them in another.
@@ -23,15 +25,6 @@ const LISTED: [&str; 6] = ["list/a-b", "list/a.b", "list/a/1", "list/a/2", "list
 const LISTING_LAG: Duration = Duration::from_secs(3);
 const SMALL_PAGE: usize = 2;
 const LONG_AGO: Timestamp = Timestamp::constant(1_600_000_000, 0);
-
-/// Keeps the answer. A refusal is one too; any other failure leaves what was known.
-fn note(slot: &mut Answer, answer: Result<Answer>) -> Result<()> {
-    *slot = match answer {
-        Err(error) if error.kind == ErrorKind::NotImplemented => Answer::Refused,
-        answer => answer?,
-    };
-    Ok(())
-}
 
 /// Whether the request failed in this way. Any other failure is passed on.
 fn failed_with<T>(outcome: Result<T>, kind: ErrorKind) -> Result<bool> {
@@ -43,43 +36,56 @@ pub struct Checks<'a> {
     store: S3,
     place: &'a Place,
     bucket: Bucket,
+    /// The first refusal that has left an answer as it was.
+    failure: OnceLock<StoreError>,
 }
 
 impl<'a> Checks<'a> {
     pub async fn run(store: &S3, place: &'a Place, answers: &mut Answers) -> Result<()> {
-        let mut checks = Self { store: store.clone(), place, bucket: place.bucket.clone() };
+        let mut checks = Self { store: store.clone(), place, bucket: place.bucket.clone(), failure: OnceLock::new() };
         let dialect = &mut checks.store.view.dialect;
-        if dialect.delete_conditions == DeleteConditions::Untrusted {
-            dialect.delete_conditions = DeleteConditions::OnCurrent;
-        }
-        if dialect.write_conditions == WriteConditions::Ignored {
-            dialect.write_conditions = WriteConditions::Standard;
-        }
-        checks.may_clean_up().await?;
-        note(&mut answers.conditional_put, checks.conditional_put().await)?;
-        note(&mut answers.checksums, checks.checksums().await)?;
-        note(&mut answers.metadata, checks.metadata().await)?;
+        dialect.delete_conditions = dialect.trusted_delete_conditions();
+        let lists = checks.may_clean_up().await?;
+        checks.note(&mut answers.conditional_put, checks.conditional_put().await)?;
+        checks.note(&mut answers.checksums, checks.checksums().await)?;
+        checks.note(&mut answers.metadata, checks.metadata().await)?;
         if checks.bucket.versioning == Versioning::Unversioned {
-            note(&mut answers.conditional_delete, checks.conditional_delete("plain").await)?;
-            let has_versions = store.view.dialect.has_versions;
+            checks.note(&mut answers.conditional_delete, checks.conditional_delete("plain").await)?;
             // A store that does not list versions could not be cleared of them.
-            let lists = !failed_with(checks.keys(usize::MAX).await, ErrorKind::NotImplemented)?;
-            if !has_versions || !lists || (place.is_own && !checks.enable_versioning().await?) {
+            if !store.view.dialect.has_versions || !lists {
                 answers.versions = Answer::Refused;
+            // AWS may answer 404 for new objects in the 15 minutes after the switch.
+            } else if place.is_own && store.view.dialect.flavor != Flavor::Aws {
+                let switched = checks.enable_versioning().await;
+                checks.note(&mut answers.versions, switched)?;
             }
         }
         if checks.bucket.versioning == Versioning::Enabled {
-            note(&mut answers.versions, checks.versions().await)?;
-            note(&mut answers.conditional_marker, checks.conditional_delete("versioned").await)?;
-            note(&mut answers.chosen_ids, checks.chosen_ids().await)?;
+            checks.note(&mut answers.versions, checks.versions().await)?;
+            checks.note(&mut answers.conditional_marker, checks.conditional_delete("versioned").await)?;
+            checks.note(&mut answers.chosen_ids, checks.chosen_ids().await)?;
             if answers.versions == Answer::Supported && answers.chosen_ids != Answer::Differs {
-                note(&mut answers.repeated_markers, checks.repeated_markers().await)?;
+                checks.note(&mut answers.repeated_markers, checks.repeated_markers().await)?;
             }
         }
-        try_join_all(LISTED.map(|name| checks.put(checks.write(name), None))).await?;
-        note(&mut answers.listing, checks.listing().await)?;
-        note(&mut answers.key_order, checks.key_order().await)?;
-        note(&mut answers.paging, checks.paging().await)
+        // Every write is awaited, so that none lands after the clean-up.
+        let written = join_all(LISTED.map(|name| checks.put(checks.write(name), None))).await;
+        written.into_iter().collect::<Result<Vec<_>>>()?;
+        checks.note(&mut answers.listing, checks.listing().await)?;
+        checks.note(&mut answers.key_order, checks.key_order().await)?;
+        checks.note(&mut answers.paging, checks.paging().await)?;
+        checks.failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Keeps the answer, of which 501 is one. Any other failure leaves what was known, and one that may pass ends the checks.
+    fn note(&self, slot: &mut Answer, answer: Result<Answer>) -> Result<()> {
+        match answer {
+            Ok(answer) => *slot = answer,
+            Err(error) if error.kind == ErrorKind::NotImplemented => *slot = Answer::Refused,
+            Err(error) if error.is_transient() => return Err(error),
+            Err(error) => drop(self.failure.set(error)),
+        }
+        Ok(())
     }
 
     fn write(&self, name: &str) -> Write {
@@ -91,20 +97,20 @@ impl<'a> Checks<'a> {
         self.store.put(&self.bucket, &write, Body { content, md5 }).await
     }
 
-    /// Keys that cannot delete must write nothing.
-    async fn may_clean_up(&self) -> Result<()> {
-        let key = self.place.key("absent");
-        let request = self.store.view.request("DeleteObject", Method::DELETE, &self.bucket, &key, None)?;
-        failed_with(self.store.view.client.send(request).await, ErrorKind::NotFound).map(drop)
+    /// Keys that cannot find and remove what they write must write nothing. False if the store has no such listing.
+    async fn may_clean_up(&self) -> Result<bool> {
+        let absent = Removal { key: self.place.key("absent"), id: NULL_ID.to_owned(), etag: String::new() };
+        deletes::remove(&self.store.view, &self.bucket, &[absent], Replica::Follows)
+            .await
+            .into_iter()
+            .collect::<Result<()>>()?;
+        Ok(!failed_with(self.keys(usize::MAX).await, ErrorKind::NotImplemented)?)
     }
 
-    /// False if the store has no such thing.
-    async fn enable_versioning(&mut self) -> Result<bool> {
-        if failed_with(self.store.enable_versioning(&self.bucket).await, ErrorKind::NotImplemented)? {
-            return Ok(false);
-        }
-        self.bucket = self.store.bucket(&self.bucket.name).await?;
-        Ok(self.bucket.versioning == Versioning::Enabled)
+    async fn enable_versioning(&mut self) -> Result<Answer> {
+        self.store.enable_versioning(&self.bucket).await?;
+        self.bucket = read_versioning(&self.store.view, &self.bucket.name).await?;
+        Ok(if self.bucket.versioning == Versioning::Enabled { Answer::Unknown } else { Answer::Refused })
     }
 
     async fn conditional_put(&self) -> Result<Answer> {

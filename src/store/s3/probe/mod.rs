@@ -55,9 +55,7 @@ pub fn adapt(mut dialect: Dialect, answers: &Answers) -> Dialect {
     dialect.delete_conditions = match dialect.delete_conditions {
         _ if tried.iter().any(|answer| answer.fails()) => DeleteConditions::Untrusted,
         // Where markers are backdated, they and the shields already spare a racing write.
-        DeleteConditions::Untrusted if are_supported(tried) && dialect.identities.is_none() => {
-            DeleteConditions::OnCurrent
-        }
+        _ if are_supported(tried) && dialect.identities.is_none() => dialect.trusted_delete_conditions(),
         expected => expected,
     };
     match answers.conditional_put {

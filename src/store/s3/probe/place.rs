@@ -7,12 +7,15 @@ use crate::api::probe::Scratch;
 use crate::core::history::{NULL_ID, Versioning};
 use crate::store::s3::S3;
 use crate::store::s3::client::{Request, Resource};
+use crate::store::s3::protocol::buckets::read_versioning;
 use crate::store::s3::protocol::{deletes, regions};
 use crate::store::{Bucket, Buckets, ErrorKind, KeyRange, Lister, Removal, Replica, Result, StoreError, rejected};
 
 const NAME: &str = "sluice-probe-";
 /// No probe lasts this long, so what is older was left by a crash.
 const ABANDONED_AFTER: SignedDuration = SignedDuration::from_hours(1);
+/// Bounds what probes that cannot clean up leave behind.
+const MAX_BUCKETS: usize = 16;
 
 /// A name that no other probe has, and that tells when it was made.
 pub fn fresh_name() -> String {
@@ -60,6 +63,7 @@ impl Place {
             _ if place.bucket.default_retention => "has a default retention",
             _ if place.bucket.replicates => "replicates",
             state if store.versioning(&place.bucket, &place.key("k")) != state => "leaves this prefix unversioned",
+            _ if place.bucket.mfa_delete => "has MFA delete",
             Versioning::Suspended => "has versioning suspended",
             _ => return Ok(place),
         };
@@ -72,11 +76,22 @@ impl Place {
 
     /// Keys that may make buckets and not delete them use one again, so that they never pile up.
     async fn make(store: &S3) -> Result<Self> {
-        for name in regions::list(&store.view).await?.0.iter().filter(|name| is_abandoned(name)) {
-            let Ok(left) = store.bucket(name).await.map(|bucket| Self::new(bucket, true, "")) else { continue };
-            if left.clear(store).await.is_err_and(|error| error.kind == ErrorKind::AccessDenied) {
-                return Ok(left);
+        let mut names = regions::list(&store.view).await?.0;
+        names.retain(|name| is_scratch_bucket(name));
+        let mut count = names.len();
+        for name in names.iter().filter(|name| is_abandoned(name)) {
+            let left = match read_versioning(&store.view, name).await {
+                Err(error) if error.kind == ErrorKind::NoSuchBucket => continue,
+                bucket => Self::new(bucket?, true, ""),
+            };
+            match left.clear(store).await {
+                Ok(()) => count -= 1,
+                Err(error) if error.kind == ErrorKind::AccessDenied => return Ok(left),
+                Err(_) => {}
             }
+        }
+        if count >= MAX_BUCKETS {
+            return Err(StoreError::new(ErrorKind::Unavailable, format!("there are {count} {NAME}* buckets already")));
         }
         let name = fresh_name();
         store.create_bucket(&name, false).await?;
@@ -99,7 +114,7 @@ impl Place {
 
     pub async fn clear(&self, store: &S3) -> Result<()> {
         let cleared = async {
-            let bucket = store.bucket(&self.bucket.name).await?;
+            let bucket = read_versioning(&store.view, &self.bucket.name).await?;
             let (removals, has_others) = self.leftovers(store, &bucket).await?;
             deletes::remove(&store.view, &bucket, &removals, Replica::Follows)
                 .await

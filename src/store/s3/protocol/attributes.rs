@@ -49,6 +49,7 @@ pub fn from_headers<'a>(headers: impl Iterator<Item = (&'a str, &'a [u8])>) -> R
                     LEGAL_HOLD => attributes.legal_hold = !value.eq_ignore_ascii_case(b"OFF"),
                     ENCRYPTION => cipher = Some(text()?),
                     KMS_KEY => key_id = Some(text()?),
+                    "x-amz-missing-meta" => attributes.unserved_metadata = value != b"0",
                     CUSTOMER_ALGORITHM => attributes.encryption = Some(Encryption::CustomerKey),
                     "x-amz-replication-status" | "x-minio-replication-deletemarker-status" => {
                         attributes.replication_owed = matches!(text()?, "PENDING" | "FAILED")

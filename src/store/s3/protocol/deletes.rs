@@ -30,12 +30,15 @@ struct Deletion<'a> {
     header: Option<(&'static str, String)>,
     /// It goes in a batch even if it is alone.
     prefers_batch: bool,
+    /// From 4.29, SeaweedFS fails a single DELETE by id of a folder object that has children.
+    is_directory: bool,
 }
 
 impl Deletion<'_> {
     /// A batch ignores a vendor's headers, and names odd keys wrongly or not at all.
     fn fits_batch(&self) -> bool {
-        let plain_key = fits_xml(self.key) && !self.key.ends_with('/') && self.key.trim() == self.key;
+        let plain_key =
+            fits_xml(self.key) && (self.is_directory || !self.key.ends_with('/')) && self.key.trim() == self.key;
         plain_key && self.header.is_none()
     }
 }
@@ -73,8 +76,8 @@ pub async fn remove_as_answered(
         _ => None,
     };
     let deletions = removals.iter().map(|removal| {
-        let guarded =
-            conditional && removal.id == NULL_ID && !removal.etag.is_empty() && !dialect.is_directory(&removal.key);
+        let is_directory = dialect.is_directory(&removal.key);
+        let guarded = conditional && removal.id == NULL_ID && !removal.etag.is_empty() && !is_directory;
         let versioned = dialect.versioning(bucket, &removal.key) == Versioning::Enabled;
         let is_null_marker = removal.id == NULL_ID && removal.etag.is_empty();
         let deletion = Deletion {
@@ -82,7 +85,8 @@ pub async fn remove_as_answered(
             id: view.version_id(bucket, &removal.id)?,
             if_match: guarded.then(|| format!("\"{}\"", removal.etag)),
             header: spared_by.map(|name| (name, "true".to_owned())),
-            prefers_batch: is_null_marker && versioned && dialect.null_markers != NullMarkers::Absent,
+            prefers_batch: is_directory || (is_null_marker && versioned && dialect.null_markers != NullMarkers::Absent),
+            is_directory,
             ..Deletion::default()
         };
         if dialect.delete_conditions == DeleteConditions::OnCurrent && guarded && deletion.id.is_some() {
