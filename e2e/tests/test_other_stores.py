@@ -105,7 +105,9 @@ def test_what_garage_would_drop_without_a_word_stays_on_the_source(route, kms_mi
     move = r.move("Plan")
     move.wait_phase("Planned")
     assert findings(move.status) >= {"TagsNotSupported", "EncryptionNotSupported"}
-    assert '2 versions and markers are in such keys, such as "history"' in finding(move, "HistoryNotSupported")["message"]
+    assert (
+        '2 versions and markers are in such keys, such as "history"' in finding(move, "HistoryNotSupported")["message"]
+    )
     move.patch(stage="Drain")
     move.wait_condition("Stalled", reason="FindingsNotAccepted")
     assert not r.target.exists()

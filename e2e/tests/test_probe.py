@@ -23,8 +23,9 @@ def probe_of(pool):
 
 def ignoring_delete_conditions(start_proxy, store):
     def delete(request, _):
+        by_id = "versionId" in request.query or b"<VersionId>" in request.body
         for key in request.keys:
-            store.s3.delete_object(Bucket=request.bucket, Key=key)
+            Bucket(store, request.bucket).delete(key, "null" if by_id else None)
         return Reply(204, [], b"") if request.op == "DeleteObject" else Reply(200, [], b"<DeleteResult/>")
 
     proxy = start_proxy(store)

@@ -54,9 +54,9 @@ pub fn fit(target: Flavor, key: &str, attributes: &Attributes) -> (Attributes, V
     }
     cut(FindingName::TagsNotSupported, &|version| {
         let most = match target {
-            Flavor::SeaweedFS | Flavor::Generic => return,
             Flavor::Garage => 0,
             Flavor::MinIO | Flavor::Aws | Flavor::Ceph => MAX_TAGS,
+            _ => return,
         };
         let fits = |text: &str| target == Flavor::Ceph || fits_tag(target, text);
         let held = std::mem::take(&mut version.tags).into_iter().filter(|(name, value)| fits(name) && fits(value));

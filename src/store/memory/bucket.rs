@@ -125,7 +125,7 @@ impl Shelf {
         match self.flavor {
             Flavor::MinIO => uuid::Uuid::from_u128(number).to_string(),
             Flavor::SeaweedFS => format!("{:016x}{:016x}", i64::MAX - self.now.as_nanosecond() as i64, number as u64),
-            Flavor::Aws | Flavor::Ceph | Flavor::Garage | Flavor::Generic => format!("V.{number:X}"),
+            _ => format!("V.{number:X}"),
         }
     }
 
@@ -159,7 +159,7 @@ impl Shelf {
                 folders.any(|folder| self.objects.get(folder).is_some_and(|object| self.is_listed(object)))
             }
             Flavor::SeaweedFS => !self.lists_every_key && in_reserved_folder(key),
-            Flavor::Aws | Flavor::Ceph | Flavor::Garage | Flavor::Generic => false,
+            _ => false,
         }
     }
 

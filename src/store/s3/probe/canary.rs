@@ -8,6 +8,7 @@ use tokio::sync::OnceCell;
 use super::place::fresh_name;
 use crate::api::probe::{Answer, Answers};
 use crate::core::history::{NULL_ID, Versioning};
+use crate::store::dialect::DeleteConditions;
 use crate::store::s3::S3;
 use crate::store::s3::protocol::{View, deletes};
 use crate::store::{Bucket, ErrorKind, Hiding, Lister, Removal, Replica, Result, StoreError, rejected};
@@ -50,9 +51,13 @@ impl Canary {
 
 async fn try_conditions(store: &S3, bucket: &Bucket, start: &str) -> Result<()> {
     let absent = [(); 3].map(|()| (format!("{start}{}", fresh_name()), NO_SUCH_ETAG.to_owned()));
+    // Naming the `null` version can add no marker. And SeaweedFS takes 13 s to miss a key's current version.
+    let names_null = store.view.dialect.delete_conditions == DeleteConditions::OnNamed;
+    let asked =
+        Bucket { versioning: if names_null { Versioning::Unversioned } else { bucket.versioning }, ..bucket.clone() };
     // The first key goes alone, and the other two in a batch.
     for group in [&absent[..1], &absent[1..]] {
-        for outcome in delete_on_condition(&store.view, bucket, group).await {
+        for outcome in delete_on_condition(&store.view, &asked, group).await {
             match outcome {
                 Err(error) if matches!(error.kind, ErrorKind::PreconditionFailed | ErrorKind::NotFound) => {}
                 Err(error) => return Err(error),

@@ -23,7 +23,7 @@ use crate::store::{
 /// In byte order. A store that walks folders meets them in another.
 const LISTED: [&str; 6] = ["list/a-b", "list/a.b", "list/a/1", "list/a/2", "list/b", "list/b-1"];
 const LISTING_LAG: Duration = Duration::from_secs(3);
-const SMALL_PAGE: usize = 2;
+const SMALL_PAGES: [usize; 2] = [1, 2];
 const LONG_AGO: Timestamp = Timestamp::constant(1_600_000_000, 0);
 
 /// Whether the request failed in this way. Any other failure is passed on.
@@ -212,9 +212,9 @@ impl<'a> Checks<'a> {
         if self.keys(usize::MAX).await? != self.listed() {
             tokio::time::sleep(LISTING_LAG).await;
         }
-        match self.keys(SMALL_PAGE).await {
+        match try_join_all(SMALL_PAGES.map(|size| self.keys(size))).await {
             Err(error) if error == stuck() => Ok(Answer::Differs),
-            keys => Ok(Answer::of(keys? == self.listed())),
+            listings => Ok(Answer::of(listings?.iter().all(|keys| *keys == self.listed()))),
         }
     }
 
