@@ -39,6 +39,14 @@ spec:
     - jsonPath: .status.lastPass.startTime
       name: Lag
       type: date
+    - jsonPath: .status.switch.clients
+      name: Clients
+      priority: 1
+      type: string
+    - jsonPath: .status.switch.lagKeys
+      name: Lag keys
+      priority: 1
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -145,6 +153,18 @@ spec:
                   - KmsKeyNotCopied
                   - MfaDelete
                   - UnreadableMetadata
+                  - BucketRenamed
+                  - RegionDiffers
+                  - NoWayBack
+                  - PolicyTestsConnection
+                  - DirectWriters
+                  - UnreportedDeletes
+                  - VersionIdsInUse
+                  - UnknownAccessKeys
+                  - VirtualHostsNotServed
+                  - CopiesBetweenBuckets
+                  - SettingsChanged
+                  - QuarantinedKeys
                   type: string
                 type: array
               adoptedTime:
@@ -297,6 +317,18 @@ spec:
                       - KmsKeyNotCopied
                       - MfaDelete
                       - UnreadableMetadata
+                      - BucketRenamed
+                      - RegionDiffers
+                      - NoWayBack
+                      - PolicyTestsConnection
+                      - DirectWriters
+                      - UnreportedDeletes
+                      - VersionIdsInUse
+                      - UnknownAccessKeys
+                      - VirtualHostsNotServed
+                      - CopiesBetweenBuckets
+                      - SettingsChanged
+                      - QuarantinedKeys
                       type: string
                     stops:
                       description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -538,6 +570,7 @@ spec:
                 - Planned
                 - Copying
                 - InSync
+                - RolledBack
                 - CuttingOver
                 - CutOver
                 - Draining
@@ -603,6 +636,18 @@ spec:
                           - KmsKeyNotCopied
                           - MfaDelete
                           - UnreadableMetadata
+                          - BucketRenamed
+                          - RegionDiffers
+                          - NoWayBack
+                          - PolicyTestsConnection
+                          - DirectWriters
+                          - UnreportedDeletes
+                          - VersionIdsInUse
+                          - UnknownAccessKeys
+                          - VirtualHostsNotServed
+                          - CopiesBetweenBuckets
+                          - SettingsChanged
+                          - QuarantinedKeys
                           type: string
                         versions:
                           description: The versions that Plan saw it on.
@@ -879,6 +924,64 @@ spec:
                 - Reconciling
                 - Ready
                 type: string
+              switch:
+                description: How the switch through the gateway stands.
+                nullable: true
+                properties:
+                  carriedUploads:
+                    description: >-
+                      Digests of the versions that uploads from before the last switch made on the
+                      other side, and that were carried over.
+                    items:
+                      type: string
+                    type: array
+                  clients:
+                    description: The side that is the clients'. Of several buckets, Target once all are.
+                    enum:
+                    - Source
+                    - Target
+                    type: string
+                  givenUp:
+                    description: How many switches were given up.
+                    format: int64
+                    type: integer
+                  lagKeys:
+                    description: >-
+                      The keys that clients have changed and the other side has yet to follow. Absent
+                      while that is not known.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  lagSeconds:
+                    description: How long ago the first of them changed.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  longestHoldMilliseconds:
+                    description: The longest that a switch has held writes, whether or not it was given up.
+                    format: int64
+                    type: integer
+                  replicas:
+                    description: The gateway's replicas that track the bucket.
+                    items:
+                      type: string
+                    type: array
+                  switchTime:
+                    description: When the clients last changed sides.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  switches:
+                    description: How often the clients have changed sides.
+                    format: int64
+                    type: integer
+                  waitingBecause:
+                    description: Why the switch that the spec asks for has not happened yet.
+                    nullable: true
+                    type: string
+                required:
+                - clients
+                type: object
               switchedVersioning:
                 description: >-
                   Drain switched the source's versioning on, and suspends it when the source is

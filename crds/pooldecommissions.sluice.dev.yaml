@@ -113,6 +113,18 @@ spec:
                       - KmsKeyNotCopied
                       - MfaDelete
                       - UnreadableMetadata
+                      - BucketRenamed
+                      - RegionDiffers
+                      - NoWayBack
+                      - PolicyTestsConnection
+                      - DirectWriters
+                      - UnreportedDeletes
+                      - VersionIdsInUse
+                      - UnknownAccessKeys
+                      - VirtualHostsNotServed
+                      - CopiesBetweenBuckets
+                      - SettingsChanged
+                      - QuarantinedKeys
                       type: string
                   required:
                   - bucket
@@ -200,6 +212,27 @@ spec:
                 minLength: 2
                 pattern: ^([0-9]{1,9}d)?([0-9]{1,9}h)?([0-9]{1,9}m)?([0-9]{1,9}s)?$
                 type: string
+              cutover:
+                description: How clients change sides at Cutover. Left out, you stop the writers.
+                nullable: true
+                properties:
+                  maxHold:
+                    default: 2s
+                    description: A switch that would hold writes for longer is given up, and tried again.
+                    maxLength: 7
+                    pattern: ^([1-9][0-9]{0,2}s|[1-9][0-9]{0,4}ms)$
+                    type: string
+                  mode:
+                    default: Stopped
+                    description: |-
+                      Stopped: you stop the writers. Gateway: the source pool's gateway switches its clients to the target.
+                      Fence: it refuses their writes from the instant that the target has them all.
+                    enum:
+                    - Stopped
+                    - Gateway
+                    - Fence
+                    type: string
+                type: object
               onPolicyChange:
                 default: Block
                 description: >-
@@ -271,6 +304,17 @@ spec:
                     pattern: ^([0-9]{1,9}d)?([0-9]{1,9}h)?([0-9]{1,9}m)?([0-9]{1,9}s)?$
                     type: string
                 type: object
+              rollBack:
+                description: |-
+                  The buckets whose clients the gateway switches back to the source, with every write since, and keeps there.
+                  It is too late once a bucket's Drain has begun.
+                items:
+                  maxLength: 255
+                  minLength: 1
+                  type: string
+                maxItems: 10000
+                type: array
+                x-kubernetes-list-type: set
               settleTime:
                 default: 1m
                 description: "The time allowed for stragglers: between switching on the source's versioning and Drain, and between the two empty looks before Complete."
@@ -296,7 +340,7 @@ spec:
                 default: Plan
                 description: |-
                   How far to go; a later stage runs the earlier ones first. Plan only reads. Copy copies and keeps catching up.
-                  Cutover, for when writers have stopped, makes the target equal to the source. Drain verifies each copy and removes the source's.
+                  Cutover makes the target equal to the source, and gives it to the clients. Drain verifies each copy and removes the source's.
                   Once Cutover has finished, an earlier stage means Cutover.
                 enum:
                 - Plan
@@ -352,6 +396,9 @@ spec:
             - fieldPath: .report
               message: the report cannot go into a bucket that this move empties
               rule: "!has(self.report) || self.report.poolRef.name != self.sourcePoolRef.name || (has(self.buckets) && self.buckets.all(b, b.name != self.report.bucket))"
+            - fieldPath: .rollBack
+              message: "rollBack needs cutover.mode: Gateway"
+              rule: "!has(self.rollBack) || size(self.rollBack) == 0 || (has(self.cutover) && self.cutover.mode == 'Gateway')"
           status:
             default:
               observedGeneration: -1
@@ -411,6 +458,18 @@ spec:
                         - KmsKeyNotCopied
                         - MfaDelete
                         - UnreadableMetadata
+                        - BucketRenamed
+                        - RegionDiffers
+                        - NoWayBack
+                        - PolicyTestsConnection
+                        - DirectWriters
+                        - UnreportedDeletes
+                        - VersionIdsInUse
+                        - UnknownAccessKeys
+                        - VirtualHostsNotServed
+                        - CopiesBetweenBuckets
+                        - SettingsChanged
+                        - QuarantinedKeys
                         type: string
                       type: array
                     adoptedTime:
@@ -512,6 +571,18 @@ spec:
                             - KmsKeyNotCopied
                             - MfaDelete
                             - UnreadableMetadata
+                            - BucketRenamed
+                            - RegionDiffers
+                            - NoWayBack
+                            - PolicyTestsConnection
+                            - DirectWriters
+                            - UnreportedDeletes
+                            - VersionIdsInUse
+                            - UnknownAccessKeys
+                            - VirtualHostsNotServed
+                            - CopiesBetweenBuckets
+                            - SettingsChanged
+                            - QuarantinedKeys
                             type: string
                           stops:
                             description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -746,6 +817,7 @@ spec:
                       - Planned
                       - Copying
                       - InSync
+                      - RolledBack
                       - CuttingOver
                       - CutOver
                       - Draining
@@ -811,6 +883,18 @@ spec:
                                 - KmsKeyNotCopied
                                 - MfaDelete
                                 - UnreadableMetadata
+                                - BucketRenamed
+                                - RegionDiffers
+                                - NoWayBack
+                                - PolicyTestsConnection
+                                - DirectWriters
+                                - UnreportedDeletes
+                                - VersionIdsInUse
+                                - UnknownAccessKeys
+                                - VirtualHostsNotServed
+                                - CopiesBetweenBuckets
+                                - SettingsChanged
+                                - QuarantinedKeys
                                 type: string
                               versions:
                                 description: The versions that Plan saw it on.
@@ -1077,6 +1161,64 @@ spec:
                       - Reconciling
                       - Ready
                       type: string
+                    switch:
+                      description: How the switch through the gateway stands.
+                      nullable: true
+                      properties:
+                        carriedUploads:
+                          description: >-
+                            Digests of the versions that uploads from before the last switch made on the
+                            other side, and that were carried over.
+                          items:
+                            type: string
+                          type: array
+                        clients:
+                          description: The side that is the clients'. Of several buckets, Target once all are.
+                          enum:
+                          - Source
+                          - Target
+                          type: string
+                        givenUp:
+                          description: How many switches were given up.
+                          format: int64
+                          type: integer
+                        lagKeys:
+                          description: >-
+                            The keys that clients have changed and the other side has yet to follow. Absent
+                            while that is not known.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        lagSeconds:
+                          description: How long ago the first of them changed.
+                          format: int64
+                          nullable: true
+                          type: integer
+                        longestHoldMilliseconds:
+                          description: The longest that a switch has held writes, whether or not it was given up.
+                          format: int64
+                          type: integer
+                        replicas:
+                          description: The gateway's replicas that track the bucket.
+                          items:
+                            type: string
+                          type: array
+                        switchTime:
+                          description: When the clients last changed sides.
+                          format: date-time
+                          nullable: true
+                          type: string
+                        switches:
+                          description: How often the clients have changed sides.
+                          format: int64
+                          type: integer
+                        waitingBecause:
+                          description: Why the switch that the spec asks for has not happened yet.
+                          nullable: true
+                          type: string
+                      required:
+                      - clients
+                      type: object
                     switchedVersioning:
                       description: >-
                         Drain switched the source's versioning on, and suspends it when the source is
@@ -1246,6 +1388,18 @@ spec:
                       - KmsKeyNotCopied
                       - MfaDelete
                       - UnreadableMetadata
+                      - BucketRenamed
+                      - RegionDiffers
+                      - NoWayBack
+                      - PolicyTestsConnection
+                      - DirectWriters
+                      - UnreportedDeletes
+                      - VersionIdsInUse
+                      - UnknownAccessKeys
+                      - VirtualHostsNotServed
+                      - CopiesBetweenBuckets
+                      - SettingsChanged
+                      - QuarantinedKeys
                       type: string
                     stops:
                       description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -1316,6 +1470,7 @@ spec:
                 - Planned
                 - Copying
                 - InSync
+                - RolledBack
                 - CuttingOver
                 - CutOver
                 - Draining
@@ -1381,6 +1536,18 @@ spec:
                           - KmsKeyNotCopied
                           - MfaDelete
                           - UnreadableMetadata
+                          - BucketRenamed
+                          - RegionDiffers
+                          - NoWayBack
+                          - PolicyTestsConnection
+                          - DirectWriters
+                          - UnreportedDeletes
+                          - VersionIdsInUse
+                          - UnknownAccessKeys
+                          - VirtualHostsNotServed
+                          - CopiesBetweenBuckets
+                          - SettingsChanged
+                          - QuarantinedKeys
                           type: string
                         versions:
                           description: The versions that Plan saw it on.
@@ -1535,6 +1702,64 @@ spec:
                 - retainedVersions
                 - totalBytes
                 - totalVersions
+                type: object
+              switch:
+                description: How the switch through the gateway stands, over all buckets.
+                nullable: true
+                properties:
+                  carriedUploads:
+                    description: >-
+                      Digests of the versions that uploads from before the last switch made on the
+                      other side, and that were carried over.
+                    items:
+                      type: string
+                    type: array
+                  clients:
+                    description: The side that is the clients'. Of several buckets, Target once all are.
+                    enum:
+                    - Source
+                    - Target
+                    type: string
+                  givenUp:
+                    description: How many switches were given up.
+                    format: int64
+                    type: integer
+                  lagKeys:
+                    description: >-
+                      The keys that clients have changed and the other side has yet to follow. Absent
+                      while that is not known.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  lagSeconds:
+                    description: How long ago the first of them changed.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  longestHoldMilliseconds:
+                    description: The longest that a switch has held writes, whether or not it was given up.
+                    format: int64
+                    type: integer
+                  replicas:
+                    description: The gateway's replicas that track the bucket.
+                    items:
+                      type: string
+                    type: array
+                  switchTime:
+                    description: When the clients last changed sides.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  switches:
+                    description: How often the clients have changed sides.
+                    format: int64
+                    type: integer
+                  waitingBecause:
+                    description: Why the switch that the spec asks for has not happened yet.
+                    nullable: true
+                    type: string
+                required:
+                - clients
                 type: object
             type: object
         required:

@@ -189,6 +189,7 @@ spec:
                       - Planned
                       - Copying
                       - InSync
+                      - RolledBack
                       - CuttingOver
                       - CutOver
                       - Draining

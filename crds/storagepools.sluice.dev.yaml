@@ -274,6 +274,17 @@ spec:
                 minLength: 1
                 pattern: ^[A-Za-z0-9._-]+$
                 type: string
+              routeBucket:
+                description: |-
+                  The bucket in which gateways and moves keep the clients' routes. Its name starts with `sluice-routes`, and left out
+                  it is just that. On AWS, where all accounts share the names, it must be given. It cannot be changed, and only on AWS can it be added later.
+                maxLength: 63
+                nullable: true
+                pattern: ^sluice-routes(-[a-z0-9-]*[a-z0-9])?$
+                type: string
+                x-kubernetes-validations:
+                - message: routeBucket is immutable
+                  rule: self == oldSelf
               scratch:
                 description: >-
                   Where Sluice may write to find out what the store does. Left out, in a bucket
@@ -379,6 +390,11 @@ spec:
             - credentials
             - endpoint
             type: object
+            x-kubernetes-validations:
+            - message: routeBucket cannot be removed, and only on AWS can it be added later
+              rule: >-
+                has(self.routeBucket) == has(oldSelf.routeBucket) || (has(self.routeBucket) &&
+                self.endpoint.contains('.amazonaws.com'))
           status:
             default:
               observedGeneration: -1

@@ -6,6 +6,8 @@ mod cli;
 
 mod operator;
 
+mod gateway;
+
 mod engine;
 
 mod store;

@@ -74,6 +74,23 @@ executors: []
 #    readableSecrets: []            # those that the pool names for its CA bundle or its filers
 #    replicaCount: 1
 
+# S3 pass-throughs in front of a pool, with which a move switches clients with no stop. See docs/guides/gateway.md.
+gateways: []
+#  - name: s3                 # the name of its Service
+#    namespace: storage       # the pool's; the release's, if left out
+#    pool: old
+#    replicas: 2
+#    service: {type: ClusterIP, port: 9000}
+#    tlsSecret: s3-tls        # in that namespace, with tls.crt and tls.key; left out, it serves plain HTTP
+#    allowPlaintext: false    # serve plain HTTP even in front of an HTTPS pool, as behind an ingress that has the TLS
+#    domains: []              # the names that clients use, if the store does not tell which include a bucket's
+#    readableSecrets: []      # those that both pools name; left out, it may read any in that namespace
+#    resources: {}            # left out, those below
+#    networkPolicy:           # closes the store's pods to all but one another, Sluice and alsoFrom
+#      storeSelector: {matchLabels: {app: minio}}
+#      storeNamespace: storage
+#      alsoFrom: []
+
 resources:
   requests:
     cpu: 100m

@@ -22,7 +22,7 @@ from .stores import MinIO, SeaweedFS
 USAGE = """\
 usage: e2e/run COMMAND
 
-  demo [--keep]  drain a pool while its policy is edited; --keep leaves the cluster up until Ctrl-C
+  demo [--keep]  switch a running client, and drain a pool; --keep leaves the cluster up until Ctrl-C
   test           run the Rust tests, the simulation and the end-to-end tests
   test ARGS      run pytest alone, as in `test -k blocker` or `test e2e/tests/test_expiry.py`
   bench [NAMES]  run the benchmarks, or those named, on a release build

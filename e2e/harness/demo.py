@@ -1,4 +1,4 @@
-"""`e2e/run demo`: drains a MinIO pool into SeaweedFS while its policy is edited, showing each real command."""
+"""`e2e/run demo`: switches a running client from MinIO to SeaweedFS, and drains a bucket while its policy is edited."""
 
 import contextlib
 import random
@@ -14,9 +14,11 @@ from typing import Any
 from . import ROOT, build
 from .bucket import Bucket, in_parallel
 from .cluster import SYSTEM_NAMESPACE, Cluster
+from .gateway import Gateway
 from .namespace import Namespace, Resource
 from .operator import Operator
-from .process import CommandFailed, scratch
+from .process import CommandFailed, scratch, wait_until
+from .register import Load
 from .stores import MinIO, SeaweedFS, Store
 
 BUCKET = "logs"
@@ -57,6 +59,18 @@ spec:
   targetPoolRef: {{name: new}}
   buckets: [{{name: {BUCKET}}}]
   stage: Cutover
+  settleTime: 1s
+"""
+SWITCH = """\
+apiVersion: sluice.dev/v1alpha1
+kind: PoolDecommission
+metadata: {name: switch-uploads}
+spec:
+  sourcePoolRef: {name: old}
+  targetPoolRef: {name: new}
+  buckets: [{name: uploads}]
+  stage: Cutover
+  cutover: {mode: Gateway}
   settleTime: 1s
 """
 
@@ -146,6 +160,33 @@ class Story:
             Resource(self.ns, "StoragePool", name).wait_condition("Ready")
         self.shell("kubectl get storagepools")
 
+    def switch(self, gateway: Gateway) -> None:
+        say("Put the gateway in front of the old pool. A client writes, deletes and reads through it, and never stops.")
+        show(f"$ sluice gateway --pool old --listen {gateway.endpoint.removeprefix('http://')} &")
+        bucket, move = self.old.bucket("uploads"), Resource(self.ns, "PoolDecommission", "switch-uploads")
+
+        def report(phase: str) -> None:
+            status, before = move.wait_phase(phase)["switch"], load.writes
+            wait_until(lambda: load.writes > before + 10, "the client")
+            show(f"{phase}: the client is on the {status['clients'].lower()}, after {load.writes} writes.")
+            show(f"The longest hold was {status['longestHoldMilliseconds']} ms.")
+
+        with Load([gateway], bucket.name, sizes=[4096]) as load:
+            self.apply("switch.yaml", SWITCH)
+            report("CutOver")
+            say("Change your mind. The old pool has followed every write, so the way back is as short.")
+            self.edit(move, "spec.rollBack", [bucket.name])
+            report("RolledBack")
+            say("Switch again, and empty the old bucket.")
+            self.shell(
+                f"""kubectl patch move {move.name} --type merge -p '{{"spec":{{"rollBack":null,"stage":"Drain"}}}}'"""
+            )
+            report("Complete")
+        stale = load.check()
+        show(f"The client saw {len(load.errors)} errors, and {len(stale)} lost writes or stale reads.")
+        assert not stale, stale
+        self.shell(f"kubectl delete move {move.name}")
+
     def expire(self) -> None:
         say("Expire tmp/. The bucket is versioned, so each key gets a delete marker and keeps its versions.")
         self.apply("policy.yaml", POLICY)
@@ -198,11 +239,11 @@ class Story:
         show(f"All {len(expected)} histories match, and the old pool is empty.")
         return True
 
-    def invite(self, binary: Path) -> None:
+    def invite(self, binary: Path, gateway: Gateway) -> None:
         say("Everything stays up until you press Ctrl-C. In another terminal:")
         tools = f"{binary.parent}:{Path(shutil.which('kubectl') or 'kubectl').parent}"
         show(f'export KUBECONFIG={shlex.quote(str(self.cluster.kubeconfig))} PATH={shlex.quote(tools)}:"$PATH"')
-        for name, store in {"old": self.old, "new": self.new}.items():
+        for name, store in {"old": self.old, "new": self.new, "s3": gateway}.items():
             show(f"export MC_HOST_{name}={store.mc_host}")
         show(f"kubectl get sluice\nsluice status\nmc ls --versions --recursive new/{BUCKET}")
 
@@ -226,6 +267,8 @@ def demo(args: list[str]) -> int:
         operator = stack.enter_context(Operator(cluster, binary))
         try:
             story.connect()
+            gateway = stack.enter_context(Gateway(story.ns, binary, Resource(story.ns, "StoragePool", "old")))
+            story.switch(gateway)
             story.expire()
             story.copy()
             story.interrupt()
@@ -235,7 +278,7 @@ def demo(args: list[str]) -> int:
             return 1
         if args:
             with contextlib.suppress(KeyboardInterrupt):
-                story.invite(binary)
+                story.invite(binary, gateway)
                 show(f"tail -f {operator.log_path} {operator.stdout_path}")
                 signal.pause()
     return 0

@@ -36,6 +36,7 @@ LONG = (
     "test_move_",
     "test_other_",
     "test_replicas",
+    "test_switch",
     "test_upgrade",
 )
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 # From top to bottom.
-FLOORS = {"cli": 0, "operator": 1, "engine": 2, "store": 3, "core": 4, "api": 5, "cancel": 6, "allocator": 6}
+FLOORS = {name: floor for floor, name in enumerate(["cli", "operator", "gateway", "engine", "store", "core", "api"])}
+FLOORS |= {"cancel": len(FLOORS), "allocator": len(FLOORS)}
 SIM = "sim"
 # The parts of kube that reach an API server. Its derives and plain types are for any floor.
 KUBE_CLIENT = re.compile(r"kube::(api::)?(Api|Client|Config|Discovery|client|config|discovery|runtime|\*)(::|$)")

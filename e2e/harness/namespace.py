@@ -198,7 +198,7 @@ class Namespace:
         return self.create("LifecyclePolicy", name, poolRef=pool.ref, bucket=bucket.name, rules=rules, **spec)
 
     def move(
-        self, source: Resource, target: Resource, buckets: Sequence[Bucket], name: str | None = None, **spec: object
+        self, source: Resource, target: Resource, buckets: Sequence[Bucket], /, name: str | None = None, **spec: object
     ) -> Resource:
         """A PoolDecommission. It waits 1 s for stragglers, unless `settleTime` is given."""
         defaults: Json = {"sourcePoolRef": source.ref, "targetPoolRef": target.ref, "settleTime": "1s"}

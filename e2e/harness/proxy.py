@@ -22,6 +22,7 @@ from .stores import Store
 
 DELETES = ("DeleteObject", "DeleteObjects", "AbortMultipartUpload")
 LISTINGS = ("ListObjectVersions", "ListObjects")
+ROUTE_BUCKET = "sluice-routes"
 PROBE = re.compile(rb"sluice-probe-[0-9a-f]{8}-[0-9a-f]{8}(/|<|$)")
 MAX_HOLD = 600
 MAX_RECORDED_BODY = 1 << 20
@@ -251,7 +252,9 @@ class Proxy(ThreadingHTTPServer):
         times: int | None = None,
     ) -> Rule:
         """A rule for these operations, or for all. It lets `skip` matches by, then catches at most `times`."""
-        rule = Rule(_matcher(ops, bucket, key, where), skip, times)
+        matches, is_for_all = _matcher(ops, bucket, key, where), not (ops or where)
+        # Every move looks for a route, and a rule for GetObject means the reads of objects.
+        rule = Rule(lambda it: (is_for_all or it.bucket != ROUTE_BUCKET) and matches(it), skip, times)
         self._rules.append(rule)
         return rule
 

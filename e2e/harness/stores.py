@@ -35,6 +35,7 @@ def unique(prefix: str) -> str:
 def s3_client(endpoint: str, user: User, ca_file: str | None = None) -> Any:
     config = Config(
         s3={"addressing_style": "path"},
+        signature_version="s3v4",
         # A resent PUT or DELETE would add a version that the test did not ask for.
         retries={"total_max_attempts": 1},
         read_timeout=120,
@@ -93,6 +94,9 @@ class Store(Server):
         if versioned and not lock:
             bucket.set_versioning("Enabled")
         return bucket
+
+    def presign(self, operation: str, bucket: str, key: str) -> str:
+        return str(self.s3.generate_presigned_url(operation, {"Bucket": bucket, "Key": key}, ExpiresIn=86_400))
 
     def mc(self, *args: str, stdin: str = "", **aliases: "Store") -> str:
         """Runs `mc`, where the alias `store` is this store and each keyword names another."""

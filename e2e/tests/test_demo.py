@@ -16,6 +16,7 @@ def test_the_demo_tells_its_story_stays_up_when_asked_and_cleans_up_on_ctrl_c(tm
         wait_until(lambda: demo.poll() is not None or "tail -f" in output.read_text(), "the story", timeout=500)
         story = output.read_text()
         assert "All 60 histories match, and the old pool is empty." in story, story
+        assert "The client saw 0 errors, and 0 lost writes or stale reads." in story
         blocked = story.partition("$ kubectl get lifecycleblockers")[2].partition("Resume\n")[0]
         assert "PolicyChanged" in blocked and "old (MinIO):      180 versions, 40 delete markers" in blocked
 

@@ -8,7 +8,9 @@ import pytest
 import yaml
 
 from harness import CHART, ROOT
+from harness.bucket import Bucket
 from harness.cluster import http_get
+from harness.gateway import Switch
 from harness.namespace import rule
 from harness.process import Server, free_port, run, wait_until
 
@@ -60,13 +62,15 @@ def test_the_service_monitor_finds_the_service_and_its_port(rendered):
 
 
 def test_prometheus_answers_every_dashboard_query_and_fires_alerts(
-    request, rendered, bare_ns, start_operator, minio, minio2, start_proxy
+    request, rendered, bare_ns, start_operator, minio, minio2, start_proxy, sluice
 ):
     ns, operators = bare_ns, [start_operator(), start_operator()]
     rules = json.loads(json.dumps(rendered["PrometheusRule"]["spec"]))
     for alert in rules["groups"][0]["rules"]:
         del alert["for"]
-    prometheus = Prometheus(operators, rules)
+    switch = Switch(ns, sluice, minio, minio2)
+    request.addfinalizer(switch.close)
+    prometheus = Prometheus([*operators, gateway := switch.gateway()], rules)
     request.addfinalizer(prometheus.kill)
     prometheus.start()
 
@@ -103,6 +107,11 @@ def test_prometheus_answers_every_dashboard_query_and_fires_alerts(
     ]:
         prometheus.wait(f'ALERTS{{alertname="{alert}", name="{name}"}}', [1])
     prometheus.wait('ALERTS{alertname=~"SluiceResource.*", name=~"paused|expiring|moving"}', [])
+
+    switch.move(switched := minio.bucket()).wait_phase("CutOver")
+    Bucket(gateway, switched.name).put("k")
+    assert http_get(f"{gateway.endpoint}/sluice-routes")[0] == 403
+    prometheus.wait('sluice_gateway_routes{side="target"}', [1])
 
     for panel in json.loads(rendered["ConfigMap"]["data"]["sluice.json"])["panels"]:
         for target in panel.get("targets", []):

@@ -65,6 +65,6 @@ def test_the_simulation_catches_the_patch(patch, copy):
     env = {"SLUICE_SIM_FAILURES": "1"} | ({"SLUICE_SIM_SEEDS": seeds} if seeds else {})
     command = ["cargo", "test", "--locked", f"--target-dir={target_folder()}", *APART, "every_seed"]
     done = run(*command, env=env, cwd=copy, check=False, timeout=SECONDS)
-    # The lowest seed that fails, which is the same however the threads share the seeds out.
+    # The lowest seed that fails in each simulation, which is the same however the threads share the seeds out.
     caught_as = re.findall(r"failed\. Seed \d+: (\w+):", done.stdout)
-    assert (done.returncode != 0, caught_as) == (True, [promise]), done.stderr[-4000:] + done.stdout[-4000:]
+    assert (done.returncode != 0, promise in caught_as) == (True, True), done.stderr[-4000:] + done.stdout[-4000:]

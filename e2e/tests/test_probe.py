@@ -116,8 +116,8 @@ def test_a_store_that_repeats_a_page_is_not_used(ns, cli, minio, start_proxy):
     proxy, first = start_proxy(minio), {}
 
     def repeat(request, forward):
-        place = request.bucket, request.query.get("prefix")
-        if "key-marker" not in request.query:
+        place = request.bucket, request.query.get("prefix"), request.query.get("max-keys")
+        if "key-marker" not in request.query or place not in first:
             first[place] = forward()
         return first[place]
 

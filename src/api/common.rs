@@ -28,6 +28,13 @@ pub enum Flavor {
     Generic,
 }
 
+impl Flavor {
+    /// Whether it judges `aws:SourceIp` by a proxy's `X-Forwarded-For`, with no setting.
+    pub fn takes_forwarded_address(self) -> bool {
+        matches!(self, Self::MinIO | Self::SeaweedFS)
+    }
+}
+
 /// One generation of one LifecyclePolicy.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct PolicyVersion {

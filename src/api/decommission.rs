@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 pub use super::decommission_plan::*;
 pub use super::decommission_status::*;
+use super::switch::{CutoverMode, CutoverSpec};
 use super::{LocalRef, RetryBudget, Span};
 
 /// What to move, and how far to go.
@@ -50,7 +51,10 @@ use super::{LocalRef, RetryBudget, Span};
         .field_path(".targetPoolRef"),
     validation = Rule::new("!has(self.report) || self.report.poolRef.name != self.sourcePoolRef.name || (has(self.buckets) && self.buckets.all(b, b.name != self.report.bucket))")
         .message("the report cannot go into a bucket that this move empties")
-        .field_path(".report")
+        .field_path(".report"),
+    validation = Rule::new("!has(self.rollBack) || size(self.rollBack) == 0 || (has(self.cutover) && self.cutover.mode == 'Gateway')")
+        .message("rollBack needs cutover.mode: Gateway")
+        .field_path(".rollBack")
 )]
 #[serde(rename_all = "camelCase")]
 pub struct DecommissionSpec {
@@ -68,7 +72,7 @@ pub struct DecommissionSpec {
     #[serde(default)]
     pub all_buckets: bool,
     /// How far to go; a later stage runs the earlier ones first. Plan only reads. Copy copies and keeps catching up.
-    /// Cutover, for when writers have stopped, makes the target equal to the source. Drain verifies each copy and removes the source's.
+    /// Cutover makes the target equal to the source, and gives it to the clients. Drain verifies each copy and removes the source's.
     /// Once Cutover has finished, an earlier stage means Cutover.
     #[serde(default)]
     pub stage: Stage,
@@ -76,6 +80,14 @@ pub struct DecommissionSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 10000), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub bucket_stages: Vec<BucketStage>,
+    /// How clients change sides at Cutover. Left out, you stop the writers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cutover: Option<CutoverSpec>,
+    /// The buckets whose clients the gateway switches back to the source, with every write since, and keeps there.
+    /// It is too late once a bucket's Drain has begun.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 10000), inner(length(min = 1, max = 255)), extend("x-kubernetes-list-type" = "set"))]
+    pub roll_back: Vec<String>,
     /// Stop all work until this is false again.
     #[serde(default)]
     pub suspend: bool,
@@ -133,6 +145,14 @@ impl DecommissionSpec {
 
     pub fn stage_of(&self, bucket: &str) -> Stage {
         self.bucket_stages.iter().find(|own| own.name == bucket).map_or(self.stage, |own| own.stage)
+    }
+
+    pub fn mode(&self) -> CutoverMode {
+        self.cutover.unwrap_or_default().mode
+    }
+
+    pub fn rolls_back(&self, bucket: &str) -> bool {
+        self.roll_back.iter().any(|name| name == bucket)
     }
 
     pub fn accepts(&self, name: FindingName, bucket: &str) -> bool {

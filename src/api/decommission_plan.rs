@@ -71,6 +71,18 @@ pub enum FindingName {
     KmsKeyNotCopied,
     MfaDelete,
     UnreadableMetadata,
+    BucketRenamed,
+    RegionDiffers,
+    NoWayBack,
+    PolicyTestsConnection,
+    DirectWriters,
+    UnreportedDeletes,
+    VersionIdsInUse,
+    UnknownAccessKeys,
+    VirtualHostsNotServed,
+    CopiesBetweenBuckets,
+    SettingsChanged,
+    QuarantinedKeys,
 }
 
 impl FindingName {
@@ -89,13 +101,33 @@ impl FindingName {
                 | RedirectNotSupported
                 | MetadataRenamed
                 | UnreadableMetadata
-        ) || !self.can_be_accepted()
+                | KeysNotSupported
+                | CustomerKeyEncryption
+                | DoubtfulKeys
+                | ArchivedVersions
+        )
     }
 
-    /// False where no copy can be made at all: the keys are fixed on the source, or quarantined.
+    /// Whether it comes from watching the clients, and stops a switch in either direction.
+    pub fn is_of_clients(self) -> bool {
+        use FindingName::*;
+        matches!(
+            self,
+            DirectWriters
+                | UnreportedDeletes
+                | VersionIdsInUse
+                | UnknownAccessKeys
+                | VirtualHostsNotServed
+                | CopiesBetweenBuckets
+                | SettingsChanged
+                | QuarantinedKeys
+        )
+    }
+
+    /// False where nothing could come of it: no copy of the keys can be made, or no client's request would be taken.
     pub fn can_be_accepted(self) -> bool {
         use FindingName::*;
-        !matches!(self, KeysNotSupported | CustomerKeyEncryption | DoubtfulKeys | ArchivedVersions)
+        !matches!(self, KeysNotSupported | CustomerKeyEncryption | DoubtfulKeys | ArchivedVersions | BucketRenamed)
     }
 }
 

@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::decommission_plan::{BucketSetting, Finding, FindingName, PlanCounts, Stage};
+use super::switch::SwitchStatus;
 use super::{PolicyVersion, Retry, is_zero, never_observed};
 
 /// Where the move stands. The operator writes it.
@@ -42,6 +43,9 @@ pub struct DecommissionStatus {
     /// Versions and markers that were written to the source after cutover, over all buckets.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub late_writes: i64,
+    /// How the switch through the gateway stands, over all buckets.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub switch: Option<SwitchStatus>,
     /// How many buckets the move has.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub bucket_count: i64,
@@ -61,6 +65,7 @@ pub enum MovePhase {
     Planned,
     Copying,
     InSync,
+    RolledBack,
     CuttingOver,
     CutOver,
     Draining,
@@ -190,6 +195,9 @@ pub struct BucketStatus {
     /// What the target is waiting for, if that pass could not give it a key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting_because: Option<String>,
+    /// How the switch through the gateway stands.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub switch: Option<SwitchStatus>,
     /// The walk in progress.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub walk: Option<Walk>,
@@ -255,6 +263,11 @@ pub struct BucketStatus {
 impl BucketStatus {
     pub fn new(name: &str, target_name: &str) -> Self {
         Self { name: name.to_owned(), target_name: target_name.to_owned(), ..Self::default() }
+    }
+
+    /// Whether a gateway has switched its clients, so that either side may hold copies of the other's writes.
+    pub fn has_switched(&self) -> bool {
+        self.switch.as_ref().is_some_and(|switch| switch.switches > 0)
     }
 }
 

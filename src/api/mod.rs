@@ -17,6 +17,7 @@ pub mod pool;
 pub mod probe;
 pub mod reason;
 pub mod rebalance;
+pub mod switch;
 
 pub use self::byte_count::ByteCount;
 pub use self::common::*;

@@ -10,6 +10,8 @@ use super::{ByteCount, Flavor, LocalRef, Span};
 
 pub const ACCESS_KEY_ID_KEY: &str = "AWS_ACCESS_KEY_ID";
 pub const SECRET_ACCESS_KEY_KEY: &str = "AWS_SECRET_ACCESS_KEY";
+/// Every bucket whose name starts so holds routes, and is none of the user's.
+pub const ROUTE_BUCKET: &str = "sluice-routes";
 
 /// How to reach the endpoint, and how hard and when to work it.
 #[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +39,10 @@ pub const SECRET_ACCESS_KEY_KEY: &str = "AWS_SECRET_ACCESS_KEY";
     )
 )]
 #[serde(rename_all = "camelCase")]
+// A gateway that looked for its routes in another bucket would send clients to a source that they have left.
+#[x_kube(validation = Rule::new(
+    "has(self.routeBucket) == has(oldSelf.routeBucket) || (has(self.routeBucket) && self.endpoint.contains('.amazonaws.com'))"
+).message("routeBucket cannot be removed, and only on AWS can it be added later"))]
 pub struct PoolSpec {
     /// The S3 API's scheme, host and port, such as `https://s3.example.com:9000`, with no path. It cannot be changed.
     #[schemars(length(max = 300), pattern(r"^https?://([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?/?$"))]
@@ -55,6 +61,12 @@ pub struct PoolSpec {
     /// Where Sluice may write to find out what the store does. Left out, in a bucket of its own, which it then deletes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scratch: Option<Scratch>,
+    /// The bucket in which gateways and moves keep the clients' routes. Its name starts with `sluice-routes`, and left out
+    /// it is just that. On AWS, where all accounts share the names, it must be given. It cannot be changed, and only on AWS can it be added later.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63), pattern("^sluice-routes(-[a-z0-9-]*[a-z0-9])?$"))]
+    #[x_kube(validation = Rule::new("self == oldSelf").message("routeBucket is immutable"))]
+    pub route_bucket: Option<String>,
     /// Where the access keys come from. A Secret is read again every 15 seconds, so it can be rotated with no restart.
     pub credentials: Credentials,
     /// PEM certificates to trust for this endpoint, in place of the system's.

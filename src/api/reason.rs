@@ -120,6 +120,8 @@ pub enum Reason {
     InSync,
     /// Ready. Clients may use the target.
     CutOver,
+    /// Ready. The clients are on the source, as `rollBack` asks, and the target follows it.
+    RolledBack,
     /// Ready. The source is empty. Of a rebalance: every move is Complete.
     Complete,
     /// Ready. Locks or quarantines keep some versions on the source, or another move has since taken the buckets.
@@ -132,6 +134,16 @@ pub enum Reason {
     CuttingOver,
     /// Reconciling. Drain is under way.
     Draining,
+    /// Reconciling. The clients are about to be switched back to the source.
+    RollingBack,
+    /// Reconciling. The source pool has no gateway, or the replica that the message names does not answer.
+    WaitingForGateway,
+    /// Reconciling. The switch does not fit in `maxHold` yet, or waits for a bucket that clients copy to or from.
+    WaitingToSwitch,
+    /// Reconciling. Drain waits for uploads that began before the switch.
+    UploadsUnderWay,
+    /// Stalled. `rollBack` names a bucket that has no way back. Nothing more is drained until it is taken off.
+    CannotRollBack,
     /// Reconciling. A key waits for the source's replica or tier, or for a retention or a future date on the target.
     WaitingForSource,
     /// Reconciling. A call to the API server failed, or the fence could not be read, so nothing is removed.
@@ -156,7 +168,7 @@ pub enum Reason {
     SameBucket,
     /// Stalled. A claim tag is missing or has changed. A `TargetConflict` blocker says what to do.
     ClaimLost,
-    /// Stalled. `bucketStages` names a bucket that the move does not have, so nothing is done.
+    /// Stalled. `bucketStages` or `rollBack` names a bucket that the move does not have, so nothing is done.
     UnknownBucket,
 
     // A move's other conditions
@@ -245,6 +257,7 @@ impl Reason {
                 | EndpointUnreachable
                 | ExecutorUnreachable
                 | ExecutorRefuses
+                | WaitingForGateway
                 | StoreUnavailable
                 | PodIdentityUnavailable
                 | NotS3

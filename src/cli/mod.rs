@@ -6,6 +6,7 @@ mod cluster;
 mod crds;
 mod executor;
 mod explain;
+mod gateway;
 mod import;
 mod input;
 mod output;
@@ -59,6 +60,8 @@ enum Command {
     Release(release::Args),
     /// Run the operator
     Run(run::Args),
+    /// Serve S3 in front of one pool, so that a move can switch its clients with no stop
+    Gateway(gateway::Args),
     /// Serve LifecycleDelete in front of one pool, with keys that can delete
     Executor(executor::Args),
     /// Print the CustomResourceDefinitions
@@ -78,6 +81,7 @@ pub async fn main() -> ExitCode {
         Command::Verify(args) => verify::run(&args).await,
         Command::Release(args) => release::run(&args).await,
         Command::Run(args) => run::run(args).await,
+        Command::Gateway(args) => gateway::run(args).await,
         Command::Executor(args) => executor::run(args).await,
         Command::Crds(args) => crds::run(&args),
         Command::Completion { shell } => completion(shell),

@@ -1,5 +1,7 @@
 //! `sluice release`: clears the claim tags of a move that was given up. It touches no object.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, bail};
 use kube::ResourceExt;
 
@@ -7,8 +9,12 @@ use super::cluster::{ClusterArgs, Session};
 use super::output::{print, printable};
 use super::pool::connect;
 use crate::api::decommission::{BucketStatus, MovePhase, PoolDecommission};
-use crate::core::migration::claim::Claim;
+use crate::api::pool::StoragePool;
+use crate::api::switch::Side;
+use crate::core::migration::claim::{CLAIM_TAG, Claim, State};
+use crate::core::routing::{Routing, SwitchState};
 use crate::engine::moves;
+use crate::engine::routing::Book;
 use crate::store::ErrorKind;
 
 #[derive(clap::Args)]
@@ -22,6 +28,9 @@ pub struct Args {
     /// That bucket
     #[arg(long, requires = "pool")]
     bucket: Option<String>,
+    /// Also drop the route of a bucket whose move has ended, so that this pool's gateway serves it from here again
+    #[arg(long, requires = "bucket")]
+    route: bool,
     #[command(flatten)]
     cluster: ClusterArgs,
 }
@@ -50,6 +59,61 @@ fn refuse_if_running(resource: &PoolDecommission) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Until Drain has begun, the claim is all that lets a move take such a bucket up again, to finish it or to roll it back.
+async fn refuse_if_routed(book: &Book, bucket: &str) -> anyhow::Result<()> {
+    let name = book.store.name();
+    let routes = match book.routes_anywhere(bucket).await {
+        // Keys that cannot read the routes have written none.
+        Err(error) if error.kind == ErrorKind::AccessDenied => Vec::new(),
+        routes => routes.with_context(|| format!("cannot tell whether a gateway routes {name}/{bucket}"))?,
+    };
+    let strands = |routing: &Routing| {
+        routing.tracked && (routing.clients == Side::Target || routing.state != SwitchState::Settled)
+    };
+    if let Some(routing) = routes.into_iter().find(strands) {
+        bail!(
+            "a gateway has switched the clients of {name}/{bucket} to pool {}, or is doing so. Finish the move with stage Drain, \
+             or list the bucket in rollBack; a move that names the same buckets takes over from one that was deleted",
+            routing.target.pool
+        );
+    }
+    Ok(())
+}
+
+/// The target's copy goes first: a replica that cannot reach the source goes by it.
+async fn drop_route(session: &Session, book: &Book, bucket: &str) -> anyhow::Result<()> {
+    let pool = book.store.name();
+    let Some(routing) = book.routing(bucket).await? else { return Ok(()) };
+    let tags = match book.store.bucket_tags(bucket).await {
+        Err(error) if error.kind == ErrorKind::NoSuchBucket => Default::default(),
+        tags => tags?,
+    };
+    let claim = tags.get(CLAIM_TAG).and_then(|tag| Claim::parse(tag));
+    if claim.is_some_and(|claim| (claim.side, claim.state) == (Side::Source, State::CutOver)) {
+        bail!(
+            "{pool}/{bucket} is partly drained, and its clients are on pool {}. Finish the move first",
+            routing.target.pool
+        );
+    }
+    let void = Routing {
+        clients: Side::Source,
+        fenced: false,
+        tracked: false,
+        switches: 0,
+        handover: None,
+        ..routing.revised()
+    };
+    let pools = session.list::<StoragePool>(false).await?;
+    if pools.iter().any(|known| known.name_any() == routing.target.pool) {
+        let target: StoragePool = session.get(&routing.target.pool).await?;
+        let store = connect(session, &routing.target.pool).await?;
+        let copy = Book::of_target(store, target.spec.route_bucket.as_deref(), &session.namespace, pool);
+        copy.put_routing(bucket, &void).await?;
+    }
+    book.put_routing(bucket, &void).await?;
+    print(&(printable(&format!("{pool}/{bucket}: the gateway serves it from this pool")) + "\n"))
+}
+
 pub async fn run(args: &Args) -> anyhow::Result<()> {
     let session = args.cluster.connect().await?;
     let chosen = match (&args.name, args.pool.clone().zip(args.bucket.clone())) {
@@ -73,9 +137,20 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     if chosen.is_empty() {
         return print("The move has claimed no bucket.\n");
     }
+    let mut stores = BTreeMap::new();
+    for Held { pool, bucket, .. } in &chosen {
+        if !stores.contains_key(pool) {
+            stores.insert(pool.clone(), connect(&session, pool).await?);
+        }
+        let resource: StoragePool = session.get(pool).await?;
+        let book = Book::of_source(stores[pool].clone(), resource.spec.route_bucket.as_deref());
+        refuse_if_routed(&book, bucket).await?;
+        if args.route {
+            drop_route(&session, &book, bucket).await?;
+        }
+    }
     for Held { pool, bucket, move_id } in chosen {
-        let cleared = match moves::release(connect(&session, &pool).await?.as_ref(), &bucket, move_id.as_deref()).await
-        {
+        let cleared = match moves::release(stores[&pool].as_ref(), &bucket, move_id.as_deref()).await {
             Err(error) if error.kind == ErrorKind::NoSuchBucket && move_id.is_some() => None,
             cleared => cleared.with_context(|| format!("cannot release {pool}/{bucket}"))?,
         };

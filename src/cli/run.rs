@@ -75,11 +75,15 @@ pub fn start_process() -> anyhow::Result<Cancellation> {
     Ok(stop)
 }
 
-pub async fn client() -> anyhow::Result<kube::Client> {
+pub async fn cluster_config() -> anyhow::Result<kube::Config> {
     let mut config = kube::Config::infer().await.context("found no cluster; set KUBECONFIG, or run in a pod")?;
     // Each caller retries in its own way, and a Lease's renewal must not be sent again late.
     config.default_retry = false;
-    kube::Client::try_from(config).context("cannot use the kubeconfig")
+    Ok(config)
+}
+
+pub async fn client() -> anyhow::Result<kube::Client> {
+    kube::Client::try_from(cluster_config().await?).context("cannot use the kubeconfig")
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {

@@ -49,6 +49,11 @@ impl History {
         self.entries.len() > 1 || self.entries.iter().any(Entry::is_marker)
     }
 
+    /// An empty `dir/`, whose loss to a racing write of the same thing loses nothing.
+    pub fn is_folder_marker(&self) -> bool {
+        self.key.ends_with('/') && self.entries.iter().all(|entry| entry.size == 0)
+    }
+
     pub fn empty(key: &str, versioning: Versioning) -> Self {
         Self { key: key.to_owned(), versioning, ..Self::default() }
     }

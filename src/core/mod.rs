@@ -3,3 +3,4 @@
 pub mod history;
 pub mod lifecycle;
 pub mod migration;
+pub mod routing;

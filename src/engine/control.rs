@@ -12,6 +12,7 @@ use crate::cancel::Cancellation;
 use crate::engine::audit::{Audit, Source};
 use crate::engine::deleter::Principal;
 use crate::engine::in_doubt::InDoubtWrites;
+use crate::engine::routing::SharedJournal;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ControlError {
@@ -130,6 +131,8 @@ pub struct Context {
     pub bucket_lock: Arc<tokio::sync::Mutex<()>>,
     /// Shared like the bucket lock. It is also marked when the last holder did not release the Lease.
     pub in_doubt: InDoubtWrites,
+    /// Shared like the bucket lock.
+    pub journal: SharedJournal,
 }
 
 impl Context {

@@ -13,8 +13,9 @@ pub mod expiry_first;
 pub mod in_doubt;
 pub mod moves;
 #[cfg(test)]
-mod plane;
+pub mod plane;
 pub mod retry;
+pub mod routing;
 pub mod status_sink;
 pub mod supervisor;
 

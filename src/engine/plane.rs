@@ -51,6 +51,7 @@ impl<S: Default + Send + 'static> Plane<S> {
             cancel,
             bucket_lock: Arc::default(),
             in_doubt: Default::default(),
+            journal: Default::default(),
         }
     }
 }

@@ -80,6 +80,7 @@ impl LiveControl {
             cancel: task.cancel.clone(),
             bucket_lock: task.bucket_lock.clone(),
             in_doubt: task.in_doubt.clone(),
+            journal: task.journal.clone(),
         }
     }
 

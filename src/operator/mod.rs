@@ -12,6 +12,7 @@ pub mod connection;
 mod control;
 mod cursors;
 mod events;
+pub mod gateways;
 mod http;
 mod leases;
 mod live_spec;
@@ -81,6 +82,7 @@ pub struct Operator {
     counters: metrics::Counters,
     buffers: Buffers,
     turns: turns::Turns,
+    fleets: gateways::Fleets,
 }
 
 /// Runs until `stop` fires; then stops all work, checkpoints it and releases the Leases.
@@ -102,6 +104,7 @@ pub async fn run(
     let (events, supervisor) =
         (Events::start(&mut background, cluster.clone(), &settings.replica), Supervisor::new(membership));
     let operator = Arc::new(Operator {
+        fleets: gateways::Fleets::new(&cluster),
         settings,
         cluster,
         caches,

@@ -20,16 +20,18 @@ pub struct MoveSpec {
     common: DecommissionSpec,
     hash: i64,
     stages: BTreeMap<String, Stage>,
+    rolled_back: BTreeSet<String>,
 }
 
 impl MoveSpec {
     pub fn of(spec: &DecommissionSpec) -> Self {
-        let (buckets, bucket_stages) = Default::default();
-        let common = DecommissionSpec { buckets, bucket_stages, ..spec.clone() };
+        let (buckets, bucket_stages, roll_back) = Default::default();
+        let common = DecommissionSpec { buckets, bucket_stages, roll_back, ..spec.clone() };
         let text = serde_json::json!(DecommissionSpec { stage: Stage::Plan, ..common.clone() }).to_string();
         // 48 bits, which every reader of JSON holds exactly.
         let hash = Sha256::digest(text)[..6].iter().fold(0, |hash, byte| hash << 8 | i64::from(*byte));
-        Self { common, hash, stages: spec.bucket_stages.iter().map(|own| (own.name.clone(), own.stage)).collect() }
+        let stages = spec.bucket_stages.iter().map(|own| (own.name.clone(), own.stage)).collect();
+        Self { common, hash, stages, rolled_back: spec.roll_back.iter().cloned().collect() }
     }
 
     fn stage(&self, bucket: &str) -> Stage {
@@ -37,12 +39,13 @@ impl MoveSpec {
     }
 
     pub fn for_bucket(&self, bucket: &str) -> DecommissionSpec {
-        DecommissionSpec { stage: self.stage(bucket), ..self.common.clone() }
+        let roll_back = self.rolled_back.get(bucket).into_iter().cloned().collect();
+        DecommissionSpec { stage: self.stage(bucket), roll_back, ..self.common.clone() }
     }
 
     /// It changes whenever `for_bucket` does.
     pub fn hash_for(&self, bucket: &str) -> i64 {
-        self.hash * 4 + self.stage(bucket) as i64
+        (i64::from(self.rolled_back.contains(bucket)) << 50) + self.hash * 4 + self.stage(bucket) as i64
     }
 }
 
@@ -66,7 +69,7 @@ pub struct Outline {
     pub spec: MoveSpec,
     /// Every source bucket.
     pub buckets: Arc<[String]>,
-    /// A name in `bucketStages` that is none of them.
+    /// A name in `bucketStages` or `rollBack` that is none of them.
     pub unknown: Option<String>,
     /// The target's name for each bucket that the spec names.
     targets: BTreeMap<String, String>,
@@ -78,7 +81,7 @@ impl Outline {
         let targets: BTreeMap<_, _> = spec.buckets.iter().map(|it| (it.name.clone(), it.target().into())).collect();
         let buckets = if spec.all_buckets { found } else { targets.keys().collect() };
         let spec = MoveSpec::of(spec);
-        let unknown = spec.stages.keys().find(|name| !buckets.contains(name)).cloned();
+        let unknown = spec.stages.keys().chain(&spec.rolled_back).find(|name| !buckets.contains(name)).cloned();
         Self { spec, unknown, buckets: buckets.into_iter().cloned().collect(), targets }
     }
 
@@ -158,6 +161,7 @@ mod tests {
         assert_eq!(changed(DecommissionSpec { bucket_stages: own(Stage::Drain), ..before.clone() }), [true, false]);
         let held_back = DecommissionSpec { stage: Stage::Drain, bucket_stages: own(Stage::Copy), ..before.clone() };
         assert_eq!(changed(held_back), [false, true]);
+        assert_eq!(changed(DecommissionSpec { roll_back: vec!["b".into()], ..before.clone() }), [false, true]);
         assert_eq!(changed(DecommissionSpec { suspend: true, ..before.clone() }), [true, true]);
     }
 }

@@ -15,6 +15,7 @@ mod rules;
 mod sabotage;
 mod scale;
 mod scenario;
+mod switching;
 mod tasks;
 mod tests;
 mod world;

@@ -70,6 +70,7 @@ pub async fn run(world: &Arc<World>, replica: u64, order: &Order, task: &TaskCon
         cancel: cancel.clone(),
         bucket_lock: task.bucket_lock.clone(),
         in_doubt: task.in_doubt.clone(),
+        journal: task.journal.clone(),
     };
     let store = |memory: &Memory| Pool::new(memory.store_for(&actor)).until(cancel.clone());
     if let Some(policy) = policy {
@@ -104,6 +105,7 @@ pub async fn run(world: &Arc<World>, replica: u64, order: &Order, task: &TaskCon
         });
         let source = store(world.store(Side::Source));
         let job = moves::Job {
+            gateways: None,
             report: moving.spec.report.as_ref().map(|_| store(&world.reports)),
             spec: moving.spec,
             created: moving.created,

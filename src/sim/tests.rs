@@ -7,10 +7,10 @@ use parking_lot::Mutex;
 
 use super::check::{Promise, Violation};
 use super::dice::Dice;
-use super::run;
 use super::sabotage::Sabotage;
 use super::scenario::Scenario;
 use super::world::{Counts, Detail};
+use super::{Run, run};
 use crate::api::Flavor;
 use crate::core::history::Versioning;
 
@@ -19,18 +19,18 @@ const DEFAULT_SEEDS: Range<u64> = 0..2000;
 const MAX_FAILURES: usize = 30;
 const TRACE_TAIL: usize = 150;
 
-fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
+pub fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
     let text = std::env::var(name).ok()?;
     Some(text.parse().unwrap_or_else(|_| panic!("{name} cannot be {text:?}")))
 }
 
-fn chosen_seeds() -> Range<u64> {
-    let Some(text) = setting::<String>("SLUICE_SIM_SEEDS") else { return DEFAULT_SEEDS };
+pub fn chosen_seeds(usual: Range<u64>) -> Range<u64> {
+    let Some(text) = setting::<String>("SLUICE_SIM_SEEDS") else { return usual };
     let range = text.split_once("..").and_then(|(start, end)| Some(start.parse().ok()?..end.parse().ok()?));
     range.expect("SLUICE_SIM_SEEDS is a range, such as 0..200000")
 }
 
-fn run_all(seeds: Range<u64>) -> (Counts, Vec<(u64, Violation)>) {
+fn run_all(seeds: Range<u64>, run: fn(u64, Detail) -> Run) -> (Counts, Vec<(u64, Violation)>) {
     let threads =
         setting("SLUICE_SIM_THREADS").unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
     let (next, found) = (AtomicU64::new(seeds.start), Mutex::new((Counts::new(), Vec::new())));
@@ -57,19 +57,24 @@ fn run_all(seeds: Range<u64>) -> (Counts, Vec<(u64, Violation)>) {
 
 #[test]
 fn every_seed_keeps_the_promises() {
+    run_seeds(DEFAULT_SEEDS, run, "every_seed_keeps");
+}
+
+/// `test` is the filter that replays one.
+pub fn run_seeds(usual: Range<u64>, run: fn(u64, Detail) -> Run, test: &str) {
     if let Some(seed) = setting("SLUICE_SIM_SEED") {
         let run =
             run(seed, if std::env::var_os("SLUICE_SIM_CALLS").is_some() { Detail::Calls } else { Detail::Events });
         println!("{}", run.trace.join("\n"));
         return assert_eq!(run.violation, None);
     }
-    let (counts, failures) = run_all(chosen_seeds());
+    let (counts, failures) = run_all(chosen_seeds(usual), run);
     let faults: u64 = counts.iter().filter(|(name, _)| name.starts_with("fault")).map(|(_, count)| count).sum();
     counts.iter().chain([(&"faults in all", &faults)]).for_each(|(name, count)| println!("{count:>10} {name}"));
     if let Some((seed, violation)) = failures.iter().min_by_key(|(seed, _)| seed) {
         let trace = run(*seed, Detail::Events).trace;
         panic!(
-            "{}\n\n{} seeds failed. Seed {seed}: {violation}\nReplay it with: SLUICE_SIM_SEED={seed} cargo test every_seed -- --nocapture",
+            "{}\n\n{} seeds failed. Seed {seed}: {violation}\nReplay it with: SLUICE_SIM_SEED={seed} cargo test {test} -- --nocapture",
             trace[trace.len().saturating_sub(TRACE_TAIL)..].join("\n"),
             failures.len(),
         );
@@ -78,6 +83,10 @@ fn every_seed_keeps_the_promises() {
 
 #[test]
 fn a_seed_gives_the_same_trace_every_time() {
+    replays(run);
+}
+
+pub fn replays(run: fn(u64, Detail) -> Run) {
     for seed in 0..25 {
         let [first, second] = [(); 2].map(|()| run(seed, Detail::Calls));
         assert!(first.trace.len() > 20);

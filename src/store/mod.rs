@@ -31,6 +31,7 @@ pub use self::error::{ErrorKind, StoreError};
 use self::error::{bad_response, optional, rejected, stuck, unreachable};
 pub use self::filer::in_reserved_folder;
 use self::filer::no_filer;
+pub use self::lifetime::WRITE_TIMEOUT;
 pub use self::limiter::{Limiter, Limits};
 pub use self::types::*;
 use crate::cancel::Cancellation;
@@ -45,7 +46,7 @@ pub const MAX_BUNDLED_BYTES: u64 = 48 << 10;
 
 /// All that a store does but destroy.
 #[async_trait]
-pub trait Store: Lister + Reader + Writer + Buckets {
+pub trait Store: Lister + Reader + Writer + Buckets + Documents {
     /// The pool's name, for messages and audit lines.
     fn name(&self) -> &str;
 
@@ -59,6 +60,12 @@ pub trait Store: Lister + Reader + Writer + Buckets {
 
     /// A time that the store's own clock has certainly reached. It rarely costs a request.
     async fn now(&self, bucket: &str) -> Result<Timestamp>;
+
+    /// Why the store would refuse what a client signs with this access key for this region, whatever its secret.
+    /// `None` also if the store does not tell.
+    async fn objection_to_key(&self, _id: &str, _region: &str) -> Result<Option<&'static str>> {
+        Ok(None)
+    }
 }
 
 /// Lists whole histories, and unfinished uploads.
@@ -211,6 +218,19 @@ pub trait Buckets: Send + Sync {
     async fn bucket_config(&self, bucket: &str, which: BucketConfig) -> Result<Option<String>>;
 
     async fn put_bucket_config(&self, bucket: &str, which: BucketConfig, document: &str) -> Result<()>;
+}
+
+/// Sluice's own small documents. They are only ever in a bucket of routes: any other is refused.
+#[async_trait]
+pub trait Documents: Send + Sync {
+    /// The name and ETag of each document under the prefix.
+    async fn documents(&self, bucket: &str, prefix: &str) -> Result<Vec<(String, String)>>;
+
+    async fn document(&self, bucket: &str, name: &str) -> Result<Option<Bytes>>;
+
+    async fn put_document(&self, bucket: &str, name: &str, document: Bytes) -> Result<()>;
+
+    async fn remove_document(&self, bucket: &str, name: &str) -> Result<()>;
 }
 
 /// The requests that destroy. It is no part of `Store`: only the engine's `Deleter` can reach it.

@@ -27,7 +27,7 @@ groups:
       - alert: SluiceResourceWaiting
         expr: >-
           max by (namespace, kind, name, reason) (sluice_resource_state{state="Reconciling",
-          reason!~"Scanning|Planning|Copying|CuttingOver|Draining|Settling|Resuming|Measuring|WaitingForMoves|HeldByMove|OutsideWindow"})
+          reason!~"Scanning|Planning|Copying|CuttingOver|RollingBack|UploadsUnderWay|Draining|Settling|Resuming|Measuring|WaitingForMoves|HeldByMove|OutsideWindow"})
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -84,3 +84,22 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests to StoragePool {{ $labels.namespace }}/{{ $labels.pool }} fail."
+      - alert: SluiceGatewayUndecided
+        expr: max by (job) (sluice_gateway_undecided_buckets) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Gateway {{ $labels.job }} refuses writes, since a switch has not been decided."
+          description: Its move must run, and reach both pools and every replica. `sluice status` says what it waits for.
+      - alert: SluiceGatewayRefuses
+        expr: sum by (job, reason) (rate(sluice_gateway_refusals_total{reason!~"Malformed|IncompleteBody|TooLarge|Reserved|PreconditionFailed"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Gateway {{ $labels.job }} keeps refusing requests: {{ $labels.reason }}."
+      - alert: SluiceMoveLagging
+        expr: max by (namespace, name) (sluice_move_lag_seconds) > 300
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "PoolDecommission {{ $labels.namespace }}/{{ $labels.name }} is {{ $value | humanizeDuration }} behind its clients."

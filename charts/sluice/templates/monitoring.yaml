@@ -9,6 +9,14 @@ spec:
   selector:
     matchLabels:
       {{- include "sluice.selector" $ | nindent 6 }}
+  {{- with $.Values.gateways }}
+  {{- $namespaces := list $.Release.Namespace }}
+  {{- range . }}
+  {{- $namespaces = append $namespaces (.namespace | default $.Release.Namespace) }}
+  {{- end }}
+  namespaceSelector:
+    matchNames: {{ uniq $namespaces | toJson }}
+  {{- end }}
   endpoints:
     - port: http
       interval: {{ .interval }}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .. import ROOT, build
 from ..process import running
-from . import buckets, change_log, memory, policies, replicas, takeover
+from . import buckets, change_log, gateway, memory, policies, replicas, takeover
 from .races import RACES
 
 
@@ -25,6 +25,8 @@ BENCHMARKS: dict[str, Callable[[Path], bool]] = {
     "takeover": takeover.measure,
     "policies": policies.measure,
     "buckets": buckets.measure,
+    "gateway": gateway.cost,
+    "switch": gateway.hold,
     "change-log": change_log.measure,
 }
 

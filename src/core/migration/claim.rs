@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+pub use crate::api::switch::Side;
 use crate::core::history::Tags;
 
 pub const CLAIM_TAG: &str = "sluice.dev/move";
@@ -18,13 +19,6 @@ pub const ALL_DAMAGED: &str = "many";
 
 pub fn cutover_time(tags: &Tags) -> Option<jiff::Timestamp> {
     tags.get(CUTOVER_TAG)?.parse().ok()
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
-#[strum(serialize_all = "lowercase")]
-pub enum Side {
-    Source,
-    Target,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString)]
@@ -57,7 +51,8 @@ impl Claim {
     pub fn parse(text: &str) -> Option<Self> {
         let (id, rest) = text.split_once(':')?;
         let (side, state) = rest.split_once(':')?;
-        let (side, state) = (side.parse().ok()?, state.parse().ok()?);
+        let (side, state) =
+            ([Side::Source, Side::Target].into_iter().find(|one| one.name() == side)?, state.parse().ok()?);
         let plain = !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
         plain.then(|| Self { id: id.to_owned(), side, state })
     }
@@ -73,6 +68,6 @@ impl Claim {
 
 impl fmt::Display for Claim {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}:{}:{}", self.id, self.side, self.state)
+        write!(out, "{}:{}:{}", self.id, self.side.name(), self.state)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::cell::LazyCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use jiff::Timestamp;
@@ -12,6 +12,7 @@ use super::encoded_word::reads_as;
 use super::etag::{self, Proof};
 use super::loss;
 use super::stamp::{Fingerprint, Original, STAMP_NAME, Stamp};
+use super::verified::Item;
 use crate::api::Flavor;
 use crate::api::decommission::FindingName;
 use crate::core::history::{Attributes, Entry, History, Versioning};
@@ -36,6 +37,33 @@ pub struct Terms {
     pub cutover_time: Option<Timestamp>,
     /// The time of the newest source entry that Cutover verified.
     pub newest_verified: Option<Timestamp>,
+    /// A gateway has switched the clients, so the target may hold the originals of the source's copies.
+    pub switched: Option<Switched>,
+}
+
+/// What is known of a side that was the clients', and now follows the other.
+#[derive(Clone, Debug, Default)]
+pub struct Switched {
+    /// That side is the move's source.
+    pub is_reversed: bool,
+    /// The clients' side got every entry that is no newer than this, but for the `strangers`.
+    pub horizon: Option<Timestamp>,
+    /// Digests of entries, and of whole keys.
+    pub strangers: Vec<String>,
+    /// Digests of newer entries that it got too.
+    pub carried: Vec<String>,
+}
+
+impl Switched {
+    pub fn was_carried(&self, key: &str, entry: &Entry) -> bool {
+        !self.carried.is_empty() && self.carried.contains(&Item::of(key, entry).to_string())
+    }
+
+    fn was_handed_over(&self, key: &str, held: &Entry) -> bool {
+        let is_named = |item: Item| self.strangers.contains(&item.to_string());
+        let is_stranger = !self.strangers.is_empty() && (is_named(Item::of(key, held)) || is_named(Item::of_key(key)));
+        (Some(held.time) <= self.horizon && !is_stranger) || self.was_carried(key, held)
+    }
 }
 
 impl Terms {
@@ -96,6 +124,22 @@ impl Terms {
         header.map(|(name, _)| format!("{name} header")).or(metadata)
     }
 
+    /// Whether `version`, whose stamp names `held`, is still what was copied from it.
+    fn is_copy_of(&self, key: &str, version: &Entry, held: &Entry) -> bool {
+        let back = Self { source: self.target, target: self.source, ..self.clone() };
+        // A client that copies an object onto itself can keep the stamp, and add a header.
+        let has_more = version.attributes.as_ref().zip(held.attributes.as_ref()).is_some_and(|(ours, theirs)| {
+            ours.headers
+                .keys()
+                .any(|name| name != "content-type" && name != "expires" && !theirs.headers.contains_key(name))
+        });
+        !has_more && back.difference(key, held, version).is_none()
+    }
+
+    pub fn is_reversed(&self) -> bool {
+        self.switched.as_ref().is_some_and(|switched| switched.is_reversed)
+    }
+
     /// The entry's stamp, if it is this move's.
     pub fn stamp(&self, key: &str, held: &Entry) -> Option<Stamp> {
         Stamp::on(key, held).filter(|stamp| stamp.move_id == self.move_id)
@@ -152,6 +196,8 @@ pub struct Pairing<'a> {
     pub mirrored: Vec<usize>,
     /// The positions of the versions that are neither this move's copies nor mirrored.
     pub foreign: Vec<usize>,
+    /// The positions of the versions that stand as copies because the source's are copies of them.
+    pub originals: Vec<usize>,
     pub terms: &'a Terms,
     equal: &'a [Equal],
     copies: BTreeMap<Fingerprint, usize>,
@@ -163,11 +209,13 @@ impl<'a> Pairing<'a> {
         let key = &target.key;
         let versions = || source.versions();
         let replaces = terms.accepted.contains(&FindingName::TargetDiffers) && !source.entries.is_empty();
+        let has_only_copies = terms.adopted_time.or(terms.switched.as_ref().and_then(|it| it.horizon)).is_some();
         let is_mirrored = |held: &Entry| {
             replaces
                 || terms.is_adopted(held)
+                || terms.switched.as_ref().is_some_and(|switched| switched.was_handed_over(key, held))
                 // SeaweedFS keeps no stamp on a folder object.
-                || (terms.target == Flavor::SeaweedFS && terms.adopted_time.is_some() && is_bare_folder(key, held))
+                || (terms.target == Flavor::SeaweedFS && has_only_copies && is_bare_folder(key, held))
                 || equal.iter().any(|equal| equal.held_id == held.id)
                 || versions().any(|version| terms.same_bytes(version, held) == Some(true))
         };
@@ -191,7 +239,38 @@ impl<'a> Pairing<'a> {
         }
         let ids = target.entries.iter().enumerate().map(|(position, entry)| (entry.id.as_str(), position)).collect();
         let by_id = terms.keeps_identity && target.versioning == Versioning::Enabled;
-        Self { source, target, by_id, mirrored, foreign, terms, equal, copies, ids }
+        let mut pairing =
+            Self { source, target, by_id, mirrored, foreign, originals: Vec::new(), terms, equal, copies, ids };
+        if terms.switched.is_some() {
+            pairing.tie_originals();
+        }
+        pairing
+    }
+
+    fn tie_originals(&mut self) {
+        let (key, terms, held) = (&self.target.key, self.terms, &self.target.entries);
+        let taken: BTreeSet<_> = self.source.versions().filter_map(|version| self.copy_of(version)).collect();
+        let free = (0..held.len()).filter(|at| !held[*at].is_marker() && !taken.contains(at));
+        let mut free: BTreeMap<_, _> = free.map(|at| (Fingerprint::of(key, &held[at]), at)).collect();
+        for version in self.source.versions() {
+            let Some(stamp) = terms.stamp(key, version).filter(|_| self.copy_of(version).is_none()) else { continue };
+            if let Some(&at) = free.get(&stamp.fingerprint).filter(|at| terms.is_copy_of(key, version, &held[**at])) {
+                free.remove(&stamp.fingerprint);
+                self.copies.insert(Fingerprint::of(key, version), at);
+                self.originals.push(at);
+            }
+        }
+        self.originals.sort_unstable();
+        self.mirrored.retain(|at| self.originals.binary_search(at).is_err());
+        self.foreign.retain(|at| self.originals.binary_search(at).is_err());
+    }
+
+    /// The positions of the versions whose bytes the source does not have, as far as can be told.
+    pub fn unmatched(&self) -> impl Iterator<Item = usize> {
+        let matched: BTreeSet<_> = self.source.versions().filter_map(|version| self.copy_of(version)).collect();
+        let has_twin = |held: &Entry| self.source.versions().any(|it| self.terms.same_bytes(it, held) == Some(true));
+        let held = &self.target.entries;
+        (0..held.len()).filter(move |at| !held[*at].is_marker() && !matched.contains(at) && !has_twin(&held[*at]))
     }
 
     pub fn has_copies(&self) -> bool {
@@ -210,7 +289,9 @@ impl<'a> Pairing<'a> {
     /// The same, unless that copy differs from the entry.
     pub fn true_copy_of(&self, entry: &Entry) -> Option<usize> {
         let differs = |position: usize| self.terms.difference(&self.target.key, entry, &self.target.entries[position]);
-        self.copy_of(entry).filter(|&position| entry.is_marker() || differs(position).is_none())
+        let is_original = |position: usize| self.originals.binary_search(&position).is_ok();
+        self.copy_of(entry)
+            .filter(|&position| entry.is_marker() || is_original(position) || differs(position).is_none())
     }
 
     /// The first entry at these positions that nothing ties to the source entry, and that can stand as its copy all the same.
@@ -220,7 +301,9 @@ impl<'a> Pairing<'a> {
             // Markers look alike, but one that was written after cutover has no copy from before it.
             let is_late = self.terms.is_late(entry);
             let fits = |held: &Entry| held.is_marker() && (!is_late || self.terms.is_after_cutover(held));
-            return positions.filter(|_| !self.by_id).find(|&position| fits(&held[position]));
+            // One that a client wrote there has an id of the store's choosing.
+            let may_be_any = !self.by_id || self.terms.switched.is_some();
+            return positions.filter(|_| may_be_any).find(|&position| fits(&held[position]));
         }
         let may_be_plain =
             !entry.has_encrypted_bytes() || self.terms.accepted.contains(&FindingName::EncryptionNotSupported);

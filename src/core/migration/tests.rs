@@ -22,6 +22,7 @@ const KEY: &str = "key";
 
 fn terms(keeps_identity: bool) -> Terms {
     Terms {
+        switched: None,
         move_id: "move".into(),
         source: Flavor::MinIO,
         target: Flavor::MinIO,

@@ -72,6 +72,13 @@ impl CutoverRecord {
         self.toggle(Item::of(key, entry));
     }
 
+    /// The same for an entry of which only this much is at hand.
+    pub fn add_item(&mut self, item: Item, time: Timestamp) {
+        self.entries += 1;
+        self.reach(&Entry { time, ..Entry::default() });
+        self.toggle(item);
+    }
+
     /// For an entry that Cutover has seen, with or without a copy: it is no late write.
     pub fn reach(&mut self, entry: &Entry) {
         let rounding = i64::from(entry.time.subsec_nanosecond() % 1_000_000 > 0);

@@ -148,16 +148,17 @@ impl Verified {
     }
 }
 
-/// What a move has put on its target, or has adopted there.
+/// What a move has put on the side that is not the clients', has adopted there, or has handed over from there.
 pub struct OwnCopy(Warrant);
 
 impl OwnCopy {
     /// `None` for a version that is anyone else's.
     pub fn at(pairing: &Pairing<'_>, position: usize) -> Option<Self> {
         let (key, held) = (&pairing.target.key, &pairing.target.entries[position]);
-        let is_ours =
-            held.is_marker() || pairing.terms.stamp(key, held).is_some() || pairing.mirrored.contains(&position);
-        is_ours.then(|| Self(Warrant::remove("RemoveFromTarget", key, held, Replica::Follows)))
+        let is_known = pairing.mirrored.contains(&position) || pairing.originals.contains(&position);
+        let is_ours = held.is_marker() || pairing.terms.stamp(key, held).is_some() || is_known;
+        let audit = if pairing.terms.is_reversed() { "RemoveFromSource" } else { "RemoveFromTarget" };
+        is_ours.then(|| Self(Warrant::remove(audit, key, held, Replica::Follows)))
     }
 
     /// An upload that the move began. Its parts are only copies of what the source holds.

@@ -127,12 +127,12 @@ impl<'a> Claimant<'a> {
         Self { sides: [(source.as_ref(), &status.name), (target.as_ref(), &status.target_name)], task }
     }
 
-    pub fn standing(&self, tags: &[Tag; 2]) -> Standing {
+    pub fn standing(&self, tags: &[Tag; 2], routed: Option<&str>) -> Standing {
         let recorded = self.task.tracker.read(|status| status.claim.as_deref().and_then(Claim::parse));
         let (uid, source) = (&self.task.context.subject.uid, &self.task.job.status.name);
         // As random as the resource's uid, and the same after a crash between the two tags.
         let own_id = hex::encode(&Sha256::digest(format!("{uid}/{source}"))[..8]);
-        standing(tags, recorded.as_ref(), &own_id)
+        standing(tags, recorded.as_ref(), routed.unwrap_or(&own_id))
     }
 
     pub fn describe_tags(&self, tags: &[Tag; 2]) -> String {
@@ -175,6 +175,22 @@ impl<'a> Claimant<'a> {
         self.write_tag(Side::Source, id, state).await?;
         self.write_tag(Side::Target, id, state).await?;
         self.record_claim(id, state).await
+    }
+
+    /// After a gateway has switched the clients back. The status goes first, since it must never be ahead of the tags.
+    pub async fn take_back(&self, id: &str) -> Result<(), Stop> {
+        self.record_claim(id, State::Copying).await?;
+        self.task.tracker.quiet().await?;
+        for ((store, bucket), side) in self.sides.into_iter().zip(SIDES) {
+            let mut tags = tags_or_none(store, bucket).await?;
+            let claim = |state| Claim { id: id.to_owned(), side, state }.to_string();
+            if tags.get(CLAIM_TAG) == Some(&claim(State::CutOver)) {
+                tags.insert(CLAIM_TAG.to_owned(), claim(State::Copying));
+                tags.remove(VERIFIED_TAG);
+                self.task.tracker.wrote(store.put_bucket_tags(bucket, &tags).await)?;
+            }
+        }
+        Ok(())
     }
 
     async fn record_claim(&self, id: &str, state: State) -> Result<(), Stop> {

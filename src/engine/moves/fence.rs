@@ -40,9 +40,11 @@ pub async fn on_source<'a>(route: &'a Route<'_>) -> Result<Fenced<'a>, TaskError
     Deleter { pool: &job.source, bucket: &route.source, principal }.fenced(route).await
 }
 
+/// The same on the side that the route leads to.
 pub async fn on_target<'a>(route: &'a Route<'_>) -> Result<Fenced<'a>, TaskError> {
     let Task { job, principal, .. } = route.task;
-    Deleter { pool: &job.target, bucket: &route.target, principal }.fenced(route).await
+    let pool = if route.terms.is_reversed() { &job.source } else { &job.target };
+    Deleter { pool, bucket: &route.target, principal }.fenced(route).await
 }
 
 /// The target's deleter before the buckets are claimed, when all that can go is an upload that holds nothing.
@@ -124,19 +126,21 @@ impl FenceCheck for Route<'_> {
     /// Whether all that the step began with still holds. The cluster is asked last, nearest to the deletes.
     async fn check_fence(&self) -> Result<(), TaskError> {
         let job = &self.task.job;
+        let (from, to) =
+            if self.terms.is_reversed() { (&self.target, &self.source) } else { (&self.source, &self.target) };
         let (rules, source_tag, target_tag, source, target) = tokio::try_join!(
             biased;
-            native_rules(job, &self.source, Some(&self.target)),
-            Tag::read(self.from, &self.source.name),
-            Tag::read(self.to, &self.target.name),
-            self.from.bucket(&self.source.name),
-            self.to.bucket(&self.target.name),
+            native_rules(job, from, Some(to)),
+            Tag::read(job.source.as_ref(), &from.name),
+            Tag::read(job.target.as_ref(), &to.name),
+            job.source.bucket(&from.name),
+            job.target.bucket(&to.name),
         )?;
         let ours =
             |tag: &Tag, side| *tag == Tag::Unsupported || tag.state_in(&self.terms.move_id, side) == Some(self.state);
         let unchanged = ours(&source_tag, Side::Source)
             && ours(&target_tag, Side::Target)
-            && (&rules, &source, &target) == (&self.native_rules, &self.source, &self.target);
+            && (&rules, &source, &target) == (&self.native_rules, from, to);
         if unchanged { self.task.check_fence().await } else { Err(FenceError::Changed.into()) }
     }
 }

@@ -1,7 +1,8 @@
 //! Moves one bucket: Plan, Copy, Cutover and Drain, as far as the spec asks.
 //!
 //! Each step reads the buckets and their claim tags afresh (`open`), and then does one pass of the stage that is due:
-//! `copy`, `cutover` or `drain`. So any step can be killed and repeated.
+//! `copy`, `cutover` or `drain`. So any step can be killed and repeated. Where a gateway has the clients,
+//! `switching` takes the place of Cutover.
 
 mod adoption;
 mod claim;
@@ -22,6 +23,7 @@ mod route;
 mod settings;
 mod step;
 pub mod summary;
+mod switching;
 mod tally;
 mod task;
 #[cfg(test)]
@@ -32,6 +34,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::Instant;
@@ -45,17 +48,19 @@ use self::pair::KeyPair;
 pub use self::pair::{histories, read_attributes, target_history};
 use self::route::Route;
 pub use self::route::terms;
-use self::step::{IDLE, RECHECK, REST_FACTOR, Step, Stop, may_close_itself};
+use self::step::{IDLE, MIN_PAUSE, RECHECK, REST_FACTOR, Step, Stop, may_close_itself};
 use self::task::Task;
 use self::tracker::Tracker;
 use crate::api::decommission::{BucketStatus, DecommissionSpec, MovePhase, Stage};
 use crate::api::reason::Reason;
+use crate::api::switch::CutoverMode;
 use crate::engine::blockers::Blockers;
 use crate::engine::bytes::Buffers;
-use crate::engine::control::{Context, ControlError, Health, State, StatusSink};
+use crate::engine::control::{Context, ControlError, Health, State, StatusSink, Turn};
 use crate::engine::deleter::Pool;
 use crate::engine::expiry_first::ExpiryFirst;
 use crate::engine::retry::backoff;
+use crate::engine::routing::Gateways;
 use crate::engine::{FenceError, TaskError};
 
 /// How often a resting move makes sure that its blockers are still there.
@@ -83,6 +88,8 @@ pub struct Job {
     pub expiry: Arc<dyn ExpiryFirst>,
     pub target_has_policy: bool,
     pub buffers: Buffers,
+    /// `None` where the host has no gateway.
+    pub gateways: Option<Gateways>,
 }
 
 /// Runs until the context's cancellation comes.
@@ -97,7 +104,7 @@ pub async fn run(context: Context, job: Job, sink: Arc<dyn StatusSink<BucketStat
             let Ok(place) = cancel.race(task.context.control.take_up()).await else { break };
             in_hand = place;
         }
-        let ended = Box::pin(step(&task, &mut blockers)).instrument(span.clone()).await;
+        let ended = Box::pin(step(&task, &mut blockers, &mut in_hand)).instrument(span.clone()).await;
         failures = if matches!(ended, Err(Stop::Failed(_))) { failures + 1 } else { 0 };
         let (phase, health, wait) = match ended {
             Ok(Step::Next) | Err(Stop::TermsChanged) => continue,
@@ -116,27 +123,51 @@ pub async fn run(context: Context, job: Job, sink: Arc<dyn StatusSink<BucketStat
     }
 }
 
+/// For a move that may do no work: finishes or gives up a switch that was cut short, since clients' writes wait for it.
+pub async fn settle_switch(context: Context, job: Job) {
+    let task = Task::new(context, job, Arc::new(Unrecorded));
+    while switching::settled_routing(&task).await.is_err() && task.context.cancel.sleep(MIN_PAUSE).await.is_ok() {}
+}
+
+/// The next step takes all that it needs from the route.
+struct Unrecorded;
+
+#[async_trait]
+impl StatusSink<BucketStatus> for Unrecorded {
+    fn publish(&self, _: BucketStatus, _: Health) {}
+
+    async fn save(&self, _: BucketStatus, _: Health) -> Result<(), ControlError> {
+        Ok(())
+    }
+}
+
 /// Finds out where the move stands, and does the pass that comes next.
-async fn step(task: &Task, blockers: &mut Blockers) -> Result<Step, Stop> {
+async fn step(task: &Task, blockers: &mut Blockers, in_hand: &mut Option<Turn>) -> Result<Step, Stop> {
     let Task { context, job, tracker, .. } = task;
     if tracker.read(|status| status.phase == MovePhase::Complete) {
         return Ok(tracker.read(drain::completion::complete));
     }
+    // Clients may be waiting for this, so nothing that can fail comes before it.
+    let routing = Box::pin(switching::settled_routing(task)).await?;
     context.cancel.race(blockers.refresh()).await??;
     // Cutover's tag may still be on its way, and until it has landed or never will, nobody knows whose the target is.
     if tracker.read(|status| status.claim.is_none() || is_about_to_cut_over(status)) {
         tracker.quiet().await?;
     }
     let began = Instant::now();
-    let mut route = match open::open(task, blockers).await? {
+    let mut route = match open::open(task, switching::move_id(task, routing.as_ref()), blockers).await? {
         ControlFlow::Continue(route) => route,
         ControlFlow::Break(step) => return Ok(step),
     };
+    if let Some(step) = Box::pin(switching::step(&mut route, routing, blockers, in_hand)).await? {
+        return Ok(step);
+    }
     let span = |stage: Stage| info_span!("stage", ?stage);
     let ended = if route.is_before_cutover() {
         settings::fit_target(&mut route).await?;
         let copied_once = tracker.read(|status| status.last_pass.is_some());
-        if job.spec.stage >= Stage::Cutover && copied_once && task.may_begin(Stage::Cutover).is_ok() {
+        let is_asked = job.spec.stage >= Stage::Cutover && job.spec.mode() == CutoverMode::Stopped;
+        if is_asked && copied_once && task.may_begin(Stage::Cutover).is_ok() {
             cutover::run(&route, blockers).instrument(span(Stage::Cutover)).await
         } else {
             copy::run(&route, blockers).instrument(span(Stage::Copy)).await

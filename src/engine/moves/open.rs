@@ -26,8 +26,12 @@ fn about(role: &str, pool: &str, bucket: &str) -> impl Fn(StoreError) -> StoreEr
 }
 
 /// Runs preflight and, if the spec goes beyond Plan and nothing stops it, claims both buckets.
-/// It breaks with the step's result if there is no pass to do.
-pub async fn open<'a>(task: &'a Task, blockers: &mut Blockers) -> Result<ControlFlow<Step, Route<'a>>, Stop> {
+/// It breaks with the step's result if there is no pass to do. `routed` is the move's id, if a gateway's route has it.
+pub async fn open<'a>(
+    task: &'a Task,
+    routed: Option<&str>,
+    blockers: &mut Blockers,
+) -> Result<ControlFlow<Step, Route<'a>>, Stop> {
     let Task { job, tracker, .. } = task;
     let (names, claimant) = (&job.status, Claimant::new(task));
     let source = async {
@@ -47,7 +51,7 @@ pub async fn open<'a>(task: &'a Task, blockers: &mut Blockers) -> Result<Control
     let (source, target) = tokio::join!(biased; source, target);
     let ((source, source_tag), (target, target_tag)) = (source?, target?);
     let tags = [source_tag, target_tag];
-    let (id, state) = match claimant.standing(&tags) {
+    let (id, state) = match claimant.standing(&tags, routed) {
         Standing::Unclaimed(id) => (id, None),
         Standing::Claimed(id, state) => (id, Some(state)),
         Standing::Taken if tracker.read(|status| status.claim.is_none()) => return Err(claimant.taken(&tags)),

@@ -9,9 +9,9 @@ use super::{During, KeyError, KeyPair, Task, Tracker, concurrently};
 use crate::api::blocker::BlockerReason;
 use crate::api::decommission::{BucketStatus, DecommissionSpec, FindingName};
 use crate::core::history::{Doubt, Entry};
-use crate::core::migration::claim::State;
+use crate::core::migration::claim::{Side, State};
 use crate::core::migration::encryption::DefaultEncryption;
-use crate::core::migration::pairing::{Pairing, Terms};
+use crate::core::migration::pairing::{Pairing, Switched, Terms};
 use crate::core::migration::sync::{self, Conflict, SyncPlan};
 use crate::core::migration::verified::CutoverRecord;
 use crate::engine::bytes::VersionBytes;
@@ -55,12 +55,35 @@ pub fn terms(
         adopted_time: status.adopted_time,
         cutover_time: status.cutover_time,
         newest_verified: status.verified.as_deref().and_then(CutoverRecord::parse).map(|record| record.newest()),
+        switched: (status.switch.as_ref().filter(|_| status.has_switched()))
+            .map(|switch| Switched { carried: switch.carried_uploads.clone(), ..Switched::default() }),
     }
 }
 
 impl Route<'_> {
+    /// Whether `to` is not the clients'.
     pub fn is_before_cutover(&self) -> bool {
-        self.state == State::Copying
+        (self.state == State::Copying) != self.terms.is_reversed()
+    }
+
+    /// The move's own route, as it goes from this side to the other while a gateway has the clients. It has no report.
+    pub fn leading_from(&self, side: Side, switched: Option<Switched>) -> Self {
+        let mut ends = [(self.from, &self.source), (self.to, &self.target)];
+        if side == Side::Target {
+            ends.reverse();
+        }
+        let (&Self { task, tracker, state, .. }, [(from, source), (to, target)]) = (self, ends);
+        let mut terms = tracker.read(|status| terms(&self.terms.move_id, ends[0], ends[1], &task.job.spec, status));
+        (terms.cutover_time, terms.newest_verified) = (None, None);
+        if let Some(switched) = switched {
+            // These speak of a target that no client had used.
+            terms.accepted.retain(|finding| *finding != FindingName::TargetDiffers);
+            (terms.adopted_time, terms.switched) =
+                (None, Some(Switched { is_reversed: side == Side::Target, ..switched }));
+        }
+        let (source, target, native_rules) = (source.clone(), target.clone(), self.native_rules.clone());
+        let default_encryption = OnceCell::new();
+        Self { task, tracker, from, to, source, target, report: None, state, terms, native_rules, default_encryption }
     }
 
     pub fn accepts(&self, finding: FindingName) -> bool {

@@ -8,6 +8,7 @@ use crate::api::decommission::{
     PlanCounts, Progress, Stage,
 };
 use crate::api::reason::Reason;
+use crate::api::switch::{CutoverMode, SwitchStatus};
 use crate::core::migration::claim::{self, Claim, Side};
 use crate::engine::control::{Health, State};
 
@@ -61,6 +62,8 @@ pub(super) fn outstanding<'a>(
         let accepted = spec.accepts(name, &bucket.name) || bucket.accepted_findings.contains(&name);
         let behind = match stops {
             None => true,
+            // The follower keeps these true, also for the way back.
+            Some(Stage::Cutover) if name.is_of_clients() => spec.mode() == CutoverMode::Stopped,
             // A pass that copied every key has met none that stops it.
             Some(Stage::Cutover) => {
                 cut_over || (name.is_of_keys() && bucket.copied && spec.stage_of(&bucket.name) > Stage::Plan)
@@ -131,6 +134,11 @@ fn add_warnings(health: &mut Health, phase: MovePhase, spec: &DecommissionSpec, 
 
 /// Why the source bucket's policies must not run now, beyond what its claim tag says.
 pub fn holds_policies(spec: &DecommissionSpec, bucket: &BucketStatus, live: &[PolicyVersion]) -> Option<String> {
+    let is_copying =
+        bucket.claim.as_deref().and_then(Claim::parse).is_some_and(|claim| claim.state == claim::State::Copying);
+    if is_copying && bucket.switch.as_ref().is_some_and(|switch| switch.clients == Side::Target) {
+        return Some("The bucket's clients have been switched to another pool.".into());
+    }
     let walk = bucket.walk.as_ref().filter(|_| spec.stage > Stage::Plan)?;
     if walk.stopped || (!spec.suspend && bucket.policies != live) {
         return Some(
@@ -138,9 +146,10 @@ pub fn holds_policies(spec: &DecommissionSpec, bucket: &BucketStatus, live: &[Po
         );
     }
     let cutting_over = spec.stage >= Stage::Cutover
+        && !spec.rolls_back(&bucket.name)
         && bucket.last_pass.is_some()
         && !outstanding(spec, bucket).any(|finding| finding.bars(Stage::Cutover))
-        && bucket.claim.as_deref().and_then(Claim::parse).is_some_and(|claim| claim.state == claim::State::Copying);
+        && is_copying;
     cutting_over.then(|| "The bucket is being cut over to another pool.".into())
 }
 
@@ -231,6 +240,10 @@ pub fn summarize(spec: &DecommissionSpec, generation: i64, status: &mut Decommis
     status.findings = findings.into_iter().take(MAX_FINDINGS).map(|(_, finding)| finding.clone()).collect();
     status.policies = buckets.iter().flat_map(|bucket| bucket.policies.iter().cloned()).take(MAX_POLICIES).collect();
     status.plan = buckets.iter().filter_map(|bucket| bucket.plan.clone()).reduce(add_plans);
+    status.switch = buckets.iter().any(|bucket| bucket.switch.is_some()).then(|| {
+        let each = buckets.iter().map(|bucket| bucket.switch.clone().unwrap_or_default());
+        each.fold(SwitchStatus { clients: Side::Target, ..SwitchStatus::default() }, SwitchStatus::join)
+    });
     status.last_pass = buckets.iter().filter_map(|bucket| bucket.last_pass.clone()).reduce(add_passes);
     status.progress =
         buckets.iter().filter_map(|bucket| bucket.progress.clone()).reduce(add_progress).map(|mut sum| {

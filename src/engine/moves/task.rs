@@ -1,6 +1,7 @@
 //! What stays the same for the life of a bucket's task.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use super::summary::{advice, outstanding};
 use super::{Job, Stop, Tracker};
@@ -18,12 +19,20 @@ pub struct Task {
     pub principal: Principal,
     pub job: Job,
     pub tracker: Tracker,
+    /// The bucket has no route. Only this task could give it one.
+    pub is_unrouted: AtomicBool,
 }
 
 impl Task {
     pub fn new(context: Context, job: Job, sink: Arc<dyn StatusSink<BucketStatus>>) -> Self {
         let job = Job { source: job.source.strict(), target: job.target.strict(), ..job };
-        Self { principal: context.principal(), tracker: Tracker::new(&context, &job, sink), context, job }
+        Self {
+            principal: context.principal(),
+            tracker: Tracker::new(&context, &job, sink),
+            is_unrouted: false.into(),
+            context,
+            job,
+        }
     }
 
     pub fn accepts(&self, finding: FindingName) -> bool {

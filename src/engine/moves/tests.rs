@@ -50,6 +50,7 @@ impl Rig {
         let context = self.plane.context(self.cancel.clone());
         let [source, target] = [&self.source, &self.target].map(|it| Pool::new(it.store()).until(self.cancel.clone()));
         let job = Job {
+            gateways: None,
             spec: DecommissionSpec { stage, ..self.spec.clone() },
             created: EPOCH,
             status: self.status(),

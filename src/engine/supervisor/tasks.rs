@@ -15,6 +15,7 @@ use crate::cancel::{Cancellation, Cancelled};
 use crate::engine::api_error::ApiError;
 use crate::engine::in_doubt::InDoubtWrites;
 use crate::engine::retry::backoff;
+use crate::engine::routing::SharedJournal;
 
 const LONGEST_RESTART_WAIT: Duration = Duration::from_secs(30);
 /// A task that ran for this long before it failed starts its backoff afresh.
@@ -43,11 +44,13 @@ pub struct TaskContext {
     pub cancel: Cancellation,
     pub bucket_lock: Arc<tokio::sync::Mutex<()>>,
     pub in_doubt: InDoubtWrites,
+    pub journal: SharedJournal,
 }
 
 impl TaskContext {
     pub(super) fn under(lease: Cancellation) -> Self {
-        Self { cancel: lease.clone(), lease, bucket_lock: Arc::default(), in_doubt: InDoubtWrites::default() }
+        let (bucket_lock, in_doubt, journal) = Default::default();
+        Self { cancel: lease.clone(), lease, bucket_lock, in_doubt, journal }
     }
 
     fn child(&self) -> Self {

@@ -93,6 +93,27 @@ fn decommission(scrape: &mut Scrape, labels: &Labels, status: &DecommissionStatu
         let help = "When the last pass of Copy began: the target has what was written before then.";
         scrape.add("move_last_pass_timestamp_seconds", help, labels.clone(), Gauge(pass.start_time.as_second() as f64));
     }
+    if let Some(switch) = &status.switch {
+        for (name, help, value) in [
+            (
+                "move_lag_keys",
+                "Keys that clients have changed and the other side has yet to follow.",
+                switch.lag_keys.map(|keys| keys as f64),
+            ),
+            (
+                "move_lag_seconds",
+                "How long ago the first of them changed.",
+                switch.lag_seconds.map(|seconds| seconds as f64),
+            ),
+            (
+                "move_longest_hold_seconds",
+                "The longest that a switch has held writes.",
+                Some(switch.longest_hold_milliseconds as f64 / 1000.0),
+            ),
+        ] {
+            value.into_iter().for_each(|value| scrape.add(name, help, labels.clone(), Gauge(value)));
+        }
+    }
     let Some(progress) = &status.progress else { return };
     let help = "How much of the work up to the stage asked for is done.";
     scrape.add("move_progress_ratio", help, labels.clone(), Gauge(f64::from(progress.percent) / 100.0));

@@ -16,7 +16,7 @@ use crate::api::pool::Tier;
 use crate::api::reason::Reason;
 use crate::api::rebalance::PoolRebalance;
 use crate::engine::audit::Source;
-use crate::engine::control::{Fence, Health, State};
+use crate::engine::control::{Context, Fence, Health, State};
 use crate::engine::expiry::{Options, SourcePolicies, SourcePolicy};
 use crate::engine::moves;
 use crate::engine::status_sink::{Record, Sink, WRITE_GAP};
@@ -26,6 +26,7 @@ use crate::operator::cache::{Name, name_of};
 use crate::operator::caches::buckets_of;
 use crate::operator::cluster::{ApiError, Cluster, subject_of};
 use crate::operator::control::LiveControl;
+use crate::operator::gateways::Place;
 use crate::operator::move_spec::Outline;
 use crate::operator::pools::Link;
 use crate::operator::status::update_bucket;
@@ -41,6 +42,8 @@ pub struct MoveTask {
     spec: DecommissionSpec,
     spec_hash: i64,
     pub work: Result<Work, Pause>,
+    /// What it takes to settle a switch while there is no work, if both pools can be reached.
+    standby: Option<Work>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -51,6 +54,8 @@ pub struct Work {
     tiers: Vec<(Link, Tier)>,
     fence: Fence,
     target_has_policy: bool,
+    /// The source's, and the target's.
+    places: [Place; 2],
 }
 
 impl MoveTask {
@@ -70,7 +75,7 @@ impl MoveTask {
             // A name that is misspelt must not let the bucket that was meant go on with the rest.
             if let Some(name) = &outline.unknown {
                 let message = format!(
-                    "spec.bucketStages names {name:?}, which is not a bucket of this move. Correct or remove it."
+                    "spec.bucketStages or spec.rollBack names {name:?}, which is not a bucket of this move. Correct or remove it."
                 );
                 return Err(unfit(State::Stalled, Reason::UnknownBucket, message));
             }
@@ -84,9 +89,36 @@ impl MoveTask {
             let pools = vec![source.uid.clone(), target.uid.clone()];
             let fence = Fence { policies: policies.to_vec(), pools, subject: Some((owner.uid.clone(), spec_hash)) };
             let target_has_policy = world.policies.count(&target_bucket.to_string()) > 0;
-            Ok(Work { source, target, report, tiers, fence, target_has_policy })
+            let places =
+                [world.pool(namespace, &bucket.pool)?, world.pool(namespace, &target_bucket.pool)?].map(Place::of);
+            Ok(Work { source, target, report, tiers, fence, target_has_policy, places })
         };
-        Self { work: work(), resource: (name_of(&one.metadata), one.uid()), owner, bucket, spec, spec_hash }
+        let standby = || {
+            one.state()?.switch.as_ref()?;
+            let [source, target] = [&bucket, &target_bucket].map(|side| world.link(&side.namespace, &side.pool).ok());
+            let [from, to] =
+                [&bucket, &target_bucket].map(|side| world.pool(&side.namespace, &side.pool).ok().map(Place::of));
+            let (report, tiers, fence, target_has_policy) = Default::default();
+            Some(Work {
+                source: source?,
+                target: target?,
+                report,
+                tiers,
+                fence,
+                target_has_policy,
+                places: [from?, to?],
+            })
+        };
+        let work = work();
+        Self {
+            standby: work.is_err().then(standby).flatten(),
+            work,
+            resource: (name_of(&one.metadata), one.uid()),
+            owner,
+            bucket,
+            spec,
+            spec_hash,
+        }
     }
 
     pub fn spec(&self) -> &DecommissionSpec {
@@ -126,7 +158,12 @@ impl MoveTask {
         if let Some(progress) = &mut entry.progress {
             (progress.bytes_per_second, progress.rate, progress.estimated_completion_time) = (None, None, None);
         }
-        Ok(recorder.record(&entry, &health).await?)
+        recorder.record(&entry, &health).await?;
+        if let Some(work) = &self.standby {
+            let context = self.control(operator, task).context(task, &work.fence, Source::Decommission);
+            moves::settle_switch(context.clone(), self.job(operator, task, &context, work, entry, Vec::new())?).await;
+        }
+        Ok(())
     }
 
     async fn work(
@@ -138,31 +175,52 @@ impl MoveTask {
         mut entry: BucketStatus,
         is_new_spec: bool,
     ) -> Result<(), TaskFailure> {
-        let pools = vec![self.spec.source_pool_ref.name.clone(), self.spec.target_pool_ref.name.clone()];
-        let lane = if self.spec.stage == Stage::Cutover { Lane::Cutover } else { Lane::Move };
-        let control = LiveControl::new(lane, operator, task, self.bucket.clone(), self.owner.clone(), pools);
+        let control = self.control(operator, task);
         // Read before the fence is checked, so that they are the generations that it names.
         let policies = task.cancel.race(operator.cluster.policies_of(&self.bucket)).await??;
         // A move that started on an outdated fence would take it for a change of policy.
         if task.cancel.race(control.read_fence()).await?? != work.fence {
             return Err(TaskFailure::Behind);
         }
-        let (created, source, moved_buckets) = self.of_owner(operator).ok_or(TaskFailure::Behind)?;
+        let (_, source, _) = self.of_owner(operator).ok_or(TaskFailure::Behind)?;
         let context = control.context(task, &work.fence, source);
         if is_new_spec {
             entry.set_health(&Health::starting());
             recorder.record(&entry, &Health::starting()).await?;
         }
 
-        let store = |link: &Link| link.store.until(task.cancel.clone());
         let policies = policies.iter().flatten().map(|policy| source_policy(policy)).collect();
+        let job = self.job(operator, task, &context, work, entry, policies)?;
+        let sink = Arc::new(Sink::new(recorder, WRITE_GAP));
+        sink.drive(moves::run(context, job, sink.clone()).boxed()).await?;
+        // If it was the recorder that stopped it, at Complete, the task is run again.
+        task.ended().and(Err(TaskFailure::Behind))
+    }
+
+    fn control(&self, operator: &Arc<Operator>, task: &TaskContext) -> Arc<LiveControl> {
+        let pools = vec![self.spec.source_pool_ref.name.clone(), self.spec.target_pool_ref.name.clone()];
+        let lane = if self.spec.stage == Stage::Cutover { Lane::Cutover } else { Lane::Move };
+        LiveControl::new(lane, operator, task, self.bucket.clone(), self.owner.clone(), pools)
+    }
+
+    fn job(
+        &self,
+        operator: &Operator,
+        task: &TaskContext,
+        context: &Context,
+        work: &Work,
+        entry: BucketStatus,
+        policies: Vec<SourcePolicy>,
+    ) -> Result<moves::Job, TaskFailure> {
+        let (created, _, moved_buckets) = self.of_owner(operator).ok_or(TaskFailure::Behind)?;
+        let store = |link: &Link| link.store.until(task.cancel.clone());
         let tier = |(link, tier): &(Link, Tier)| moves::Tier {
             store: store(link),
             bucket: tier.bucket.clone(),
             prefix: tier.prefix.clone(),
         };
         let options = Options { executor: work.source.executor.clone(), change_log: None };
-        let job = moves::Job {
+        Ok(moves::Job {
             spec: self.spec.clone(),
             created,
             status: entry,
@@ -170,15 +228,12 @@ impl MoveTask {
             target: store(&work.target),
             report: work.report.as_ref().map(store),
             tiers: work.tiers.iter().map(tier).collect(),
-            moved_buckets: moved_buckets.clone(),
-            expiry: Arc::new(SourcePolicies::new(&context, store(&work.source), policies, &options)),
+            moved_buckets,
+            expiry: Arc::new(SourcePolicies::new(context, store(&work.source), policies, &options)),
             target_has_policy: work.target_has_policy,
             buffers: operator.buffers.clone(),
-        };
-        let sink = Arc::new(Sink::new(recorder, WRITE_GAP));
-        sink.drive(moves::run(context, job, sink.clone()).boxed()).await?;
-        // If it was the recorder that stopped it, at Complete, the task is run again.
-        task.ended().and(Err(TaskFailure::Behind))
+            gateways: Some(operator.fleets.gateways([&work.source, &work.target], &work.places, &task.lease)),
+        })
     }
 
     /// When the move was made, on whose behalf it works, and all of its buckets.

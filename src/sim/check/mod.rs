@@ -43,6 +43,8 @@ pub enum Promise {
     OneReplicaAtATime,
     /// Once faults stop, the work ends, and a transient error needs no person.
     Finishes,
+    /// Through a gateway, each key reads as it would on one store.
+    OneRegister,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -75,6 +75,7 @@ impl Audit for Still {
 
 fn context(cluster: &Arc<Still>) -> Context {
     Context {
+        journal: Default::default(),
         namespace: "default".into(),
         subject: SubjectRef { kind: "Test".into(), name: "large".into(), uid: "uid".into() },
         source: Source::Decommission,
@@ -92,6 +93,7 @@ async fn drain(keys: usize, depth: usize) {
     let (context, source) = (context(&cluster), Arc::new(Synthetic::full("old", keys, depth, Some(&target))));
     let buckets = vec![MovedBucket { name: BUCKET.into(), target_name: None }];
     let job = moves::Job {
+        gateways: None,
         spec: DecommissionSpec { stage: Stage::Drain, buckets, ..DecommissionSpec::between("old", "new") },
         created: EPOCH,
         status: BucketStatus::new(BUCKET, BUCKET),

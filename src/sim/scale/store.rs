@@ -291,6 +291,25 @@ impl Buckets for Synthetic {
 }
 
 #[async_trait]
+impl crate::store::Documents for Synthetic {
+    async fn documents(&self, bucket: &str, prefix: &str) -> Result<Vec<(String, String)>> {
+        self.settings.documents(bucket, prefix).await
+    }
+
+    async fn document(&self, bucket: &str, name: &str) -> Result<Option<Bytes>> {
+        self.settings.document(bucket, name).await
+    }
+
+    async fn put_document(&self, bucket: &str, name: &str, document: Bytes) -> Result<()> {
+        self.settings.put_document(bucket, name, document).await
+    }
+
+    async fn remove_document(&self, bucket: &str, name: &str) -> Result<()> {
+        self.settings.remove_document(bucket, name).await
+    }
+}
+
+#[async_trait]
 impl Remover for Synthetic {
     async fn remove(&self, _: &Bucket, removals: &[Removal], _: Replica) -> Vec<Result<()>> {
         for number in removals.iter().map(|removal| number_of(&removal.id)) {

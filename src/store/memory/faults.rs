@@ -23,6 +23,7 @@ pub enum Op {
     Read,
     Uploads,
     PurgesPending,
+    ReadDocument,
     // The writes.
     CreateBucket,
     EnableVersioning,
@@ -39,6 +40,7 @@ pub enum Op {
     PutLegalHold,
     Remove,
     Hide,
+    WriteDocument,
 }
 
 impl Op {

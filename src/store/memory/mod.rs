@@ -5,6 +5,7 @@
 
 mod bucket;
 mod client;
+mod documents;
 mod faults;
 mod log;
 mod store;
@@ -62,6 +63,7 @@ pub struct Defects {
 
 struct State {
     buckets: BTreeMap<String, Shelf>,
+    documents: BTreeMap<String, bytes::Bytes>,
     /// The clock read this time at that instant.
     origin: (Timestamp, Instant),
     serial: u64,
@@ -96,6 +98,7 @@ impl Memory {
     pub fn new(name: &str, flavor: Flavor) -> Self {
         let state = State {
             buckets: BTreeMap::new(),
+            documents: BTreeMap::new(),
             origin: (EPOCH, Instant::now()),
             serial: name.bytes().fold(0, |sum: u64, byte| (sum * 31 + u64::from(byte)) % 0xffff) << 16,
             page_size: MAX_BATCH,

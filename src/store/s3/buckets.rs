@@ -12,6 +12,7 @@ use super::protocol::attributes::{read_tag_set, tag_set};
 use super::protocol::buckets::{self, get, read_versioning};
 use super::protocol::{View, regions, upload_tags};
 use super::xml::Leaf;
+use crate::api::pool::ROUTE_BUCKET;
 use crate::core::history::{Tags, Versioning};
 use crate::store::{Bucket, BucketConfig, Buckets, ErrorKind, Result, optional, rejected};
 
@@ -39,7 +40,7 @@ impl Buckets for S3 {
 
     async fn buckets_by_region(&self) -> Result<(Vec<String>, BTreeMap<String, Vec<String>>)> {
         let (mut own, elsewhere) = regions::list(&self.view).await?;
-        own.retain(|name| !is_scratch_bucket(name));
+        own.retain(|name| !is_scratch_bucket(name) && !name.starts_with(ROUTE_BUCKET));
         Ok((own, elsewhere))
     }
 

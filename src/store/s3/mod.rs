@@ -5,6 +5,7 @@
 
 mod buckets;
 mod client;
+mod documents;
 mod failure;
 mod identity;
 mod lister;
@@ -27,13 +28,15 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use jiff::Timestamp;
 
-use self::client::Client;
+pub use self::client::tls_config;
+use self::client::{Client, Request};
 pub use self::identity::{Credentials, IdentityError, PodIdentity};
 pub use self::probe::probe;
 use self::probe::{Canary, adapt};
 use self::protocol::uploads::FirstSeen;
 use self::protocol::{View, objects};
 use self::vendor::{Kind, Vendor};
+pub use self::xml::Element;
 use super::filer::Filer;
 pub use super::filer::{FilerTls, Filers};
 use super::{Backend, Bucket, Capabilities, Limiter, MAX_BATCH, Result, Store};
@@ -136,6 +139,23 @@ impl Store for S3 {
 
     async fn now(&self, bucket: &str) -> Result<Timestamp> {
         self.view.client.now(bucket).await
+    }
+
+    /// A store looks the key up before it checks the signature, so it tells this of a request with no true secret.
+    async fn objection_to_key(&self, id: &str, region: &str) -> Result<Option<&'static str>> {
+        let reply = self.view.client.ask(Request::list_buckets(1).in_name_of(id, region)).await?;
+        if reply.status >= 500 {
+            reply.check()?;
+        }
+        let Ok(error) = reply.any_xml() else { return Ok(None) };
+        Ok(match error.get("Code") {
+            Some("InvalidAccessKeyId") => Some("is unknown there"),
+            Some("AccessDenied") if error.get("Message").is_some_and(|text| text.contains("No such key")) => {
+                Some("is unknown there")
+            }
+            Some("AuthorizationHeaderMalformed") => Some("signs for another region"),
+            _ => None,
+        })
     }
 }
 

@@ -6,6 +6,7 @@ use super::describe::retention_to_carry;
 use crate::api::decommission::FindingName;
 use crate::core::history::{Attributes, Entry};
 use crate::core::migration::editable::{self, Edit, Editable};
+use crate::core::migration::loss;
 use crate::core::migration::stamp::Original;
 use crate::core::migration::verified::Item;
 use crate::engine::moves::Route;
@@ -25,6 +26,10 @@ pub fn lacking(route: &Route<'_>, key: &str, version: &Entry, copy: &Entry, now:
     // A hold on a version that the move did not write is someone else's.
     wanted.legal_hold &= route.target.object_lock;
     wanted.legal_hold |= theirs.legal_hold && route.terms.stamp(key, copy).is_none();
+    // An original does not lose the tags that its copy could never hold.
+    if route.terms.switched.is_some() && loss::fit(route.terms.source, key, theirs).0.tags == wanted.tags {
+        wanted.tags.clone_from(&theirs.tags);
+    }
     editable::edits(&wanted, theirs, now)
 }
 
@@ -66,5 +71,8 @@ pub fn may_be_unlisted(route: &Route<'_>, key: &str, version: &Entry) -> bool {
 pub fn baseline(route: &Route<'_>, key: &str, version: &Entry, copy: &Entry) -> Option<Editable> {
     let name = format!("{}:", Item::of(key, version));
     let parse = |item: &String| item.strip_prefix(&name)?.parse().ok();
-    route.tracker.read(|status| status.carried_edits.iter().find_map(parse)).or_else(|| stamped_with(route, key, copy))
+    let stamped = || {
+        stamped_with(route, key, copy).or_else(|| route.terms.switched.as_ref().and(stamped_with(route, key, version)))
+    };
+    route.tracker.read(|status| status.carried_edits.iter().find_map(parse)).or_else(stamped)
 }

@@ -111,10 +111,12 @@ pub async fn transfer(
             }
             tally.copied_versions += 1;
             tally.copied_bytes += entry.size.cast_signed();
-            route.tracker.count(|progress| {
-                progress.copied_versions += 1;
-                progress.copied_bytes += entry.size.cast_signed();
-            });
+            if !route.terms.is_reversed() {
+                route.tracker.count(|progress| {
+                    progress.copied_versions += 1;
+                    progress.copied_bytes += entry.size.cast_signed();
+                });
+            }
             written
         };
         if place == Place::OnTop {

@@ -29,8 +29,9 @@ pub async fn abort_own(route: &Route<'_>) -> Result<(), TaskError> {
         let key = &own.key;
         // One whose request got no answer can still come into being, so it is looked for again later.
         let is_certain = own.id.is_some() || tracker.is_quiet();
-        // Without its id, an upload is known to be ours only while the target is not the clients'.
-        let is_ours = |upload: &Upload| own.id.as_ref().map_or(route.is_before_cutover(), |id| *id == upload.id);
+        // Without its id, an upload is known to be ours only if no client has used that side.
+        let has_no_clients = route.is_before_cutover() && route.terms.switched.is_none();
+        let is_ours = |upload: &Upload| own.id.as_ref().map_or(has_no_clients, |id| *id == upload.id);
         for upload in Local::uploads_of(route.to, &route.target, key).await?.into_iter().filter(is_ours) {
             fence::on_target(route).await?.delete_one(&OwnCopy::upload(&upload)).await?;
         }

@@ -13,6 +13,7 @@ use super::step::{MIN_PAUSE, RECHECK, REST_FACTOR, blocked_health, may_close_its
 use super::{Route, Step, Stop, Task, adoption, fence};
 use crate::api::decommission::{LastPass, MovePhase, Pass, Stage};
 use crate::api::reason::Reason;
+use crate::api::switch::CutoverMode;
 use crate::engine::blockers::Blockers;
 
 pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Stop> {
@@ -35,7 +36,8 @@ pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Sto
         review_conflicts(&runner, blockers).await?;
         let began = Instant::now();
         catch_up(&runner, blockers).await?;
-        if job.spec.stage > Stage::Copy && route.task.may_begin(Stage::Cutover).is_ok() {
+        let may_follow = job.spec.mode() != CutoverMode::Stopped && last.is_none();
+        if may_follow || (job.spec.stage > Stage::Copy && route.task.may_begin(Stage::Cutover).is_ok()) {
             return Ok(Step::Next);
         }
         wait = if is_held(blockers) { interval.min(RECHECK.max(began.elapsed() * REST_FACTOR)) } else { interval };
@@ -58,7 +60,11 @@ pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Sto
     if deferred_keys > 0 {
         message += &format!(", and left {deferred_keys} keys that are in use or must be put in order to Cutover");
     }
-    Ok(Step::reached(MovePhase::InSync, message + ". Stop the writers, then set spec.stage to Cutover.", wait))
+    let (advice, wait) = match job.spec.mode() {
+        CutoverMode::Stopped => (". Stop the writers, then set spec.stage to Cutover.", wait),
+        _ => (". The source pool has no gateway yet, which Cutover needs.", wait.min(RECHECK)),
+    };
+    Ok(Step::reached(MovePhase::InSync, message + advice, wait))
 }
 
 /// Does a pass, or two if the first leaves copies to adopt, and sets `status.lastPass`.

@@ -11,6 +11,7 @@ use crate::api::blocker::BlockerReason;
 use crate::api::decommission::{FindingName, Pass, Stage, Tally};
 use crate::core::history::{Doubt, Entry, History};
 use crate::core::migration::editable::Edit;
+use crate::core::migration::pairing::Pairing;
 use crate::core::migration::record::{self, Record};
 use crate::core::migration::sync::SyncPlan;
 use crate::core::migration::verified::CutoverRecord;
@@ -62,8 +63,19 @@ enum Need {
     Work(Box<Work>),
 }
 
+/// What keeps account of the keys while clients go on writing.
+pub trait Ledger: Sync {
+    /// Whether the target may lose what it takes to make it equal. If not, the key is left as it is.
+    fn permits(&self, pairing: &Pairing<'_>, plan: &SyncPlan) -> bool;
+
+    /// The two sides are equal. `before` is what the target held, if it had to be changed.
+    fn note_equal(&self, pair: &KeyPair, before: Option<&History>, carried_edits: Vec<String>);
+}
+
 pub struct CutoverHandler<'a> {
     route: &'a Route<'a>,
+    /// `None` if the writers have stopped.
+    ledger: Option<&'a dyn Ledger>,
     expirer: Expirer<'a>,
     evidence: Mutex<Evidence>,
     /// How many of the report's objects this pass has written.
@@ -79,6 +91,10 @@ impl Handler for CutoverHandler<'_> {
     /// The report's records are numbered in key order.
     fn needs_key_order(&self) -> bool {
         self.route.report.is_some()
+    }
+
+    fn has_writers(&self) -> bool {
+        self.ledger.is_some()
     }
 
     async fn begin(&self, _: &Pass) -> Result<(), TaskError> {
@@ -104,7 +120,7 @@ impl Handler for CutoverHandler<'_> {
             .collect();
         let mut results = Vec::new();
         if !works.is_empty() {
-            self.expirer.prepare().await?;
+            self.prepare().await?;
             let mut target = fence::on_target(route).await?;
             let added = route.each(0..works.len(), |index| self.add(works[index])).await;
             if works.iter().any(|work| !work.plan.extras.is_empty()) {
@@ -145,9 +161,14 @@ impl Handler for CutoverHandler<'_> {
 }
 
 impl<'a> CutoverHandler<'a> {
-    /// It is for one pass.
-    pub fn new(route: &'a Route<'a>) -> Self {
-        Self { route, expirer: Expirer::new(route), evidence: Mutex::default(), parts: AtomicU64::new(0) }
+    /// Without a ledger, it is for one pass.
+    pub fn new(route: &'a Route<'a>, ledger: Option<&'a dyn Ledger>) -> Self {
+        Self { route, ledger, expirer: Expirer::new(route), evidence: Mutex::default(), parts: AtomicU64::new(0) }
+    }
+
+    /// What the first copy would otherwise have to wait for.
+    pub async fn prepare(&self) -> Result<(), TaskError> {
+        if self.route.terms.is_reversed() { Ok(()) } else { self.expirer.prepare().await }
     }
 
     pub fn take_evidence(&self) -> Evidence {
@@ -166,6 +187,7 @@ impl<'a> CutoverHandler<'a> {
                 (None, _) => false,
             };
             if reads_alike {
+                self.ledger.iter().for_each(|ledger| ledger.note_equal(&pair, None, Vec::new()));
                 return Ok(Need::Nothing(Box::new((Tally::of(&pair.source), Evidence::default()))));
             }
         }
@@ -186,7 +208,8 @@ impl<'a> CutoverHandler<'a> {
             if is_torn { SyncPlan::rebuild(&pair.source, &pair.target) } else { self.route.plan(&pairing, now)? };
         let edits = self.pending_edits(&pair, &plan, now);
         if plan.is_settled() && edits.is_empty() {
-            return Ok(Need::Nothing(Box::new((adoption::tally(&pairing), self.witness(&pair, &plan, here)))));
+            let evidence = self.witness(&pair, &plan, None, here);
+            return Ok(Need::Nothing(Box::new((adoption::tally(&pairing), evidence))));
         }
         if !pair.exact {
             return Err(KeyError::Stale("the key differs between the pools".into()));
@@ -198,6 +221,9 @@ impl<'a> CutoverHandler<'a> {
                 true => edits::note_type_reset(self.route, pair.key()),
                 false => plan = SyncPlan::rebuild(&pair.source, &pair.target),
             }
+        }
+        if self.ledger.is_some_and(|ledger| !ledger.permits(&pairing, &plan)) {
+            return Ok(Need::Nothing(Box::new((Tally::of(&pair.source), Evidence::default()))));
         }
         if plan.rebuild {
             // Nothing is removed that could not be written again.
@@ -211,8 +237,8 @@ impl<'a> CutoverHandler<'a> {
         Ok(Need::Work(Box::new(Work { pair, plan, edits })))
     }
 
-    /// For a key that is equal on both sides.
-    fn witness(&self, pair: &KeyPair, plan: &SyncPlan, here: Timestamp) -> Evidence {
+    /// For a key that is equal on both sides. A ledger takes the evidence.
+    fn witness(&self, pair: &KeyPair, plan: &SyncPlan, before: Option<&History>, here: Timestamp) -> Evidence {
         let (key, source, mut evidence) = (pair.key(), self.route.task.context.source, Evidence::default());
         for (entry, copy) in pair.source.entries.iter().zip(plan.copies.iter().map(|&at| &pair.target.entries[at])) {
             // An entry that is dated in the future would make later writes look old.
@@ -228,7 +254,9 @@ impl<'a> CutoverHandler<'a> {
         for entry in pair.left_behind.iter().filter(|entry| entry.time.duration_since(here) <= CLOCK_SLACK) {
             evidence.verified.reach(entry);
         }
-        evidence
+        let Some(ledger) = self.ledger else { return evidence };
+        ledger.note_equal(pair, before, evidence.carried_edits);
+        Evidence::default()
     }
 
     /// A copy may go if its source version is still there to be copied again, or answers 404. A listing that lacks it is not enough.
@@ -314,6 +342,9 @@ impl<'a> CutoverHandler<'a> {
             let what = after.source.entries.iter().find_map(differs).unwrap_or_else(|| "order, tags or lock".into());
             let id = after.source.current().map_or("", |entry| &entry.id);
             return Err(KeyError::corrupt(id, format!("read back from pool {}, it differs in its {what}", to.name())));
+        }
+        if self.ledger.is_some() {
+            self.witness(&after, &plan, Some(&pair.target), now);
         }
         tally.add(Tally { changed_keys: 1, ..Tally::of(&pair.source) });
         Ok(tally)

@@ -1,6 +1,6 @@
 //! The Cutover stage: passes, until one changes nothing. The claim then gives the target to the clients.
 
-mod handler;
+pub mod handler;
 pub mod hidden;
 
 use jiff::{SignedDuration, Timestamp};
@@ -21,7 +21,7 @@ use crate::engine::deleter::FenceCheck;
 
 pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Stop> {
     let Task { context, tracker, .. } = route.task;
-    let handler = CutoverHandler::new(route);
+    let handler = CutoverHandler::new(route, None);
     let runner = PassRunner { route, handler: &handler };
     fence::enter(route, blockers).await?;
     let _turn = context.cancel.race(context.control.admit()).await?;

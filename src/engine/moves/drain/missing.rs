@@ -32,6 +32,10 @@ const NO_RECORD: &str = "and this move has no record to show that they once had 
 /// A tag's value can have 256 characters.
 const MAX_NAMED_BYTES: usize = 240;
 
+pub fn is_bulk(vanished: i64, total: i64) -> bool {
+    BULK.iter().any(|&(least, share)| vanished >= least && vanished * share > total)
+}
+
 fn names(damaged: &str, item: &str) -> bool {
     damaged == ALL_DAMAGED || damaged.contains(item)
 }
@@ -76,6 +80,11 @@ impl<'a> MissingCopies<'a> {
             self.route.tracker.read(|status| status.source_check.as_ref().map(known)).unwrap_or_default();
         if is_exception || self.was_damaged(&item, entry).await? {
             return Ok(Absence::Late);
+        }
+        // It is a copy of what a client wrote to the target, or the target has got it since.
+        let terms = &self.route.terms;
+        if terms.switched.as_ref().is_some_and(|it| terms.stamp(key, entry).is_some() || it.was_carried(key, entry)) {
+            return Ok(Absence::Verified);
         }
         if let Some(report) = &self.route.report
             && report.has_copy(key, entry).await.during(report.store(), "read the report", &entry.id)?
@@ -172,9 +181,7 @@ impl<'a> MissingCopies<'a> {
             let total = status.progress.as_ref().map_or(0, |sum| sum.total_versions - sum.expired_versions);
             (total, status.missing_accepted)
         });
-        !accepted
-            && self.route.task.job.spec.on_target_change == OnTargetChange::Block
-            && BULK.iter().any(|&(least, share)| vanished >= least && vanished * share > total)
+        !accepted && self.route.task.job.spec.on_target_change == OnTargetChange::Block && is_bulk(vanished, total)
     }
 
     /// Takes a person's Resume. Returns whether the question is still open.

@@ -3,7 +3,7 @@
 pub mod completion;
 mod handler;
 mod late;
-mod missing;
+pub mod missing;
 mod source_check;
 mod verifier;
 pub mod watch;

@@ -13,7 +13,6 @@ use crate::core::migration::record::{self, Record};
 use crate::engine::deleter::{Absence, Verified};
 use crate::engine::moves::copier::describe::attributes_of;
 use crate::engine::moves::pair::Consent;
-use crate::engine::moves::preflight::is_folder_marker;
 use crate::engine::moves::{Cause, During, KeyError, KeyPair, Route, reader};
 use crate::store::in_reserved_folder;
 
@@ -262,7 +261,7 @@ impl<'a> Verifier<'a> {
     fn check_window(&self, source: &History, going: &[Entry]) -> Result<(), KeyError> {
         let can = self.route.from.capabilities();
         let exposed = source.versioning != Versioning::Enabled && going.iter().any(|entry| can.exposes(entry));
-        if !exposed || is_folder_marker(source) || self.route.accepts(FindingName::UnconditionalDelete) {
+        if !exposed || source.is_folder_marker() || self.route.accepts(FindingName::UnconditionalDelete) {
             return Ok(());
         }
         let message = format!(

@@ -9,6 +9,7 @@ use super::missing::Mode;
 use super::verifier::Verifier;
 use crate::api::decommission::MovePhase;
 use crate::api::reason::Reason;
+use crate::api::switch::CutoverMode;
 use crate::core::migration::claim::State;
 use crate::engine::TaskError;
 use crate::engine::blockers::Blockers;
@@ -35,6 +36,10 @@ pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Sto
     if route.state == State::Done {
         let message = "These buckets have been cut over and drained before, and nothing written to the source since is copied. \
                            Set spec.stage to Drain to check the source, or run `sluice release` to begin a new move.";
+        return Ok(Step::reached(MovePhase::CutOver, message, IDLE));
+    }
+    if route.terms.switched.is_some() && job.spec.mode() == CutoverMode::Gateway {
+        let message = "The gateway sends clients to the target, and Drain has begun. Set spec.stage to Drain to go on.";
         return Ok(Step::reached(MovePhase::CutOver, message, IDLE));
     }
     let message = |late_writes| match late_writes {

@@ -1,9 +1,9 @@
 //! One pass over a bucket: pages, batches and checkpoints. A `Handler` does what the stage calls for with each batch.
 
 pub mod answers;
-mod causes;
-mod pages;
-mod retrier;
+pub mod causes;
+pub mod pages;
+pub mod retrier;
 
 use std::collections::BTreeSet;
 
@@ -51,6 +51,11 @@ pub trait Handler: Sync {
     /// Whether the bucket must be taken as one range.
     fn needs_key_order(&self) -> bool {
         false
+    }
+
+    /// Whether clients write to the source meanwhile, so that a key which keeps changing can wait.
+    fn has_writers(&self) -> bool {
+        self.stage() == Stage::Copy
     }
 
     /// Whether the pass ends after this page, wherever it is.

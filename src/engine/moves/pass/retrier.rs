@@ -119,8 +119,9 @@ pub async fn attempt(
                     keys.push(key);
                     continue;
                 }
-                // Clients are still writing in Copy, and the next pass comes anyway.
-                Err(KeyError::Stale(why)) if stage == Stage::Copy && busy.contains(&key) => deferred(why, false),
+                Err(KeyError::Stale(why)) if runner.handler.has_writers() && busy.contains(&key) => {
+                    deferred(why, false)
+                }
                 Err(KeyError::Stale(why)) => Err(KeyError::Transient(KeyFailure::out_of_retries(None, why))),
                 Err(KeyError::Behind(why)) => deferred(why, false),
                 Err(KeyError::Deferred(why)) => deferred(why, true),

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use tracing::info;
 
+use super::Survey;
 use super::census::Census;
-use super::{Survey, is_folder_marker};
 use crate::api::decommission::{KeySpan, MovePhase, Pass, Progress};
 use crate::core::history::{Entry, History, Versioning};
 use crate::core::migration::ranges::Sampler;
@@ -59,7 +59,7 @@ pub async fn count(task: &Task, survey: &Survey<'_>) -> Result<(), TaskError> {
             }
             census.add(history, is_copied, &mut counts);
             let stays_unversioned = store.versioning(&once_versioned, &history.key) != Versioning::Enabled;
-            counts.unversioned_keys += i64::from(stays_unversioned && !is_folder_marker(history));
+            counts.unversioned_keys += i64::from(stays_unversioned && !history.is_folder_marker());
         }
         census.add_hiding(&page.histories, &mut counts).await?;
         if source.object_lock {

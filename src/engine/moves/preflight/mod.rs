@@ -13,9 +13,9 @@ use super::settings::protection;
 use super::step::RECHECK;
 use super::summary::{advice, outstanding};
 use super::tracker::put_finding;
-use super::{Step, Stop, Task};
+use super::{Step, Stop, Task, switching};
 use crate::api::decommission::{FindingName, MovePhase, Pass, PlanCounts, Stage};
-use crate::core::history::History;
+use crate::api::switch::CutoverMode;
 use crate::store::Bucket;
 
 /// The two buckets as preflight found them.
@@ -30,15 +30,11 @@ pub struct Survey<'a> {
     pub blind_pool: Option<&'a str>,
 }
 
-/// An empty `dir/`, whose loss to a racing write of the same thing loses nothing.
-pub fn is_folder_marker(history: &History) -> bool {
-    history.key.ends_with('/') && history.entries.iter().all(|entry| entry.size == 0)
-}
-
 /// Whether a pass notes this finding, or it tells of a change that has since been made. A fresh survey would lose it.
 fn lasts(name: FindingName) -> bool {
     use FindingName::*;
     name.is_of_keys()
+        || name.is_of_clients()
         || matches!(name, BucketConfigNotCopied | EnablesVersioning | ContentTypeReset | TargetDiffers | TargetOnlyKeys)
 }
 
@@ -65,7 +61,8 @@ pub async fn preflight(task: &Task, survey: &Survey<'_>) -> Result<Option<Step>,
         protection::foresee(task, survey.source, survey.target).await?;
     }
     tracker.update(|status| {
-        status.found_late &= stage >= Stage::Cutover;
+        // A gateway has the writers of a late bucket too.
+        status.found_late &= stage >= Stage::Cutover && task.job.spec.mode() != CutoverMode::Gateway;
         let claimed = status.claim.is_some();
         status.findings.retain(|finding| {
             (claimed && lasts(finding.name))
@@ -79,6 +76,9 @@ pub async fn preflight(task: &Task, survey: &Survey<'_>) -> Result<Option<Step>,
             }
         }
     });
+    if survey.before_cutover {
+        switching::foresee(task, survey.source, survey.target).await?;
+    }
     if planning {
         let message = tracker.read(|status| advice(outstanding(&task.job.spec, status), false));
         let message = message.as_deref().unwrap_or("Nothing stops the move. Set spec.stage to Copy to begin.");

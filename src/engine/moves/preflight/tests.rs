@@ -50,6 +50,7 @@ impl Pair {
         let context = plane.context(cancel);
         let expiry = SourcePolicies::new(&context, Pool::new(self.source.store()), Vec::new(), &Default::default());
         let job = Job {
+            gateways: None,
             status: self.status.clone(),
             spec: spec(stage, accepted),
             moved_buckets: vec![B.to_owned(); self.buckets].into(),

@@ -39,18 +39,7 @@ pub struct Connector(Client<TimeoutConnector<HttpsConnector<HttpConnector>>, Pay
 
 impl Connector {
     pub fn new(tls: bool, ca_bundle: Option<&[u8]>) -> Result<Self> {
-        let roots = match ca_bundle {
-            _ if !tls => Arc::new(RootCertStore::empty()),
-            Some(bundle) => Arc::new(read_bundle(bundle)?),
-            None => SYSTEM_ROOTS.clone(),
-        };
-        #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is the provider of all our TLS")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let config = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .map_err(|_| rejected("TLS could not be set up"))?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
+        let config = tls_config(tls, ca_bundle)?;
         let mut tcp = HttpConnector::new();
         tcp.set_nodelay(true);
         tcp.enforce_http(false);
@@ -74,6 +63,22 @@ impl Connector {
         }
         Ok(response)
     }
+}
+
+/// It trusts the PEM certificates, or else the system's; and nothing unless `tls`.
+pub fn tls_config(tls: bool, ca_bundle: Option<&[u8]>) -> Result<ClientConfig> {
+    let roots = match ca_bundle {
+        _ if !tls => Arc::new(RootCertStore::empty()),
+        Some(bundle) => Arc::new(read_bundle(bundle)?),
+        None => SYSTEM_ROOTS.clone(),
+    };
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is the provider of all our TLS")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    Ok(ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(|_| rejected("TLS could not be set up"))?
+        .with_root_certificates(roots)
+        .with_no_client_auth())
 }
 
 fn read_bundle(bundle: &[u8]) -> Result<RootCertStore> {

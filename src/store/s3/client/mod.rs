@@ -25,6 +25,7 @@ use tokio::time::Instant;
 pub use self::body::MAX_REPLY_BYTES;
 use self::body::Progress;
 use self::clock::Clock;
+pub use self::connector::tls_config;
 use self::connector::{Connector, Payload};
 use self::endpoint::Endpoint;
 pub use self::endpoint::{Resource, encode};

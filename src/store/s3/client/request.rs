@@ -20,6 +20,7 @@ use super::signer::{PAYLOAD_HASH, Signer};
 use crate::store::dialect::Spaces;
 use crate::store::lifetime::WRITE_TIMEOUT;
 use crate::store::limiter::Slot;
+use crate::store::s3::identity::Credentials;
 
 /// For listings, batches of deletes and the completion of an upload.
 const LONG_TIMEOUT: Duration = Duration::from_secs(120);
@@ -44,6 +45,8 @@ pub struct Request<'a> {
     /// The time in the signature, where that is not the present.
     pub(super) signed_at: Option<Timestamp>,
     pub spaces: Spaces,
+    /// In place of the pool's.
+    signer: Option<Box<Signer>>,
     /// A slot taken beforehand, by a request whose headers depend on when it leaves.
     pub slot: Option<Slot>,
 }
@@ -63,6 +66,7 @@ impl<'a> Request<'a> {
             patience: if write { WRITE_TIMEOUT } else { STALL_TIMEOUT },
             signed_at: None,
             spaces: Spaces::Folded,
+            signer: None,
             slot: None,
         }
     }
@@ -88,6 +92,13 @@ impl<'a> Request<'a> {
     #[cfg(test)]
     pub fn signed_at(self, time: Timestamp) -> Self {
         Self { signed_at: Some(time), ..self }
+    }
+
+    /// Names someone else's access key. The secret is made up, so the store refuses it.
+    pub fn in_name_of(self, id: &str, region: &str) -> Self {
+        let secret_access_key = uuid::Uuid::new_v4().to_string();
+        let keys = Credentials::Keys { access_key_id: id.to_owned(), secret_access_key, session_token: None };
+        Self { signer: Some(Box::new(Signer::new(keys, region))), ..self }
     }
 
     pub fn long(self) -> Self {
@@ -170,6 +181,7 @@ impl<'a> Request<'a> {
         }
         let mut request = http::Request::new(payload);
         (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (method, uri, headers);
+        let signer = self.signer.as_deref().unwrap_or(signer);
         signer.sign(&mut request, self.signed_at.unwrap_or_else(Timestamp::now), self.spaces)?;
         // hyper adds it on HTTP/1. On HTTP/2 it would repeat `:authority`, which nginx refuses.
         request.headers_mut().remove(HOST);
@@ -184,7 +196,6 @@ mod tests {
     use http::header::AUTHORIZATION;
 
     use super::*;
-    use crate::store::s3::identity::Credentials;
 
     #[test]
     fn the_host_is_signed_but_left_for_the_connection_to_name() {
