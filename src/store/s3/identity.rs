@@ -169,12 +169,6 @@ impl PartialEq for PodIdentity {
 
 impl Eq for PodIdentity {}
 
-impl fmt::Debug for PodIdentity {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("PodIdentity")
-    }
-}
-
 /// The errors' own text can quote an answer, so none of it is used.
 fn describe(issuer: &str, error: &CredentialsError) -> IdentityError {
     use IdentityError::{Refused, Unavailable};

@@ -221,10 +221,7 @@ impl<'a> Checks<'a> {
     /// As the store itself gives them.
     async fn raw_keys(&self, after: Option<&str>, limit: usize) -> Result<Vec<String>> {
         let query = Query { prefix: &self.place.key("list/"), after, limit, ..Query::default() };
-        let page = match self.store.view.dialect.has_versions {
-            true => rows::versions(&self.store.view, &self.bucket, query).await?,
-            false => rows::objects(&self.store.view, &self.bucket, query).await?,
-        };
+        let page = rows::list(&self.store.view, &self.bucket, query).await?;
         Ok(page.rows.into_iter().map(|row| row.key).collect())
     }
 

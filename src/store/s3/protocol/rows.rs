@@ -63,13 +63,16 @@ pub async fn fetch(view: &View, request: Request<'_>) -> Result<Element> {
     view.client.send(request).await?.xml("ListVersionsResult")
 }
 
-/// ListObjectVersions, as S3 defines it.
-pub async fn versions(view: &View, bucket: &Bucket, query: Query<'_>) -> Result<Rows> {
+/// ListObjectVersions as S3 defines it or, on a store with no versions, ListObjectsV2.
+pub async fn list(view: &View, bucket: &Bucket, query: Query<'_>) -> Result<Rows> {
+    if !view.dialect.has_versions {
+        return objects(view, bucket, query).await;
+    }
     parse(&fetch(view, query.request(bucket)).await?, |_, _| {})
 }
 
 /// ListObjectsV2, whose every object is the `null` version of its key.
-pub async fn objects(view: &View, bucket: &Bucket, query: Query<'_>) -> Result<Rows> {
+async fn objects(view: &View, bucket: &Bucket, query: Query<'_>) -> Result<Rows> {
     let request = (Request::get("ListObjectsV2", Resource::Bucket(&bucket.name)).long().query("list-type", "2"))
         .query("delimiter", query.delimiter.map(String::from).as_deref())
         .query("encoding-type", "url")
