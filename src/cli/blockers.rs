@@ -6,6 +6,7 @@ use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
 use super::cluster::{ScopeArgs, Session};
+use super::input::variant;
 use super::output::{self, OutputArgs};
 use crate::api::blocker::{BlockerReason, LifecycleBlocker, Phase, Resolution};
 
@@ -44,7 +45,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", group = "which")]
     bucket: Option<String>,
     /// Select the open blockers with this reason, such as AccessDenied
-    #[arg(long, group = "which", value_parser = reason)]
+    #[arg(long, group = "which", value_parser = variant::<BlockerReason>)]
     reason: Option<BlockerReason>,
     /// Show which blockers would be changed, and change none
     #[arg(long)]
@@ -53,10 +54,6 @@ pub struct Args {
     output: OutputArgs,
     #[command(flatten)]
     scope: ScopeArgs,
-}
-
-fn reason(text: &str) -> serde_json::Result<BlockerReason> {
-    serde_json::from_value(text.into())
 }
 
 impl Args {

@@ -23,6 +23,11 @@ pub fn read(path: &Path) -> anyhow::Result<String> {
     text.with_context(|| name(path))
 }
 
+/// Parses a flag's value as a resource spells it.
+pub fn variant<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    serde_json::from_value(text.into())
+}
+
 fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")
 }

@@ -33,14 +33,10 @@ pub struct PoolArgs {
     #[arg(long, requires = "endpoint")]
     virtual_host: bool,
     /// MinIO, SeaweedFS, Ceph, Garage, AWS or Generic [default: by how the store behaves]
-    #[arg(long, requires = "endpoint", value_parser = flavor)]
+    #[arg(long, requires = "endpoint", value_parser = input::variant::<Flavor>)]
     flavor: Option<Flavor>,
     #[command(flatten)]
     pub cluster: ClusterArgs,
-}
-
-fn flavor(text: &str) -> serde_json::Result<Flavor> {
-    serde_json::from_value(text.into())
 }
 
 impl PoolArgs {

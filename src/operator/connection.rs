@@ -228,7 +228,8 @@ impl Entries {
     }
 
     pub fn tls(&self) -> Result<Tls, ConnectionError> {
-        Tls::read(|key| self.bytes(key).map(<[u8]>::to_vec))
+        let entry = |key| self.bytes(key).map(<[u8]>::to_vec);
+        Ok(Tls { certificate: entry("tls.crt")?, key: entry("tls.key")?, ca: entry("ca.crt")? })
     }
 
     /// Without the byte order mark and line ending that an editor or `echo` leaves.

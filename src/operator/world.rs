@@ -34,8 +34,9 @@ pub enum Pause {
     Unfit(Health),
 }
 
-pub fn outside_window(until: Timestamp) -> String {
-    format!("Outside the pool's windows. Work goes on at {until}.")
+pub fn outside_window(until: Timestamp) -> Health {
+    let message = format!("Outside the pool's windows. Work goes on at {until}.");
+    Health::new(State::Reconciling, Reason::OutsideWindow, message)
 }
 
 /// It holds the caches still, so it must not be held across an await.
@@ -79,19 +80,12 @@ impl<'a> World<'a> {
     }
 
     pub fn pool(&self, namespace: &str, name: &str) -> Result<&StoragePool, Pause> {
-        match self.pools.get(&(namespace.into(), name.into())) {
-            Some(Ok(pool)) => Ok(pool),
-            Some(Err(_)) => Err(unfit(
-                State::Stalled,
-                Reason::InvalidPool,
-                format!("StoragePool {name} cannot be read; its status says why."),
-            )),
-            None => Err(unfit(
-                State::Reconciling,
-                Reason::PoolNotFound,
-                format!("StoragePool {name} does not exist. Create it in this namespace."),
-            )),
-        }
+        let (state, reason, problem) = match self.pools.get(&(namespace.into(), name.into())) {
+            Some(Ok(pool)) => return Ok(pool),
+            Some(Err(_)) => (State::Stalled, Reason::InvalidPool, "cannot be read; its status says why"),
+            None => (State::Reconciling, Reason::PoolNotFound, "does not exist. Create it in this namespace"),
+        };
+        Err(unfit(state, reason, format!("StoragePool {name} {problem}.")))
     }
 
     pub fn link(&self, namespace: &str, name: &str) -> Result<Link, Pause> {
@@ -105,18 +99,15 @@ impl<'a> World<'a> {
 
     /// Passes if a window of each of these pools is open now.
     pub fn open(&self, namespace: &str, pools: &[&str]) -> Result<(), Pause> {
+        let invalid = |message| unfit(State::Stalled, Reason::InvalidWindow, message);
         let schedule = |name: &&str| {
-            Schedule::new(&self.pool(namespace, name)?.spec.windows)
-                .map_err(|error| unfit(State::Stalled, Reason::InvalidWindow, format!("StoragePool {name}: {error}")))
+            let windows = &self.pool(namespace, name)?.spec.windows;
+            Schedule::new(windows).map_err(|error| invalid(format!("StoragePool {name}: {error}")))
         };
         match next_open(&pools.iter().map(schedule).collect::<Result<Vec<_>, _>>()?, self.now) {
             Some(time) if time == self.now => Ok(()),
             Some(until) => Err(Pause::OutsideWindow { until }),
-            None => Err(unfit(
-                State::Stalled,
-                Reason::InvalidWindow,
-                format!("The windows of {} never overlap.", pools.join(" and ")),
-            )),
+            None => Err(invalid(format!("The windows of {} never overlap.", pools.join(" and ")))),
         }
     }
 }

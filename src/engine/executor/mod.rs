@@ -17,9 +17,18 @@ pub use self::order::{Noop, Order, Outcome, Target, Witness, is_unconditional};
 pub use self::undeletes::{STAND_BACK, Undeletes};
 use super::deleter::FenceCheck;
 use super::{FenceError, TaskError};
+use crate::core::history::Tags;
 use crate::core::lifecycle::{Newest, Policy};
 use crate::core::migration::claim::{Claim, cutover_time};
 use crate::store::{self, Bucket, ErrorKind, Store, StoreError};
+
+/// A store that has no bucket tags gives an empty set.
+pub async fn tags_or_none(store: &dyn Store, bucket: &str) -> store::Result<Tags> {
+    match store.bucket_tags(bucket).await {
+        Err(error) if error.kind == ErrorKind::NotImplemented => Ok(Tags::new()),
+        tags => tags,
+    }
+}
 
 /// What moves have left in a bucket's tags.
 #[derive(Debug, Default)]
@@ -31,10 +40,7 @@ pub struct Marks {
 
 impl Marks {
     pub async fn read(store: &dyn Store, bucket: &str) -> store::Result<Self> {
-        let tags = match store.bucket_tags(bucket).await {
-            Err(error) if error.kind == ErrorKind::NotImplemented => return Ok(Self::default()),
-            tags => tags?,
-        };
+        let tags = tags_or_none(store, bucket).await?;
         let holder = match Claim::read(&tags) {
             Ok(claim) => claim.filter(Claim::holds_policies).map(|claim| claim.id),
             Err(unknown) => Some(format!("unknown ({unknown})")),

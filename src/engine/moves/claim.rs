@@ -13,6 +13,7 @@ use crate::core::migration::claim::{
 };
 use crate::core::migration::verified::CutoverRecord;
 use crate::engine::FenceError;
+use crate::engine::executor::tags_or_none;
 use crate::store::{self, ErrorKind, Store};
 
 /// One bucket's claim tag as found.
@@ -274,13 +275,6 @@ impl<'a> Claimant<'a> {
             }
         });
         Ok(())
-    }
-}
-
-pub async fn tags_or_none(store: &dyn Store, bucket: &str) -> store::Result<Tags> {
-    match store.bucket_tags(bucket).await {
-        Err(error) if error.kind == ErrorKind::NotImplemented => Ok(Tags::new()),
-        tags => tags,
     }
 }
 

@@ -93,12 +93,8 @@ impl LiveDialer {
 
     async fn has_lost_its_pod(&self, replica: &Registration) -> bool {
         let Some(pod) = &replica.pod else { return false };
-        if self
-            .clients
-            .lock()
-            .get(&replica.id)
-            .is_some_and(|(_, seen)| seen.is_some_and(|seen| seen.elapsed() < POD_GAP))
-        {
+        let last_seen = self.clients.lock().get(&replica.id).and_then(|(_, seen)| *seen);
+        if last_seen.is_some_and(|seen| seen.elapsed() < POD_GAP) {
             return false;
         }
         let api = self.cluster.api::<Pod>(&pod.namespace);

@@ -11,6 +11,8 @@ use crate::operator::cluster::{Cluster, decode};
 use crate::operator::connection::{ConnectionError, resolve};
 use crate::store::s3::{Connection, Credentials};
 
+const NEEDS_KEYS: &str = "a gateway needs the pool's keys in a Secret";
+
 pub struct LiveDirectory {
     cluster: Cluster,
     namespace: String,
@@ -30,29 +32,18 @@ impl Directory for LiveDirectory {
         // A gateway asks no filer.
         pool.spec.change_log = None;
         let resolved = resolve(&self.cluster, &pool, async { Err(ConnectionError::IdentityNotAllowed) }).await;
-        let (connection, keys) = match resolved {
-            Ok(
-                ref connection @ Connection {
-                    credentials: Credentials::Keys { ref access_key_id, ref secret_access_key, ref session_token },
-                    ..
-                },
-            ) => (connection.clone(), (access_key_id.clone(), secret_access_key.clone(), session_token.clone())),
-            Ok(_) | Err(ConnectionError::IdentityNotAllowed) => {
-                return Err("a gateway needs the pool's keys in a Secret".into());
-            }
-            Err(error) => return Err(error.to_string().replace("The operator", "The gateway")),
+        let Connection { endpoint, region, virtual_host, flavor, ca_bundle, credentials, .. } =
+            resolved.map_err(|error| match error {
+                ConnectionError::IdentityNotAllowed => NEEDS_KEYS.to_owned(),
+                error => error.to_string().replace("The operator", "The gateway"),
+            })?;
+        let Credentials::Keys { access_key_id, secret_access_key, session_token } = credentials else {
+            return Err(NEEDS_KEYS.into());
         };
-        let Connection { endpoint, region, virtual_host, flavor, ca_bundle, .. } = connection;
+        let keys = (access_key_id, secret_access_key, session_token);
         let flavor = flavor.or(pool.status.and_then(|status| status.flavor));
-        Ok(PoolSettings {
-            endpoint,
-            region,
-            virtual_host,
-            flavor,
-            route_bucket: pool.spec.route_bucket,
-            ca_bundle,
-            keys,
-        })
+        let route_bucket = pool.spec.route_bucket;
+        Ok(PoolSettings { endpoint, region, virtual_host, flavor, route_bucket, ca_bundle, keys })
     }
 
     async fn addresses(&self) -> Vec<Address> {

@@ -87,36 +87,26 @@ fn policy(scrape: &mut Scrape, labels: &Labels, status: &PolicyStatus, now: Time
 fn decommission(scrape: &mut Scrape, labels: &Labels, status: &DecommissionStatus) {
     let phase = with(labels, &[("phase", &format!("{:?}", status.phase))]);
     scrape.add("move_phase", "Always 1: the move's phase.", phase, Gauge(1.0));
+    let mut gauge = |name, help, value: f64| scrape.add(name, help, labels.clone(), Gauge(value));
     let help = "Versions and markers written to the source after cutover, as of the last look.";
-    scrape.add("move_late_writes", help, labels.clone(), Gauge(status.late_writes as f64));
+    gauge("move_late_writes", help, status.late_writes as f64);
     if let Some(pass) = &status.last_pass {
         let help = "When the last pass of Copy began: the target has what was written before then.";
-        scrape.add("move_last_pass_timestamp_seconds", help, labels.clone(), Gauge(pass.start_time.as_second() as f64));
+        gauge("move_last_pass_timestamp_seconds", help, pass.start_time.as_second() as f64);
     }
     if let Some(switch) = &status.switch {
-        for (name, help, value) in [
-            (
-                "move_lag_keys",
-                "Keys that clients have changed and the other side has yet to follow.",
-                switch.lag_keys.map(|keys| keys as f64),
-            ),
-            (
-                "move_lag_seconds",
-                "How long ago the first of them changed.",
-                switch.lag_seconds.map(|seconds| seconds as f64),
-            ),
-            (
-                "move_longest_hold_seconds",
-                "The longest that a switch has held writes.",
-                Some(switch.longest_hold_milliseconds as f64 / 1000.0),
-            ),
-        ] {
-            value.into_iter().for_each(|value| scrape.add(name, help, labels.clone(), Gauge(value)));
+        if let Some(keys) = switch.lag_keys {
+            gauge("move_lag_keys", "Keys that clients have changed and the other side has yet to follow.", keys as f64);
         }
+        if let Some(seconds) = switch.lag_seconds {
+            gauge("move_lag_seconds", "How long ago the first of them changed.", seconds as f64);
+        }
+        let help = "The longest that a switch has held writes.";
+        gauge("move_longest_hold_seconds", help, switch.longest_hold_milliseconds as f64 / 1000.0);
     }
     let Some(progress) = &status.progress else { return };
     let help = "How much of the work up to the stage asked for is done.";
-    scrape.add("move_progress_ratio", help, labels.clone(), Gauge(f64::from(progress.percent) / 100.0));
+    gauge("move_progress_ratio", help, f64::from(progress.percent) / 100.0);
     for (state, versions, bytes) in [
         ("Total", progress.total_versions, Some(progress.total_bytes)),
         ("Copied", progress.copied_versions, Some(progress.copied_bytes)),

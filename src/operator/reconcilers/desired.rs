@@ -93,7 +93,7 @@ fn work_of(world: &World, bucket: &BucketId) -> Work<Task> {
 }
 
 fn hold_of(first: &Moving, task: &MoveTask, policies: &[PolicyVersion]) -> Option<Pause> {
-    let message = holds_policies(task.spec(), first.entry, policies)?;
+    let message = holds_policies(&task.spec, first.entry, policies)?;
     Some(Pause::HeldByMove { by: first.of.name_any(), message })
 }
 

@@ -39,7 +39,7 @@ pub struct MoveTask {
     resource: (Name, Option<String>),
     owner: SubjectRef,
     bucket: BucketId,
-    spec: DecommissionSpec,
+    pub spec: DecommissionSpec,
     spec_hash: i64,
     pub work: Result<Work, Pause>,
     /// What it takes to settle a switch while there is no work, if both pools can be reached.
@@ -56,6 +56,16 @@ pub struct Work {
     target_has_policy: bool,
     /// The source's, and the target's.
     places: [Place; 2],
+}
+
+impl Work {
+    /// The two pools and nothing else, which is enough to settle a switch.
+    fn between(world: &World, from: &BucketId, to: &BucketId) -> Result<Self, Pause> {
+        let (source, target) = (world.link(&from.namespace, &from.pool)?, world.link(&to.namespace, &to.pool)?);
+        let places = [world.pool(&from.namespace, &from.pool)?, world.pool(&to.namespace, &to.pool)?].map(Place::of);
+        let (report, tiers, fence, target_has_policy) = Default::default();
+        Ok(Self { source, target, report, tiers, fence, target_has_policy, places })
+    }
 }
 
 impl MoveTask {
@@ -79,50 +89,23 @@ impl MoveTask {
                 );
                 return Err(unfit(State::Stalled, Reason::UnknownBucket, message));
             }
-            let (source, target) = (world.link(namespace, &bucket.pool)?, world.link(namespace, &target_bucket.pool)?);
+            let sides = Work::between(world, &bucket, &target_bucket)?;
             let report = spec.report.as_ref().map(|report| world.link(namespace, &report.pool_ref.name)).transpose()?;
             let tiers = world.pool(namespace, &bucket.pool)?.spec.tiers.iter();
             let tiers = tiers
                 .map(|tier| Ok((world.link(namespace, &tier.pool_ref.name)?, tier.clone())))
                 .collect::<Result<_, _>>()?;
             world.open(namespace, &[&bucket.pool, &target_bucket.pool])?;
-            let pools = vec![source.uid.clone(), target.uid.clone()];
+            let pools = vec![sides.source.uid.clone(), sides.target.uid.clone()];
             let fence = Fence { policies: policies.to_vec(), pools, subject: Some((owner.uid.clone(), spec_hash)) };
             let target_has_policy = world.policies.count(&target_bucket.to_string()) > 0;
-            let places =
-                [world.pool(namespace, &bucket.pool)?, world.pool(namespace, &target_bucket.pool)?].map(Place::of);
-            Ok(Work { source, target, report, tiers, fence, target_has_policy, places })
-        };
-        let standby = || {
-            one.state()?.switch.as_ref()?;
-            let [source, target] = [&bucket, &target_bucket].map(|side| world.link(&side.namespace, &side.pool).ok());
-            let [from, to] =
-                [&bucket, &target_bucket].map(|side| world.pool(&side.namespace, &side.pool).ok().map(Place::of));
-            let (report, tiers, fence, target_has_policy) = Default::default();
-            Some(Work {
-                source: source?,
-                target: target?,
-                report,
-                tiers,
-                fence,
-                target_has_policy,
-                places: [from?, to?],
-            })
+            Ok(Work { report, tiers, fence, target_has_policy, ..sides })
         };
         let work = work();
-        Self {
-            standby: work.is_err().then(standby).flatten(),
-            work,
-            resource: (name_of(&one.metadata), one.uid()),
-            owner,
-            bucket,
-            spec,
-            spec_hash,
-        }
-    }
-
-    pub fn spec(&self) -> &DecommissionSpec {
-        &self.spec
+        let has_switch = one.state().is_some_and(|entry| entry.switch.is_some());
+        let standby =
+            (work.is_err() && has_switch).then(|| Work::between(world, &bucket, &target_bucket).ok()).flatten();
+        Self { resource: (name_of(&one.metadata), one.uid()), owner, bucket, spec, spec_hash, work, standby }
     }
 
     pub fn links(&self) -> Vec<&Link> {
@@ -149,9 +132,7 @@ impl MoveTask {
             Ok(work) => return self.work(operator, task, work, recorder, entry, is_new_spec).await,
             Err(Pause::Starting | Pause::HeldByMove { .. }) => return Ok(()),
             Err(Pause::Suspended) => Health::new(State::Stalled, Reason::Suspended, "spec.suspend is true."),
-            Err(Pause::OutsideWindow { until }) => {
-                Health::new(State::Reconciling, Reason::OutsideWindow, outside_window(*until))
-            }
+            Err(Pause::OutsideWindow { until }) => outside_window(*until),
             Err(Pause::Unfit(health)) => health.clone(),
         };
         entry.set_health(&health);

@@ -10,6 +10,7 @@ use crate::api::bucket_move::BucketMove;
 use crate::api::decommission::{MovePhase, PoolDecommission};
 use crate::core::migration::claim::{Claim, Side};
 use crate::engine::control::{Health, State};
+use crate::engine::expiry::census::entries_in;
 use crate::engine::supervisor::{TaskContext, TaskFailure};
 use crate::operator::Operator;
 use crate::operator::cache::Table;
@@ -110,9 +111,9 @@ async fn first_entries(source: &dyn Store, name: &str) -> store::Result<i64> {
     let (bucket, mut range) = (source.bucket(name).await?, KeyRange::default());
     for _ in 0..MAX_PAGES {
         let page = source.list(&bucket, &range).await?;
-        let count: usize = page.histories.iter().map(|history| history.entries.len()).sum();
+        let count = entries_in(&page.histories);
         if count > 0 || page.next.is_none() {
-            return Ok(count.try_into().unwrap_or(i64::MAX));
+            return Ok(count);
         }
         range.after = page.next;
     }

@@ -12,7 +12,7 @@ use crate::core::history::Entry;
 use crate::core::migration::claim::{self, Claim};
 use crate::engine::control::{Health, State};
 use crate::engine::deleter::Pool;
-use crate::engine::executor::Walk;
+use crate::engine::executor::{Walk, tags_or_none};
 use crate::engine::retry::backoff;
 use crate::engine::supervisor::TaskFailure;
 use crate::operator::status::StatusWriter;
@@ -65,13 +65,8 @@ impl Meter<'_> {
     /// `None` if the bucket has been deleted.
     async fn bucket(&self, name: String) -> Result<Option<Measured>, TaskFailure> {
         let Some(bucket) = self.patiently(|| self.store.bucket(&name)).await? else { return Ok(None) };
-        let tags = self.patiently(|| async {
-            let tags = self.store.bucket_tags(&name).await;
-            tags.or_else(
-                |error| if error.kind == ErrorKind::NotImplemented { Ok(Default::default()) } else { Err(error) },
-            )
-        });
-        let claim = Claim::read(&tags.await?.unwrap_or_default());
+        let tags = self.patiently(|| tags_or_none(&*self.store, &name)).await?;
+        let claim = Claim::read(&tags.unwrap_or_default());
         let claimed = claim.map_or(true, |claim| claim.is_some_and(|claim| claim.state != claim::State::Done));
         let mut measured = Measured { name, claimed, ..Measured::default() };
         let bare = self.store.bare_if(true);
@@ -102,10 +97,7 @@ impl Meter<'_> {
         loop {
             let now = Timestamp::now();
             let (health, wait) = match next_open(std::slice::from_ref(&self.schedule), now).filter(|open| *open > now) {
-                Some(open) => (
-                    Health::new(State::Reconciling, Reason::OutsideWindow, outside_window(open)),
-                    open.duration_since(now).unsigned_abs(),
-                ),
+                Some(open) => (outside_window(open), open.duration_since(now).unsigned_abs()),
                 None => match call().await {
                     Err(error) if error.kind != ErrorKind::NoSuchBucket => {
                         failures = failures.saturating_add(1);

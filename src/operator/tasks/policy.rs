@@ -128,7 +128,7 @@ async fn rest(
         Pause::Starting => return Ok(()),
         Pause::Unfit(health) => return recorder.record(last, health).await,
         Pause::Suspended => (Idle::Suspended, None),
-        Pause::OutsideWindow { until } => (Idle::OutsideWindow, Some(outside_window(*until))),
+        Pause::OutsideWindow { until } => (Idle::OutsideWindow, Some(outside_window(*until).message)),
         Pause::HeldByMove { by, message } => {
             (Idle::HeldByMove { by: by.clone() }, Some(format!("Held by PoolDecommission {by}. {message}")))
         }

@@ -17,6 +17,7 @@ use crate::api::reason::Reason;
 use crate::api::rebalance::{PlannedMove, PoolRebalance, PoolUse, RebalanceStatus, SkipReason, SkippedBucket};
 use crate::core::migration::rebalance::{self, Bucket, Pool};
 use crate::engine::control::State;
+use crate::engine::expiry::census::count;
 use crate::engine::supervisor::{TaskContext, TaskFailure};
 use crate::operator::Operator;
 use crate::operator::caches::buckets_of;
@@ -139,12 +140,12 @@ impl SurveyTask {
             bucket: one.bucket.into(),
             from: sites[one.from].name.clone(),
             to: sites[one.to].name.clone(),
-            bytes: signed(one.bytes.into()),
+            bytes: count(one.bytes),
             phase: MovePhase::Pending,
         };
         let pool_use = |((site, pool), planned): ((&Site, &Pool), u64)| PoolUse {
             name: site.name.clone(),
-            used_bytes: signed(pool.used().into()),
+            used_bytes: count(pool.used()),
             used_percent: percent(pool.used(), pool.capacity),
             planned_percent: percent(planned, pool.capacity),
         };
@@ -171,12 +172,8 @@ impl SurveyTask {
     }
 }
 
-fn signed(number: u128) -> i64 {
-    number.try_into().unwrap_or(i64::MAX)
-}
-
 fn percent(used: u64, capacity: u64) -> i64 {
-    signed((u128::from(used) * 100 + u128::from(capacity) / 2) / u128::from(capacity.max(1)))
+    count((u128::from(used) * 100 + u128::from(capacity) / 2) / u128::from(capacity.max(1)))
 }
 
 /// What else in the namespace has a stake in a bucket, by pool and bucket.

@@ -33,10 +33,6 @@ pub struct Tls {
 }
 
 impl Tls {
-    pub fn read<E>(entry: impl Fn(&str) -> Result<Vec<u8>, E>) -> Result<Self, E> {
-        Ok(Self { certificate: entry("tls.crt")?, key: entry("tls.key")?, ca: entry("ca.crt")? })
-    }
-
     fn parts(&self) -> (Identity, Certificate) {
         (Identity::from_pem(&self.certificate, &self.key), Certificate::from_pem(&self.ca))
     }

@@ -16,7 +16,7 @@ use crate::core::migration::claim::{ALL_DAMAGED, DAMAGED_TAG, State};
 use crate::core::migration::verified::Item;
 use crate::engine::blockers::{Blockers, Failure};
 use crate::engine::deleter::Absence;
-use crate::engine::moves::claim::tags_or_none;
+use crate::engine::executor::tags_or_none;
 use crate::engine::moves::step::bucket_failure;
 use crate::engine::moves::{During, KeyError, Route, Stop};
 use crate::store::ErrorKind;
