@@ -106,10 +106,8 @@ async fn open(connection: Connection, resource: Option<&StoragePool>) -> anyhow:
     if let Some(why) = answers.hazard() {
         anyhow::bail!("cannot use {place}: {why}");
     }
-    s3::connect(connection, &answers, Limiter::new(limits))
-        .await
-        .map(Pool::new)
-        .with_context(|| format!("cannot use {place}"))
+    let store = s3::connect(connection, &answers, Limiter::new(limits)).await;
+    store.map(Pool::new).with_context(|| format!("cannot use {place}"))
 }
 
 /// Fails with the name of a variable that is not set.

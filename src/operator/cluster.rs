@@ -178,10 +178,8 @@ fn how_to_grant(settings: &Settings, namespace: &str) -> String {
 /// A move's BucketMoves in order of bucket, read live.
 pub async fn bucket_moves_of(cluster: &Cluster, of: &ObjectMeta) -> Result<Vec<BucketMove>, ApiError> {
     let (namespace, uid) = (of.namespace.as_deref().unwrap_or_default(), of.uid.as_deref().unwrap_or_default());
-    let mut all = cluster
-        .call(cluster.api::<BucketMove>(namespace).list(&selecting(&[("spec.subjectRef.uid", uid)])))
-        .await?
-        .items;
+    let selector = selecting(&[("spec.subjectRef.uid", uid)]);
+    let mut all = cluster.call(cluster.api::<BucketMove>(namespace).list(&selector)).await?.items;
     all.sort_by(|one, other| one.spec.bucket.cmp(&other.spec.bucket));
     Ok(all)
 }

@@ -157,12 +157,8 @@ fn rules(node: &Node, now: Timestamp, warnings: &mut Vec<String>) -> anyhow::Res
         id: members.literal("ID")?.to_owned(),
         status,
         filter: filter(members)?,
-        expiration: members.one(&["Expiration"])?.map(expiration).transpose()?.flatten(),
-        noncurrent_version_expiration: members
-            .one(&["NoncurrentVersionExpiration"])?
-            .map(noncurrent)
-            .transpose()?
-            .flatten(),
+        expiration: expiration(members)?,
+        noncurrent_version_expiration: noncurrent(members)?,
         abort_incomplete_multipart_upload: days_of("AbortIncompleteMultipartUpload", "DaysAfterInitiation")?
             .map(|days| AbortUploads { days_after_initiation: Some(days), after: None }),
         delete_marker_expiration: days_of("DelMarkerExpiration", "Days")?
@@ -285,7 +281,8 @@ fn narrow(filter: &mut RuleFilter, condition: &Node) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn expiration(node: &Node) -> anyhow::Result<Option<Expiration>> {
+fn expiration(rule: Members) -> anyhow::Result<Option<Expiration>> {
+    let Some(node) = rule.one(&["Expiration"])? else { return Ok(None) };
     let members = node.members(&["Days", "Date", TIDY[0], TIDY[1], ALL])?;
     let expiration = Expiration {
         days: number(members, &["Days"])?,
@@ -297,7 +294,8 @@ fn expiration(node: &Node) -> anyhow::Result<Option<Expiration>> {
     Ok(Some(expiration).filter(|expiration| *expiration != Expiration::default()))
 }
 
-fn noncurrent(node: &Node) -> anyhow::Result<Option<NoncurrentExpiration>> {
+fn noncurrent(rule: Members) -> anyhow::Result<Option<NoncurrentExpiration>> {
+    let Some(node) = rule.one(&["NoncurrentVersionExpiration"])? else { return Ok(None) };
     let members = node.members(&["NoncurrentDays", NEWER[0], NEWER[1]])?;
     let action = NoncurrentExpiration {
         noncurrent_days: number(members, &["NoncurrentDays"])?,

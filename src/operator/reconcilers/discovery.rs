@@ -56,20 +56,15 @@ impl Listing {
     pub async fn of(source: &dyn Store, spec: &DecommissionSpec, status: &DecommissionStatus) -> store::Result<Self> {
         let (names, elsewhere) = source.buckets_by_region().await?;
         let may_cut_over = !was_listed(status) && spec.stage >= Stage::Cutover;
-        Ok(Self {
-            held_back: if may_cut_over { held_back(source, &names).await? } else { Vec::new() },
-            names,
-            elsewhere,
-        })
+        let held_back = if may_cut_over { held_back(source, &names).await? } else { Vec::new() };
+        Ok(Self { names, held_back, elsewhere })
     }
 
     /// A sentence for each region that is left out.
     pub fn left_out(&self) -> String {
         let sentence = |(region, names): (&String, &Vec<String>)| {
-            format!(
-                " Left out, since the pool does not reach {region}: {}.",
-                some_of(&names.iter().map(String::as_str).collect::<Vec<_>>())
-            )
+            let names: Vec<_> = names.iter().map(String::as_str).collect();
+            format!(" Left out, since the pool does not reach {region}: {}.", some_of(&names))
         };
         self.elsewhere.iter().map(sentence).collect()
     }

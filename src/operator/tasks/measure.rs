@@ -18,7 +18,7 @@ use crate::engine::supervisor::TaskFailure;
 use crate::operator::status::StatusWriter;
 use crate::operator::windows::{Schedule, next_open};
 use crate::operator::world::outside_window;
-use crate::store::{self, ErrorKind};
+use crate::store::{self, ErrorKind, StoreError};
 
 const MAX_BUCKETS: usize = 10_000;
 const BUCKETS_AT_ONCE: usize = 4;
@@ -50,10 +50,7 @@ impl Meter<'_> {
         let names = self.patiently(|| async {
             let names = self.store.bucket_names().await?;
             if names.len() > MAX_BUCKETS {
-                return Err(store::StoreError::new(
-                    ErrorKind::Rejected,
-                    format!("it has more than {MAX_BUCKETS} buckets"),
-                ));
+                return Err(StoreError::new(ErrorKind::Rejected, format!("it has more than {MAX_BUCKETS} buckets")));
             }
             Ok(names)
         });

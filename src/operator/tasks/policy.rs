@@ -57,11 +57,8 @@ impl PolicyTask {
             hold.cloned().map_or(Ok(()), Err)?;
             let (link, own) = (world.link(&bucket.namespace, &bucket.pool)?, version_of(metadata(policy)));
             world.open(&bucket.namespace, &[&bucket.pool])?;
-            let fence = Fence {
-                policies: all.to_vec(),
-                pools: vec![link.uid.clone()],
-                subject: Some((own.uid, own.generation)),
-            };
+            let subject = Some((own.uid, own.generation));
+            let fence = Fence { policies: all.to_vec(), pools: vec![link.uid.clone()], subject };
             Ok((link, fence))
         };
         Self { work: work(), bucket: bucket.clone(), policy: policy.clone() }

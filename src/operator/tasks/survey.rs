@@ -125,10 +125,8 @@ impl SurveyTask {
             for bucket in buckets {
                 let taken = name_taken.contains(&(index, bucket.name.as_str())).then_some(SkipReason::NameTaken);
                 if let Some(reason) = self.skip_reason(&site.name, bucket, others).or(taken) {
-                    skipped.push((
-                        bucket.bytes,
-                        SkippedBucket { bucket: bucket.name.clone(), pool: site.name.clone(), reason },
-                    ));
+                    let entry = SkippedBucket { bucket: bucket.name.clone(), pool: site.name.clone(), reason };
+                    skipped.push((bucket.bytes, entry));
                 }
             }
         }

@@ -138,10 +138,8 @@ impl Filer {
         });
         let entries: Vec<wire::Entry> = entries.await?;
         // An SQL store can be set to order names without regard to case.
-        if !std::iter::once(after)
-            .chain(entries.iter().map(|entry| entry.name.as_str()))
-            .is_sorted_by(|one, next| one < next)
-        {
+        let names = std::iter::once(after).chain(entries.iter().map(|entry| entry.name.as_str()));
+        if !names.is_sorted_by(|one, next| one < next) {
             return Err(bad_response(format!("filer {} lists out of byte order", self.address)));
         }
         Ok(entries)

@@ -127,10 +127,7 @@ impl Buckets for S3 {
             BucketConfig::Encryption => ("PutBucketEncryption", "encryption", "application/xml"),
             BucketConfig::ObjectLock => ("PutObjectLockConfiguration", "object-lock", "application/xml"),
         };
-        self.view
-            .client
-            .send(put(operation, bucket, setting).document(content_type, document.to_owned()))
-            .await
-            .map(drop)
+        let request = put(operation, bucket, setting).document(content_type, document.to_owned());
+        self.view.client.send(request).await.map(drop)
     }
 }

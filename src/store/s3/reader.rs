@@ -78,10 +78,8 @@ impl Reader for S3 {
         let (reply, body) = self.view.client.open(request).await?;
         match reply.header("etag").map(unquote) {
             Some(etag) if etag != version.etag => {
-                return Err(StoreError::new(
-                    ErrorKind::PreconditionFailed,
-                    "the version was replaced after it was listed",
-                ));
+                let detail = "the version was replaced after it was listed";
+                return Err(StoreError::new(ErrorKind::PreconditionFailed, detail));
             }
             None if version.size > 0 => return Err(reply.garbled()),
             _ => {}

@@ -79,10 +79,8 @@ impl Reader {
 
     pub fn fresh(track: Track, filer: &str, interest: &Interest, now: Timestamp) -> Self {
         let (filer, position, serves) = (filer.to_owned(), track.start(now), interest.digest.clone());
-        Self::new(
-            Cursor { track, filer, position, serves, signature: None, at_end: false, lost: None },
-            interest.clone(),
-        )
+        let cursor = Cursor { track, filer, position, serves, signature: None, at_end: false, lost: None };
+        Self::new(cursor, interest.clone())
     }
 
     pub fn stream(&self) -> StreamId {

@@ -52,10 +52,11 @@ pub fn adapt(mut dialect: Dialect, answers: &Answers) -> Dialect {
     let deletes = [answers.conditional_delete, answers.conditional_marker];
     // A store with no versions has no markers to refuse.
     let tried = &deletes[..if dialect.has_versions { 2 } else { 1 }];
+    let are_supported = tried.iter().all(|answer| *answer == Answer::Supported);
     dialect.delete_conditions = match dialect.delete_conditions {
         _ if tried.iter().any(|answer| answer.fails()) => DeleteConditions::Untrusted,
         // Where markers are backdated, they and the shields already spare a racing write.
-        _ if are_supported(tried) && dialect.identities.is_none() => dialect.trusted_delete_conditions(),
+        _ if are_supported && dialect.identities.is_none() => dialect.trusted_delete_conditions(),
         expected => expected,
     };
     match answers.conditional_put {
@@ -68,10 +69,6 @@ pub fn adapt(mut dialect: Dialect, answers: &Answers) -> Dialect {
     dialect.repeats_markers &= !answers.repeated_markers.fails();
     dialect.checks_md5 &= !answers.checksums.fails();
     dialect
-}
-
-fn are_supported(answers: &[Answer]) -> bool {
-    answers.iter().all(|answer| *answer == Answer::Supported)
 }
 
 #[cfg(test)]

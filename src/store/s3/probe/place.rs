@@ -122,11 +122,8 @@ impl Place {
                 .collect::<Result<()>>()?;
             // SeaweedFS deletes a bucket with all that it holds.
             if self.is_own && !has_others {
-                store
-                    .view
-                    .client
-                    .send(Request::new("DeleteBucket", Method::DELETE, Resource::Bucket(&bucket.name)))
-                    .await?;
+                let request = Request::new("DeleteBucket", Method::DELETE, Resource::Bucket(&bucket.name));
+                store.view.client.send(request).await?;
             }
             Ok(())
         };
