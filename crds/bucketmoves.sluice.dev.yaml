@@ -39,6 +39,10 @@ spec:
     - jsonPath: .status.lastPass.startTime
       name: Lag
       type: date
+    - jsonPath: .status.estimatedStop
+      name: Stop
+      priority: 1
+      type: string
     - jsonPath: .status.switch.clients
       name: Clients
       priority: 1
@@ -265,6 +269,13 @@ spec:
                 items:
                   type: string
                 type: array
+              estimatedStop:
+                description: How long Cutover would take with the writers stopped, judged by that pass.
+                maxLength: 40
+                minLength: 2
+                nullable: true
+                pattern: ^([0-9]{1,9}d)?([0-9]{1,9}h)?([0-9]{1,9}m)?([0-9]{1,9}s)?$
+                type: string
               findings:
                 description: What preflight found.
                 items:
@@ -518,6 +529,12 @@ spec:
                         type: integer
                       skippedKeys:
                         description: Keys passed over because of a blocker.
+                        format: int64
+                        type: integer
+                      syncedKeys:
+                        description: >-
+                          Of those, the ones that were read back whole, and that no further pass need
+                          look at.
                         format: int64
                         type: integer
                       unrecordedEntries:

@@ -519,6 +519,13 @@ spec:
                       items:
                         type: string
                       type: array
+                    estimatedStop:
+                      description: How long Cutover would take with the writers stopped, judged by that pass.
+                      maxLength: 40
+                      minLength: 2
+                      nullable: true
+                      pattern: ^([0-9]{1,9}d)?([0-9]{1,9}h)?([0-9]{1,9}m)?([0-9]{1,9}s)?$
+                      type: string
                     findings:
                       description: What preflight found.
                       items:
@@ -765,6 +772,12 @@ spec:
                               type: integer
                             skippedKeys:
                               description: Keys passed over because of a blocker.
+                              format: int64
+                              type: integer
+                            syncedKeys:
+                              description: >-
+                                Of those, the ones that were read back whole, and that no further pass need
+                                look at.
                               format: int64
                               type: integer
                             unrecordedEntries:
@@ -1334,6 +1347,15 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              estimatedStop:
+                description: >-
+                  For how long the writers would have to stop, if the buckets that are in Copy
+                  were cut over together now.
+                maxLength: 40
+                minLength: 2
+                nullable: true
+                pattern: ^([0-9]{1,9}d)?([0-9]{1,9}h)?([0-9]{1,9}m)?([0-9]{1,9}s)?$
+                type: string
               findings:
                 description: >-
                   What preflight found, those that stop the move first. At most 100; each bucket

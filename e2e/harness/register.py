@@ -18,6 +18,7 @@ from .stores import Store
 
 ABSENT = ""
 PREFIX_BYTES = 24
+KEYS_IN_FOLDER = 100
 
 
 @dataclass
@@ -57,16 +58,14 @@ class Load:
         threads: int = 3,
         writes_a_second: float = 20,
         sizes: Sequence[int] = (100, 4096, 40_000),
+        reads_for_a_write: float = 1,
     ) -> None:
         self.calls: list[Call] = []
         # What went wrong with a request, which an SDK would have tried again.
         self.errors: list[str] = []
         self.slowest_write = 0.0
-        self._keys, self._sizes, self._gap = (
-            [f"live/{index}" for index in range(keys)],
-            sizes,
-            threads / writes_a_second,
-        )
+        self._keys = [f"live/{index // KEYS_IN_FOLDER:02}/{index:04}" for index in range(keys)]
+        self._sizes, self._gap, self._reads = sizes, threads / writes_a_second, reads_for_a_write
         self._ports = [gateway.port for gateway in gateways]
         self._paths = {
             (gateway.port, method, key): "?".join(urlsplit(url)[2:4])
@@ -122,7 +121,8 @@ class Load:
             key, size = dice.choice(self._keys), dice.choice(self._sizes)
             body = f"{dice.getrandbits(48):012x} {size} ".encode().ljust(size) if dice.random() < 0.85 else None
             self._call(dice.choice(connections), "PUT" if body else "DELETE", key, body)
-            self._call(dice.choice(connections), "GET", key if dice.random() < 0.7 else dice.choice(self._keys))
+            if dice.random() < self._reads:
+                self._call(dice.choice(connections), "GET", key if dice.random() < 0.7 else dice.choice(self._keys))
         for connection in connections:
             connection.close()
 

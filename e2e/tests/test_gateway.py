@@ -79,7 +79,7 @@ def test_malformed_and_huge_requests_are_refused_and_none_reaches_another_host(s
     host, elsewhere = f"Host: 127.0.0.1:{gateway.port}\r\n", bystander.endpoint.removeprefix("http://")
     for request, expected in [
         ("nonsense\r\n\r\n", (400, None)),
-        (f"GET /{bucket.name} HTTP/1.1\r\n{host}X-Long: {'x' * 33_000}", (431, None)),
+        (f"GET /{bucket.name} HTTP/1.1\r\n{host}X-Long: {'x' * 17_000}", (431, None)),
         (f"GET /{bucket.name} HTTP/1.1\r\n{host}{host}\r\n", (400, "Malformed")),
         (f"CONNECT {elsewhere} HTTP/1.1\r\n{host}\r\n", (400, "Malformed")),
         (f"POST /{bucket.name}?delete HTTP/1.1\r\n{host}Content-Length: 5000000\r\n\r\n", (400, "TooLarge")),

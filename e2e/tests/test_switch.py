@@ -98,8 +98,24 @@ def test_following_costs_no_listing_and_takes_in_every_kind_of_write(switch, ns,
     listings = [it for it in proxy.requests[seen:] if it.op == "ListObjectVersions"]
     assert listings
     assert [it.query for it in listings if not it.query.get("prefix")] == []
+    # One glob for scattered keys would have MinIO go through the whole bucket.
+    assert [it.query for it in proxy.requests[seen:] if it.op == "MinioAdmin"] == []
     move.patch(stage="Cutover")
     assert "DirectWriters" not in findings(move.wait_phase("CutOver"))
+
+
+def test_a_key_that_hides_others_stops_a_switch_whenever_it_was_written(switch, minio, minio2):
+    s, bucket = switch(minio2), minio.bucket(versioned=True)
+    through, (oldest, _) = Bucket(s.gateway(), bucket.name), bucket.write("data/part", "v1,v2")
+    move = s.move(bucket, stage="Copy")
+    follows(move)
+    through.put("data", "v1")
+    wait_until(lambda: Bucket(minio2, bucket.name).get("data"), "the target to follow")
+    through.delete("data/part", oldest)
+    move.wait_blocker(reason="Rejected", key="data/part")
+    move.patch(stage="Cutover")
+    move.wait_blocker(reason="TargetConflict", key="data")
+    assert move.status["switch"]["clients"] == "Source"
 
 
 def test_a_writer_that_goes_round_the_gateway_stops_the_switch_and_a_later_one_is_kept(switch, minio, minio2):

@@ -37,7 +37,7 @@ def test_a_hold_that_would_last_too_long_is_given_up(switch, minio, minio2, star
     gateway = s.gateway()
     move = s.move(bucket, stage="Copy", cutover={"mode": "Gateway", "maxHold": "1s"})
     move.wait(lambda status: status["switch"]["lagKeys"] == 0)
-    stuck = proxy.on("PutObject", key="live/0").hold_reply()
+    stuck = proxy.on("PutObject", key="live/00/0000").hold_reply()
     with Load([gateway], bucket.name, keys=1, threads=1):
         stuck.wait()
         move.patch(stage="Cutover")

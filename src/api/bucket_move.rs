@@ -30,6 +30,7 @@ use super::decommission::{BucketStatus, Stage};
     printcolumn(name = "Copied", type_ = "integer", json_path = ".status.progress.copiedVersions"),
     printcolumn(name = "Behind", type_ = "integer", json_path = ".status.lastPass.behindVersions"),
     printcolumn(name = "Lag", type_ = "date", json_path = ".status.lastPass.startTime"),
+    printcolumn(name = "Stop", type_ = "string", json_path = ".status.estimatedStop", priority = "1"),
     printcolumn(name = "Clients", type_ = "string", json_path = ".status.switch.clients", priority = "1"),
     printcolumn(name = "Lag keys", type_ = "integer", json_path = ".status.switch.lagKeys", priority = "1"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),

@@ -30,7 +30,7 @@ pub struct AcceptedFinding {
     pub bucket: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum FindingName {
     ObjectLockNotSupported,
     NativeLifecycle,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::decommission_plan::{BucketSetting, Finding, FindingName, PlanCounts, Stage};
 use super::switch::SwitchStatus;
-use super::{PolicyVersion, Retry, is_zero, never_observed};
+use super::{PolicyVersion, Retry, Span, is_zero, never_observed};
 
 /// Where the move stands. The operator writes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -40,6 +40,9 @@ pub struct DecommissionStatus {
     /// The latest pass of Copy, over all buckets: how far behind the target was.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_pass: Option<LastPass>,
+    /// For how long the writers would have to stop, if the buckets that are in Copy were cut over together now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub estimated_stop: Option<Span>,
     /// Versions and markers that were written to the source after cutover, over all buckets.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub late_writes: i64,
@@ -192,6 +195,9 @@ pub struct BucketStatus {
     /// The latest pass of Copy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_pass: Option<LastPass>,
+    /// How long Cutover would take with the writers stopped, judged by that pass.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub estimated_stop: Option<Span>,
     /// What the target is waiting for, if that pass could not give it a key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting_because: Option<String>,
@@ -356,6 +362,9 @@ pub struct Tally {
     pub copied_bytes: i64,
     /// Keys changed on the target.
     pub changed_keys: i64,
+    /// Of those, the ones that were read back whole, and that no further pass need look at.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub synced_keys: i64,
     /// Keys left for a later pass.
     pub deferred_keys: i64,
     /// Keys passed over because of a blocker.

@@ -56,6 +56,9 @@ const MOVES: &[Column] = &[
     ("RATE", "bytesPerSecond", "/status/progress/bytesPerSecond", |rate| bytes(rate) + "/s"),
     ("ENDS", "estimatedCompletionTime", "/status/progress/estimatedCompletionTime", time),
     ("LATE WRITES", "lateWrites", "/lateWrites", plain),
+    ("STOP", "estimatedStop", "/status/estimatedStop", plain),
+    ("CLIENTS", "clients", "/status/switch/clients", plain),
+    ("LAG KEYS", "lagKeys", "/status/switch/lagKeys", plain),
 ];
 const REBALANCES: &[Column] =
     &[("STAGE", "stage", "/spec/stage", plain), ("PHASE", "phase", "/status/phase", plain), READY, REASON];

@@ -83,14 +83,14 @@ impl History {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum EntryKind {
     #[default]
     Version,
     Marker,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Hash)]
 pub struct Entry {
     pub id: String,
     pub kind: EntryKind,
@@ -136,7 +136,7 @@ impl Entry {
 /// Everything that a version carries beside its bytes.
 ///
 /// A header's value is bytes in no known encoding, so `headers` and `metadata` hold one character for each byte.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Hash)]
 pub struct Attributes {
     /// By lower-case name: `content-type`, `content-encoding`, `content-language`,
     /// `content-disposition`, `cache-control`, `expires` and `x-amz-website-redirect-location`.
@@ -164,21 +164,21 @@ impl Attributes {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Retention {
     pub mode: RetentionMode,
     pub until: Timestamp,
 }
 
 /// Ordered by strength.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, strum::EnumString)]
 #[strum(serialize_all = "UPPERCASE", ascii_case_insensitive)]
 pub enum RetentionMode {
     Governance,
     Compliance,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Encryption {
     /// SSE-S3.
     StoreKey,

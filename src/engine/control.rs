@@ -12,6 +12,7 @@ use crate::cancel::Cancellation;
 use crate::engine::audit::{Audit, Source};
 use crate::engine::deleter::Principal;
 use crate::engine::in_doubt::InDoubtWrites;
+use crate::engine::rehearsed::SharedRehearsed;
 use crate::engine::routing::SharedJournal;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -133,6 +134,8 @@ pub struct Context {
     pub in_doubt: InDoubtWrites,
     /// Shared like the bucket lock.
     pub journal: SharedJournal,
+    /// Shared like the bucket lock.
+    pub rehearsed: SharedRehearsed,
 }
 
 impl Context {

@@ -14,6 +14,7 @@ pub mod in_doubt;
 pub mod moves;
 #[cfg(test)]
 pub mod plane;
+pub mod rehearsed;
 pub mod retry;
 pub mod routing;
 pub mod status_sink;

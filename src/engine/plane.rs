@@ -52,6 +52,7 @@ impl<S: Default + Send + 'static> Plane<S> {
             bucket_lock: Arc::default(),
             in_doubt: Default::default(),
             journal: Default::default(),
+            rehearsed: Arc::default(),
         }
     }
 }

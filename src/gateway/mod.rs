@@ -19,6 +19,7 @@ mod spanning;
 mod state_dir;
 pub mod switchboard;
 mod upstream;
+mod workers;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -46,6 +47,7 @@ use self::server::Session;
 pub use self::server::{Tls, tls_config};
 use self::state_dir::StateDir;
 use self::switchboard::Switchboard;
+use self::workers::Workers;
 use crate::allocator::PageReuse;
 use crate::cancel::Cancellation;
 use crate::core::routing::registration::Registration;
@@ -126,6 +128,7 @@ pub async fn run(settings: Settings, listeners: Listeners, stop: Cancellation) -
     let (board, token) = (Arc::new(Switchboard::default()), registration.token.as_str().into());
     let keeper = Keeper::new(board.clone(), links.clone(), registration);
     let proxy = Arc::new(Proxy::new(board, links.clone(), keeper, domains));
+    let workers = Workers::start().map_err(|error| format!("cannot start a thread: {error}"))?;
     let _reuse = PageReuse::begin();
 
     // A refused connection tells a move that the replica is dead, so this stays open to the end.
@@ -133,16 +136,22 @@ pub async fn run(settings: Settings, listeners: Listeners, stop: Cancellation) -
     background.spawn(server::run(
         listeners.control,
         control_tls,
+        Workers::here(),
         (CancellationToken::new(), DRAIN_LIMIT),
         move |_, _| control.clone(),
     ));
     background.spawn(serve_health(listeners.http, proxy.clone(), stop.clone()));
     let (closing, serving) = (CancellationToken::new(), proxy.clone());
-    let clients =
-        tokio::spawn(server::run(listeners.clients, tls, (closing.clone(), DRAIN_LIMIT), move |ends, is_encrypted| {
+    let clients = tokio::spawn(server::run(
+        listeners.clients,
+        tls,
+        workers,
+        (closing.clone(), DRAIN_LIMIT),
+        move |ends, is_encrypted| {
             serving.metrics.connections.inc();
             Client { proxy: serving.clone(), peer: Peer::new(ends, is_encrypted) }
-        }));
+        },
+    ));
     let draining = async {
         stop.wait().await;
         tokio::time::sleep(stop_delay).await;

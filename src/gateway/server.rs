@@ -23,6 +23,7 @@ use tokio_util::task::TaskTracker;
 
 use super::answer::Answer;
 use super::upstream::{BUFFER_BYTES, MAX_HEADERS};
+use super::workers::Workers;
 
 /// Further ones wait in the kernel's queue.
 const MAX_CONNECTIONS: usize = 8192;
@@ -56,6 +57,7 @@ pub trait Session: Send + Sync + 'static {
 pub async fn run<S: Session>(
     listener: TcpListener,
     tls: Tls,
+    workers: Workers,
     (stop, limit): (CancellationToken, Duration),
     session: impl Fn([IpAddr; 2], bool) -> S,
 ) {
@@ -72,19 +74,17 @@ pub async fn run<S: Session>(
             let (tls, stop) = (tls.borrow().clone(), stop.child_token());
             let session = session([peer.ip(), stream.local_addr().unwrap_or(peer).ip()], tls.is_some());
             tune(&stream);
-            connections.spawn(cut.child_token().run_until_cancelled_owned(async move {
-                match tls {
-                    None => converse(stream, &session, &stop).await,
-                    Some(tls) => {
-                        let shaken =
-                            Box::pin(tokio::time::timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(tls).accept(stream)));
-                        if let Ok(Ok(stream)) = shaken.await {
-                            Box::pin(converse(stream, &session, &stop)).await;
-                        }
-                    }
+            let (stream, worker) = (stream.into_std(), workers.least_busy());
+            let held = (place, worker.clone());
+            let serving = async move {
+                let (Ok(stream), _held) = (stream.and_then(TcpStream::from_std), held) else { return };
+                let Some(tls) = tls else { return converse(stream, &session, &stop).await };
+                let shaken = Box::pin(tokio::time::timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(tls).accept(stream)));
+                if let Ok(Ok(stream)) = shaken.await {
+                    Box::pin(converse(stream, &session, &stop)).await;
                 }
-                drop(place);
-            }));
+            };
+            connections.spawn_on(cut.child_token().run_until_cancelled_owned(serving), &worker);
         }
     };
     stop.run_until_cancelled(accepting).await;
@@ -108,7 +108,7 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, session: &impl Se
     let mut http = http1::Builder::new();
     // With `half_close`, a write whose client has gone is still seen to its end.
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).half_close(true);
-    http.preserve_header_case(true).max_buf_size(BUFFER_BYTES).max_headers(MAX_HEADERS);
+    http.preserve_header_case(true).max_buf_size(BUFFER_BYTES).max_header_size(BUFFER_BYTES).max_headers(MAX_HEADERS);
     let service = service_fn(|request| async move { Ok::<_, Infallible>(session.serve(request).await) });
     let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
     if stop.run_until_cancelled(connection.as_mut()).await.is_none() {

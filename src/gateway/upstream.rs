@@ -11,23 +11,28 @@ use hyper_timeout::TimeoutConnector;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::{HttpConnector, capture_connection};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use thread_local::ThreadLocal;
 
 use super::answer::Body;
 use crate::store::s3::tls_config;
 use crate::store::{self, ErrorKind, StoreError};
 
-/// The most that a connection holds in either direction, and so the longest head.
-pub const BUFFER_BYTES: usize = 32 << 10;
+/// The most that a connection holds in either direction, and so the longest head. S3 allows half as much.
+pub const BUFFER_BYTES: usize = 16 << 10;
 pub const MAX_HEADERS: usize = 256;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Shorter than any store's own idle limit, so that a write is not sent down a connection that is being closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(8);
 const KEEPALIVE: Duration = Duration::from_secs(60);
 
+type Connector = TimeoutConnector<HttpsConnector<HttpConnector>>;
+
 pub struct Upstream {
     scheme: Scheme,
     authority: Authority,
-    client: Client<TimeoutConnector<HttpsConnector<HttpConnector>>, Body>,
+    connector: Connector,
+    /// Each thread has its own connections.
+    clients: ThreadLocal<Client<Connector, Body>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,10 +63,15 @@ impl Upstream {
         let https = HttpsConnectorBuilder::new().with_tls_config(tls_config(scheme == Scheme::HTTPS, ca_bundle)?);
         let mut connector = TimeoutConnector::new(https.https_or_http().enable_http1().wrap_connector(tcp));
         connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        let mut client = Client::builder(TokioExecutor::new());
-        client.http1_preserve_header_case(true).http1_max_buf_size(BUFFER_BYTES).http1_max_headers(MAX_HEADERS);
-        let client = client.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).build(connector);
-        Ok(Self { scheme, authority, client })
+        Ok(Self { scheme, authority, connector, clients: ThreadLocal::new() })
+    }
+
+    fn client(&self) -> &Client<Connector, Body> {
+        self.clients.get_or(|| {
+            let mut client = Client::builder(TokioExecutor::new());
+            client.http1_preserve_header_case(true).http1_max_buf_size(BUFFER_BYTES).http1_max_headers(MAX_HEADERS);
+            client.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).build(self.connector.clone())
+        })
     }
 
     pub fn is_encrypted(&self) -> bool {
@@ -76,7 +86,7 @@ impl Upstream {
         end_to_end(&mut head.headers);
         let mut request = Request::from_parts(head, body);
         let used = (!http_body::Body::is_end_stream(request.body())).then(|| capture_connection(&mut request));
-        let mut response = self.client.request(request).await.map_err(|error| {
+        let mut response = self.client().request(request).await.map_err(|error| {
             tracing::debug!(?error, "the pool did not answer");
             if error.is_connect() { Failure::NotSent } else { Failure::NoAnswer }
         })?;

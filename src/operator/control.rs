@@ -81,6 +81,7 @@ impl LiveControl {
             bucket_lock: task.bucket_lock.clone(),
             in_doubt: task.in_doubt.clone(),
             journal: task.journal.clone(),
+            rehearsed: task.rehearsed.clone(),
         }
     }
 

@@ -86,17 +86,18 @@ pub fn on_call(world: &World, side: Option<Side>, call: &Call) -> Fault {
     } else if world.detail == Detail::Calls && *phase == Phase::After {
         note!(world, "    {actor} {op:?} {pool}/{key}");
     }
+    if let (Phase::Before, Fault::Delay(delay), true) = (phase, fault, op.is_write()) {
+        let replica = check::replica_of(world, actor);
+        let mut faults = world.faults.lock();
+        let until = faults.writing.entry(replica).or_insert_with(Instant::now);
+        *until = (*until).max(Instant::now() + delay);
+    }
     let Some(side) = side else { return fault };
-    let replica = check::on_call(world, side, call, fault);
+    check::on_call(world, side, call, fault);
     if Sabotage::LoseTheRecord.is_on() && (side, *op) == (Side::Source, Op::BucketTags) {
         let mut tags = world.store(side).tags_of(BUCKET);
         tags.remove(VERIFIED_TAG);
         world.store(side).set_tags_of(BUCKET, tags);
-    }
-    if let (Phase::Before, Fault::Delay(delay), true) = (phase, fault, op.is_write()) {
-        let mut faults = world.faults.lock();
-        let until = faults.writing.entry(replica).or_insert_with(Instant::now);
-        *until = (*until).max(Instant::now() + delay);
     }
     let races = *phase == Phase::Before && (op.is_write() || *op == Op::Read) && !key.is_empty();
     if races && world.dice.below(1000) < world.scenario.weather.races && !world.faults.lock().calm {

@@ -71,6 +71,7 @@ pub async fn run(world: &Arc<World>, replica: u64, order: &Order, task: &TaskCon
         bucket_lock: task.bucket_lock.clone(),
         in_doubt: task.in_doubt.clone(),
         journal: task.journal.clone(),
+        rehearsed: task.rehearsed.clone(),
     };
     let store = |memory: &Memory| Pool::new(memory.store_for(&actor)).until(cancel.clone());
     if let Some(policy) = policy {

@@ -95,7 +95,8 @@ pub trait Lister: Send + Sync {
     }
 
     /// Which of these listed keys hide others from listings, as `data` hides `data/part-1` on MinIO even once deleted.
-    /// `None` if the store cannot tell: on MinIO that takes `admin:InspectData`. A page of like keys costs three requests.
+    /// `None` if the store cannot tell: on MinIO that takes `admin:InspectData`. A page of like keys costs three requests,
+    /// for which MinIO goes through all that lies between them.
     async fn hiding_keys(&self, _bucket: &Bucket, _keys: &[String]) -> Result<Option<Vec<String>>> {
         Ok(Some(Vec::new()))
     }

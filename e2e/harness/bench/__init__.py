@@ -6,12 +6,12 @@ from pathlib import Path
 
 from .. import ROOT, build
 from ..process import running
-from . import buckets, change_log, gateway, memory, policies, replicas, takeover
+from . import buckets, change_log, gateway, memory, policies, replicas, stop, takeover
 from .races import RACES
 
 
-def synthetic(_: Path) -> bool:
-    command = ["cargo", "test", "--locked", "--release", "ten_million", "--", "--ignored", "--nocapture"]
+def in_process(test: str) -> bool:
+    command = ["cargo", "test", "--locked", "--release", test, "--", "--ignored", "--nocapture"]
     with running(command, cwd=ROOT) as cargo:
         return cargo.wait() == 0
 
@@ -20,13 +20,15 @@ def synthetic(_: Path) -> bool:
 BENCHMARKS: dict[str, Callable[[Path], bool]] = {
     **{name: race.measure for name, race in RACES.items()},
     "memory": memory.measure,
-    "synthetic": synthetic,
+    "synthetic": lambda _: in_process("ten_million"),
     "replicas": replicas.measure,
     "takeover": takeover.measure,
     "policies": policies.measure,
     "buckets": buckets.measure,
+    "stop": stop.measure,
     "gateway": gateway.cost,
     "switch": gateway.hold,
+    "synthetic-switch": lambda _: in_process("the_hold_does_not_grow"),
     "change-log": change_log.measure,
 }
 

@@ -99,7 +99,7 @@ def sluice_catch_up(course: Course) -> Cost:
     """One pass over a bucket that is in sync, from the edit that asks for it."""
     with _operating(course) as (operator, ns, (old, new)):
         move = ns.move(old, new, [course.source], stage="Copy", catchUpInterval="1h")
-        reach(move, "InSync")
+        watch(move, lambda status: "estimatedStop" in status)
         first = move.status["buckets"][0]["lastPass"]
         time.sleep(10)
         with _metered_operator(course, operator) as cost:

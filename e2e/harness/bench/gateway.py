@@ -27,6 +27,11 @@ MOST_MIB = 64
 VERSIONS = [int(count) for count in os.environ.get("SLUICE_BENCH_VERSIONS", "10000,200000").split(",")]
 WRITES_A_SECOND = int(os.environ.get("SLUICE_BENCH_WRITES", 200))
 PATIENCE = 3600
+# Both stores, the clients and Sluice share the cores, so the stores spend as little as they can on themselves.
+SPARING = {"MINIO_SCANNER_SPEED": "slowest", "GOGC": "300"}
+READS_FOR_A_WRITE = 0.25
+# Each switch has its check, which takes minutes under this load.
+MOST_ROLLED_BACK = 10_000
 REPORT = """
 done = function(summary, latency)
   io.write(string.format("RESULT %d %d %d\\n", summary.requests, latency:percentile(50), summary.errors.status))
@@ -36,7 +41,7 @@ end
 
 @contextlib.contextmanager
 def _switch(binary: Path) -> Iterator[Switch]:
-    with Cluster() as cluster, MinIO() as old, MinIO() as new:
+    with Cluster() as cluster, MinIO(**SPARING) as old, MinIO(**SPARING) as new:
         cluster.install()
         with Operator(cluster, binary), contextlib.closing(Switch(Namespace(cluster), binary, old, new)) as switch:
             yield switch
@@ -64,9 +69,9 @@ def cost(binary: Path) -> bool:
         print("| Work | Direct, µs | Added by nginx | by the gateway | CPU of nginx, µs | of the gateway |")
         for size, method in [(size, method) for size in (4 * KIB, 128 * MIB) for method in ("PUT", "GET")]:
             runs: dict[Store, list[tuple[float, float]]] = defaultdict(list)
-            for _ in range(ROUNDS):
+            for _ in range(3 * ROUNDS if size < MIB else ROUNDS):
                 for at in (switch.source, nginx, gateway):
-                    runs[at].append(_wrk(at, bucket, method, size, 1, 3))
+                    runs[at].append(_wrk(at, bucket, method, size, 1, 1 if size < MIB else 3))
             (direct, _), *proxied = (
                 [statistics.median(each) for each in zip(*it, strict=True)] for it in runs.values()
             )
@@ -78,12 +83,14 @@ def cost(binary: Path) -> bool:
                 flush=True,
             )
             ratios += [added[1] <= MOST_RATIO * max(added[0], 0), cpu[1] <= MOST_RATIO * cpu[0]]
+        peaks = []
         for size, method in [(size, method) for size in (4 * KIB, MIB) for method in ("PUT", "GET")]:
+            # A new process, since the writes that wrk leaves behind would count beside the next 500.
+            gateway.restart()
             _wrk(gateway, bucket, method, size, 500, 5)
-            print(
-                f"Peak after 500 connections that {method} {size}: {peak_memory(gateway.pid) / MIB:.0f} MiB", flush=True
-            )
-        return all(ratios) and peak_memory(gateway.pid) <= MOST_MIB * MIB
+            peaks.append(peak_memory(gateway.pid) / MIB)
+            print(f"Peak with 500 connections that {method} {size}: {peaks[-1]:.0f} MiB", flush=True)
+        return all(ratios) and max(peaks) <= MOST_MIB
 
 
 def _hold(binary: Path, versions: int) -> bool:
@@ -92,17 +99,20 @@ def _hold(binary: Path, versions: int) -> bool:
         Data(versions, 4 * KIB).fill(bucket)
         move = switch.move(bucket, stage="Copy")
         move.wait_phase("InSync", PATIENCE)
-        with Load(gateways, bucket.name, 5000, 8, WRITES_A_SECOND, [100, 4 * KIB, 4 * KIB, 64 * KIB]) as load:
+        sizes = [100, 4 * KIB, 4 * KIB, 64 * KIB]
+        with Load(gateways, bucket.name, 5000, 8, WRITES_A_SECOND, sizes, READS_FOR_A_WRITE) as load:
             began = time.monotonic()
             time.sleep(5)
             move.patch(stage="Cutover")
-            there = move.wait_phase("CutOver", PATIENCE), time.monotonic() - began
-            move.patch(rollBack=[bucket.name])
-            status, seconds = move.wait_phase("RolledBack", PATIENCE)["switch"], time.monotonic() - began
+            status, there = move.wait_phase("CutOver", PATIENCE)["switch"], time.monotonic() - began
+            if versions <= MOST_ROLLED_BACK:
+                move.patch(rollBack=[bucket.name])
+                status = move.wait_phase("RolledBack", PATIENCE)["switch"]
+            seconds = time.monotonic() - began
         found = load.check()
     print(
-        f"{versions} versions: {load.writes / seconds:.0f} writes a second, switched after {there[1]:.0f} s and back",
-        f"after {seconds:.0f} s, longest hold {status['longestHoldMilliseconds']} ms, slowest write",
+        f"{versions} versions: {load.writes / seconds:.0f} writes a second, first switch after {there:.0f} s,",
+        f"{status['switches']} in {seconds:.0f} s, longest hold {status['longestHoldMilliseconds']} ms, slowest write",
         f"{load.slowest_write * 1000:.0f} ms, {status.get('givenUp', 0)} given up, {len(load.errors)} errors to retry",
         f"{set(load.errors)}, {len(found)} violations {found[:3]}",
         flush=True,

@@ -2,8 +2,12 @@
 
 use crate::api::decommission::KeySpan;
 
-/// The ranges that a bucket is cut into. A walk holds two pages of each, so this sets its memory.
-const RANGES: usize = 3;
+/// The ranges of a pass that lists ahead. It holds two pages of each, so this sets its memory.
+pub const RANGES: usize = 3;
+/// The same for a pass that writers wait for, which holds one page of each.
+pub const MAX_RANGES: usize = 4 * RANGES;
+/// A range's last page is partly wasted, so no more ranges are cut than have this many.
+const PAGES_IN_RANGE: usize = 4;
 const MAX_SAMPLES: usize = 128;
 /// Any text will do as a cut, and short ones keep status small.
 const MAX_CUT_BYTES: usize = 128;
@@ -30,20 +34,33 @@ impl Sampler {
     }
 
     pub fn cuts(&self) -> Vec<String> {
-        let at = |part: usize| (part * (self.samples.len() + 1) / RANGES).checked_sub(1);
-        let mut cuts: Vec<_> = (1..RANGES).filter_map(|part| self.samples.get(at(part)?)).cloned().collect();
+        let ranges = ((self.samples.len() + 1) / PAGES_IN_RANGE / RANGES * RANGES).clamp(RANGES, MAX_RANGES);
+        let at = |part: usize| (part * (self.samples.len() + 1) / ranges).checked_sub(1);
+        let mut cuts: Vec<_> = (1..ranges).filter_map(|part| self.samples.get(at(part)?)).cloned().collect();
         cuts.dedup();
         cuts
     }
 }
 
-/// Ranges in key order that hold every key exactly once, whatever the cuts are.
+/// Up to `RANGES` ranges in key order that hold every key exactly once, whatever the cuts are.
 pub fn between(cuts: &[String]) -> Vec<KeySpan> {
-    let mut cuts: Vec<_> = cuts.iter().filter(|cut| !cut.is_empty()).take(RANGES - 1).cloned().map(Some).collect();
+    let step = ((cuts.len() + 1) / RANGES).max(1);
+    let even = cuts.iter().skip(step - 1).step_by(step).filter(|cut| !cut.is_empty());
+    between_all(&even.take(RANGES - 1).cloned().collect::<Vec<_>>())
+}
+
+/// The same with as many ranges as there are cuts for.
+pub fn between_all(cuts: &[String]) -> Vec<KeySpan> {
+    let mut cuts: Vec<_> = cuts.iter().filter(|cut| !cut.is_empty()).take(MAX_RANGES - 1).cloned().map(Some).collect();
     cuts.sort();
     cuts.dedup();
     let (starts, ends) = ([None].into_iter().chain(cuts.clone()), cuts.into_iter().chain([None]));
     starts.zip(ends).map(|(after, through)| KeySpan { after, through }).collect()
+}
+
+/// Which of all the ranges has the key.
+pub fn number(cuts: &[String], key: &str) -> usize {
+    cuts.partition_point(|cut| cut.as_str() < key)
 }
 
 /// What is left of these ranges, each listed up to its page's end, once all that was listed up to `done` is handled.
@@ -67,7 +84,21 @@ mod tests {
     fn cuts_of(pages: usize) -> Vec<usize> {
         let mut sampler = Sampler::default();
         (1..pages).for_each(|page| sampler.add(&format!("{page:07}")));
-        sampler.cuts().iter().map(|cut| cut.parse().unwrap()).collect()
+        ends(&between(&sampler.cuts()))
+    }
+
+    fn ends(ranges: &[KeySpan]) -> Vec<usize> {
+        ranges.iter().filter_map(|range| range.through.as_ref()?.parse().ok()).collect()
+    }
+
+    #[test]
+    fn a_long_listing_has_more_cuts_for_the_stop() {
+        for (pages, gap) in [(23, 7), (24, 4), (48, 4), (120, 10)] {
+            let mut sampler = Sampler::default();
+            (1..pages).for_each(|page| sampler.add(&format!("{page:07}")));
+            let ends = ends(&between_all(&sampler.cuts()));
+            assert_eq!((ends.len(), ends[0]), (pages / gap - 1, gap), "{pages} pages");
+        }
     }
 
     #[test]

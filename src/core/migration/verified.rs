@@ -67,9 +67,7 @@ pub struct CutoverRecord {
 
 impl CutoverRecord {
     pub fn add(&mut self, key: &str, entry: &Entry) {
-        self.entries += 1;
-        self.reach(entry);
-        self.toggle(Item::of(key, entry));
+        self.add_item(Item::of(key, entry), entry.time);
     }
 
     /// The same for an entry of which only this much is at hand.

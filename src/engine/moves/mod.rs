@@ -10,6 +10,7 @@ mod copier;
 mod copy;
 mod cutover;
 mod drain;
+mod estimate;
 mod expirer;
 mod fence;
 mod key_error;

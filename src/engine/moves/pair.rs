@@ -66,6 +66,12 @@ impl KeyPair {
         self.target.entries.is_empty() && !self.source.entries.is_empty()
     }
 
+    /// Whether both sides have versions of the same sizes, and markers, in the same order.
+    pub fn has_same_shape(&self) -> bool {
+        let shape = |entry: &Entry| (entry.kind, entry.size);
+        self.source.entries.iter().map(shape).eq(self.target.entries.iter().map(shape))
+    }
+
     /// Fails unless both histories are the whole truth.
     pub fn certain(&self) -> Result<(), KeyError> {
         self.certain_source().and_then(|()| certain(&self.target, "target"))

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::estimate;
 use crate::api::PolicyVersion;
 use crate::api::decommission::{
     BucketState, BucketStatus, DecommissionSpec, DecommissionStatus, Finding, FindingName, LastPass, MovePhase,
@@ -245,6 +246,7 @@ pub fn summarize(spec: &DecommissionSpec, generation: i64, status: &mut Decommis
         each.fold(SwitchStatus { clients: Side::Target, ..SwitchStatus::default() }, SwitchStatus::join)
     });
     status.last_pass = buckets.iter().filter_map(|bucket| bucket.last_pass.clone()).reduce(add_passes);
+    status.estimated_stop = estimate::joint_stop(buckets);
     status.progress =
         buckets.iter().filter_map(|bucket| bucket.progress.clone()).reduce(add_progress).map(|mut sum| {
             if spec.suspend {

@@ -10,6 +10,7 @@ impl Tally {
         self.copied_versions += other.copied_versions;
         self.copied_bytes += other.copied_bytes;
         self.changed_keys += other.changed_keys;
+        self.synced_keys += other.synced_keys;
         self.deferred_keys += other.deferred_keys;
         self.skipped_keys += other.skipped_keys;
         self.waiting_keys += other.waiting_keys;
@@ -28,6 +29,11 @@ impl Tally {
         self.first_release_time = self.first_release_time.into_iter().chain(other.first_release_time).min();
         self.last_release_time = self.last_release_time.max(other.last_release_time);
         self.deferred_because = other.deferred_because.or(self.deferred_because.take());
+    }
+
+    /// Whether every key was seen to be equal on both sides, as it was listed or after it was changed.
+    pub(super) fn is_conclusive(&self) -> bool {
+        self.changed_keys == self.synced_keys
     }
 
     pub(super) fn log(&self, event: &str) {

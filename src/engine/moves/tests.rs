@@ -3,6 +3,7 @@
 mod late_writes;
 mod no_versions;
 mod passes;
+mod stop;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -19,6 +20,7 @@ use crate::core::migration::stamp::{STAMP_NAME, Stamp};
 use crate::engine::deleter::Pool;
 use crate::engine::expiry::SourcePolicies;
 use crate::engine::plane::Plane;
+use crate::engine::rehearsed::SharedRehearsed;
 use crate::store::ErrorKind;
 use crate::store::memory::{EPOCH, Fault, Memory, Op};
 
@@ -31,6 +33,8 @@ struct Rig {
     spec: DecommissionSpec,
     plane: Arc<Plane<BucketStatus>>,
     cancel: Cancellation,
+    /// It outlasts a task, as under one Lease.
+    rehearsed: SharedRehearsed,
 }
 
 impl Rig {
@@ -40,14 +44,15 @@ impl Rig {
         source.make_bucket(B, Versioning::Enabled);
         let plane = Plane::new(&source);
         plane.records.lock().status = BucketStatus::new(B, B);
-        Self { source, target, spec: DecommissionSpec::between("old", "new"), plane, cancel: Cancellation::default() }
+        let (cancel, rehearsed) = Default::default();
+        Self { source, target, spec: DecommissionSpec::between("old", "new"), plane, cancel, rehearsed }
     }
 
     /// Stops the task, and starts another from the stored status.
     async fn start(&mut self, stage: Stage) {
         std::mem::take(&mut self.cancel).cancel();
         sleep(Duration::from_millis(1)).await;
-        let context = self.plane.context(self.cancel.clone());
+        let context = Context { rehearsed: self.rehearsed.clone(), ..self.plane.context(self.cancel.clone()) };
         let [source, target] = [&self.source, &self.target].map(|it| Pool::new(it.store()).until(self.cancel.clone()));
         let job = Job {
             gateways: None,

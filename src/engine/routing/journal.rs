@@ -54,6 +54,8 @@ pub struct Journal {
 pub struct Pending {
     pub change: Change,
     pub since: Instant,
+    /// It may hide other keys from listings.
+    pub is_suspect: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -72,8 +74,14 @@ impl Journal {
             self.lose_track();
         }
         let since = Instant::now().checked_sub(age).unwrap_or_else(Instant::now);
-        let pending = self.pending.entry(key).or_insert(Pending { change, since });
+        let pending = self.pending.entry(key).or_insert(Pending { change, since, is_suspect: false });
         pending.change = pending.change.max(change);
+    }
+
+    /// For a key that hides others, or has had a blocker.
+    pub fn suspect(&mut self, key: &str) {
+        self.note(key.to_owned(), Change::Unreported, Duration::ZERO);
+        self.pending.get_mut(key).into_iter().for_each(|pending| pending.is_suspect = true);
     }
 
     /// Forgets what was reported under another move, or before another switch.

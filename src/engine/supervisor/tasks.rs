@@ -14,6 +14,7 @@ use super::{Host, Work};
 use crate::cancel::{Cancellation, Cancelled};
 use crate::engine::api_error::ApiError;
 use crate::engine::in_doubt::InDoubtWrites;
+use crate::engine::rehearsed::SharedRehearsed;
 use crate::engine::retry::backoff;
 use crate::engine::routing::SharedJournal;
 
@@ -45,12 +46,13 @@ pub struct TaskContext {
     pub bucket_lock: Arc<tokio::sync::Mutex<()>>,
     pub in_doubt: InDoubtWrites,
     pub journal: SharedJournal,
+    pub rehearsed: SharedRehearsed,
 }
 
 impl TaskContext {
     pub(super) fn under(lease: Cancellation) -> Self {
-        let (bucket_lock, in_doubt, journal) = Default::default();
-        Self { cancel: lease.clone(), lease, bucket_lock, in_doubt, journal }
+        let (bucket_lock, in_doubt, journal, rehearsed) = Default::default();
+        Self { cancel: lease.clone(), lease, bucket_lock, in_doubt, journal, rehearsed }
     }
 
     fn child(&self) -> Self {

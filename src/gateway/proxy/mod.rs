@@ -160,10 +160,10 @@ impl Proxy {
             Kind::Upload(id) => (Some(Box::pin(self.side_of_upload(operation, id)).await?), Fault::UploadLost),
             _ => (None, Fault::Switched),
         };
-        let before = board.view(&operation.bucket).clients;
+        let before = matches!(operation.kind, Kind::Page(_)).then(|| board.view(&operation.bucket).clients);
         let reading = board.read(call.need(side)).await;
         let reading = reading.map_err(|refusal| if refusal == Refusal::Switched { lost } else { refusal.into() })?;
-        if side.is_none() && reading.side != before && matches!(operation.kind, Kind::Page(_)) {
+        if side.is_none() && before.is_some_and(|before| reading.side != before) {
             return Err(Fault::Switched);
         }
         let link = self.link(call, &reading.place).await?;

@@ -366,8 +366,7 @@ pub fn on_audit(world: &World, actor: &str, act: &Act<'_>) {
     }
 }
 
-/// Returns the caller's replica.
-pub fn on_call(world: &World, side: Side, call: &Call, fault: Fault) -> u64 {
+pub fn on_call(world: &World, side: Side, call: &Call, fault: Fault) {
     let (now, deletes) = (Instant::now(), matches!(call.op, Op::Remove | Op::Hide));
     let sends = call.phase == Phase::Before && call.op.is_write();
     let after_cutover = (sends || call.op == Op::PutBucketTags) && has_cut_over(world);
@@ -377,7 +376,6 @@ pub fn on_call(world: &World, side: Side, call: &Call, fault: Fault) -> u64 {
         checker.remember(world, side, call.key, false);
     }
     let actor = checker.actors.get_mut(call.actor).unwrap();
-    let replica = actor.replica;
     match call.phase {
         Phase::After if let Some(reach) = call.reach => actor.listings.push((side, reach.clone(), world.serial())),
         Phase::After if deletes => actor.batch.iter_mut().for_each(|(moved, _)| *moved = now),
@@ -411,5 +409,8 @@ pub fn on_call(world: &World, side: Side, call: &Call, fault: Fault) -> u64 {
         }
         _ => {}
     }
-    replica
+}
+
+pub fn replica_of(world: &World, actor: &str) -> u64 {
+    world.checker.lock().actors[actor].replica
 }

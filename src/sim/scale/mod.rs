@@ -10,7 +10,8 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use tokio::sync::watch;
 
-use self::store::{BUCKET, Synthetic};
+use self::store::BUCKET;
+pub use self::store::Synthetic;
 use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::api::decommission::{BucketStatus, DecommissionSpec, MovedBucket, Stage};
 use crate::api::policy::PolicySpec;
@@ -76,6 +77,7 @@ impl Audit for Still {
 fn context(cluster: &Arc<Still>) -> Context {
     Context {
         journal: Default::default(),
+        rehearsed: Arc::default(),
         namespace: "default".into(),
         subject: SubjectRef { kind: "Test".into(), name: "large".into(), uid: "uid".into() },
         source: Source::Decommission,

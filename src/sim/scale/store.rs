@@ -1,6 +1,7 @@
 //! A MinIO-like bucket of any size, at one bit for each version: all else about a version follows from its number.
 //!
 //! It panics on a copy that is wrong, repeated or out of order, and on the removal of a version that has no copy.
+//! Keys that begin with a letter are clients' own, and an in-memory store has those.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -21,10 +22,12 @@ use crate::store::memory::{EPOCH, Memory};
 use crate::store::*;
 
 pub const BUCKET: &str = "large";
+/// So that work which grows with the bucket shows in simulated time.
+const PAGE_TIME: std::time::Duration = std::time::Duration::from_millis(20);
 
 #[derive(Clone)]
 pub struct Synthetic {
-    /// Holds the bucket's settings and tags.
+    /// Holds the bucket's settings and tags, and the clients' keys.
     settings: Arc<dyn Backend>,
     keys: usize,
     depth: usize,
@@ -37,6 +40,10 @@ pub struct Synthetic {
 
 fn key_of(number: usize) -> String {
     format!("{number:010}")
+}
+
+fn is_clients(key: &str) -> bool {
+    key.starts_with(char::is_alphabetic)
 }
 
 fn body_of(number: usize) -> Bytes {
@@ -59,6 +66,11 @@ impl Synthetic {
         let store = Self { copies: copies.cloned().map(Box::new), ..Self::empty(name, keys, depth) };
         (0..keys * depth).for_each(|number| store.set(number, true));
         store
+    }
+
+    /// The same versions, beside what this store has.
+    pub fn beside(&self, store: Arc<dyn Backend>) -> Self {
+        Self { settings: store, ..self.clone() }
     }
 
     pub fn versions(&self) -> usize {
@@ -150,8 +162,9 @@ impl Lister for Synthetic {
         Versioning::Enabled
     }
 
-    async fn list(&self, _: &Bucket, range: &KeyRange) -> Result<Page> {
-        let above = |key: &String| key.parse::<usize>().expect("a key of ours") + 1;
+    async fn list(&self, bucket: &Bucket, range: &KeyRange) -> Result<Page> {
+        tokio::time::sleep(PAGE_TIME).await;
+        let above = |key: &String| key.parse::<usize>().map_or(self.keys, |number| number + 1);
         let numbers = range.after.as_ref().map_or(0, above)..range.through.as_ref().map_or(self.keys, above);
         let (mut page, mut entries) = (Page::default(), 0);
         for history in numbers.map(|number| self.look(&key_of(number))).filter(|history| !history.entries.is_empty()) {
@@ -162,15 +175,20 @@ impl Lister for Synthetic {
             entries += history.entries.len();
             page.histories.push(history);
         }
+        if page.next.is_none() {
+            let clients = self.settings.list(bucket, range).await?;
+            page.histories.extend(clients.histories);
+            page.next = clients.next;
+        }
         Ok(page)
     }
 
-    async fn history(&self, _: &Bucket, key: &str) -> Result<History> {
-        Ok(self.look(key))
+    async fn history(&self, bucket: &Bucket, key: &str) -> Result<History> {
+        if is_clients(key) { self.settings.history(bucket, key).await } else { Ok(self.look(key)) }
     }
 
-    async fn histories(&self, _: &Bucket, keys: &[String]) -> Result<Vec<History>> {
-        Ok(keys.iter().map(|key| self.look(key)).collect())
+    async fn histories(&self, bucket: &Bucket, keys: &[String]) -> Result<Vec<History>> {
+        futures::future::try_join_all(keys.iter().map(|key| self.history(bucket, key))).await
     }
 
     async fn uploads(&self, bucket: &Bucket, key: Option<&str>, page: Option<&str>) -> Result<UploadPage> {
@@ -184,11 +202,17 @@ impl Lister for Synthetic {
 
 #[async_trait]
 impl Reader for Synthetic {
-    async fn entry(&self, _: &Bucket, key: &str, id: &str) -> Result<Option<Entry>> {
+    async fn entry(&self, bucket: &Bucket, key: &str, id: &str) -> Result<Option<Entry>> {
+        if is_clients(key) {
+            return self.settings.entry(bucket, key, id).await;
+        }
         Ok(self.has(number_of(id)).then(|| self.version(key, number_of(id))))
     }
 
-    async fn read(&self, _: &Bucket, _: &str, version: &Entry, _: Option<Range<u64>>) -> Result<ByteStream> {
+    async fn read(&self, bucket: &Bucket, key: &str, version: &Entry, range: Option<Range<u64>>) -> Result<ByteStream> {
+        if is_clients(key) {
+            return self.settings.read(bucket, key, version, range).await;
+        }
         assert!(self.has(number_of(&version.id)));
         Ok(futures::stream::iter([Ok(body_of(number_of(&version.id)))]).boxed())
     }
@@ -208,7 +232,10 @@ impl Writer for Synthetic {
         self.settings.objection(bucket, write, size)
     }
 
-    async fn put(&self, _: &Bucket, write: &Write, body: Body) -> Result<Written> {
+    async fn put(&self, bucket: &Bucket, write: &Write, body: Body) -> Result<Written> {
+        if is_clients(&write.key) {
+            return self.settings.put(bucket, write, body).await;
+        }
         let Content::Whole(body) = body.content else { return unused() };
         Ok(self.take(write, &body))
     }
@@ -251,7 +278,7 @@ impl Writer for Synthetic {
     }
 
     fn fits_bundle(&self, bucket: &Bucket, write: &Write, size: u64) -> bool {
-        self.settings.fits_bundle(bucket, write, size)
+        !is_clients(&write.key) && self.settings.fits_bundle(bucket, write, size)
     }
 }
 

@@ -83,7 +83,7 @@ pub fn apply(world: &World, side: Side, key: &str, act: Act) {
     world.register.lock().set(key, value, world.versioned);
 }
 
-async fn write(world: &Arc<World>, replica: &Replica, key: &'static str, act: Act) {
+pub async fn write(world: &Arc<World>, replica: &Replica, key: &str, act: Act) {
     let mut need = NEED;
     if world.dice.percent(10) {
         // A slow body, which is tied to the side where it began.
@@ -97,10 +97,11 @@ async fn write(world: &Arc<World>, replica: &Replica, key: &'static str, act: Ac
     replica.step(Duration::ZERO).await;
     let is_lost = world.strikes(150, "fault: a client's write gets no answer");
     let (side, delay, store) = (writing.side, world.dice.millis(0..=if is_lost { 14_000 } else { 25 }), world.clone());
+    let key = key.to_owned();
     // Once it is sent, it lands even if the replica dies.
     let landing = tokio::spawn(async move {
         sleep(delay).await;
-        apply(&store, side, key, act);
+        apply(&store, side, &key, act);
     });
     if !is_lost {
         drop(landing.await);

@@ -6,6 +6,7 @@ mod director;
 mod operator;
 mod register;
 mod replica;
+mod size;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -46,8 +47,13 @@ struct World {
 impl World {
     fn new(seed: u64, detail: Detail) -> Arc<Self> {
         let dice = Dice::new(seed);
-        let stores = ["old", "new"].map(|name| Memory::new(name, dice.pick(&[Flavor::MinIO, Flavor::SeaweedFS])));
+        let flavors = [(); 2].map(|()| dice.pick(&[Flavor::MinIO, Flavor::SeaweedFS]));
         let versioned = dice.percent(50);
+        Self::of(dice, flavors, versioned, detail)
+    }
+
+    fn of(dice: Dice, [from, to]: [Flavor; 2], versioned: bool, detail: Detail) -> Arc<Self> {
+        let stores = [Memory::new("old", from), Memory::new("new", to)];
         stores[0].make_bucket(BUCKET, if versioned { Versioning::Enabled } else { Versioning::Unversioned });
         for store in &stores {
             store.set_lists_every_key(true);

@@ -18,6 +18,7 @@ use crate::engine::expiry::SourcePolicies;
 use crate::engine::moves;
 use crate::engine::plane::Plane;
 use crate::engine::routing::{Fleet, Gateways};
+use crate::sim::scale::Synthetic;
 use crate::store::memory::EPOCH;
 
 /// Until another replica takes a Lease over.
@@ -52,6 +53,8 @@ pub struct Operator {
     world: Arc<World>,
     pub plane: Arc<Plane<BucketStatus>>,
     pub on_order: Arc<Notify>,
+    /// What each side has beside the clients' keys.
+    pub bulk: Option<[Synthetic; 2]>,
     spec: DecommissionSpec,
     /// Of the Lease: its cancellation fires when that is lost.
     context: Context,
@@ -63,7 +66,7 @@ impl Operator {
         let plane = Plane::new(world.store(Side::Source));
         plane.records.lock().status = BucketStatus::new(BUCKET, BUCKET);
         let context = plane.context(Cancellation::default());
-        Self { world: world.clone(), plane, on_order: Arc::default(), spec, context, running: None }
+        Self { world: world.clone(), plane, on_order: Arc::default(), bulk: None, spec, context, running: None }
     }
 
     pub fn status(&self) -> BucketStatus {
@@ -99,7 +102,11 @@ impl Operator {
         let (world, lease) = (&self.world, &self.context.cancel);
         let context = Context { cancel: lease.child(), ..self.context.clone() };
         let sides = [Side::Source, Side::Target];
-        let [source, to] = sides.map(|side| Pool::new(world.store(side).store()).until(context.cancel.clone()));
+        let store = |side: Side| match (&self.bulk, world.store(side).store()) {
+            (Some(bulk), store) => Arc::new(bulk[side as usize].beside(store)),
+            (None, store) => store,
+        };
+        let [source, to] = sides.map(|side| Pool::new(store(side)).until(context.cancel.clone()));
         let network = Network { world: Arc::downgrade(world), process: lease.clone(), on_order: self.on_order.clone() };
         let gateways = Gateways {
             books: sides.map(|side| book(world, side, "sluice", lease)),

@@ -7,6 +7,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use self::handler::CopyHandler;
+use super::cutover::rehearsal::Rehearsal;
+use super::estimate::stop_of_few;
 use super::pass::PassRunner;
 use super::pass::answers::review_conflicts;
 use super::step::{MIN_PAUSE, RECHECK, REST_FACTOR, blocked_health, may_close_itself};
@@ -25,22 +27,34 @@ pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Sto
     });
     // What a finding stops Cutover for may have been put right, and only a pass shows that.
     let is_held = |blockers: &Blockers| job.spec.stage > Stage::Copy || may_close_itself(blockers);
-    let mut wait = if is_held(blockers) { interval.min(RECHECK) } else { interval }.saturating_sub(since);
+    let is_rehearsed = job.spec.mode() == CutoverMode::Stopped && tracker.read(|status| !status.cuts.is_empty());
+    // The first rehearsal does not wait for the interval, since the stop may be asked for at any time.
+    let gap = || if is_rehearsed && context.rehearsed.lock().pace.is_none() { interval.min(RECHECK) } else { interval };
+    let mut wait = if is_held(blockers) { interval.min(RECHECK) } else { gap() }.saturating_sub(since);
     let is_answered = blockers.unresolved().any(|blocker| blocker.is_answered());
     if under_way || wait.is_zero() || is_answered || fence::is_stopped(route) {
         fence::enter(route, blockers).await?;
         if last.is_none() {
             tracker.working(MovePhase::Copying, "Copying; clients still use the source.");
         }
-        let runner = PassRunner { route, handler: &CopyHandler::new(route) };
-        review_conflicts(&runner, blockers).await?;
+        let handler = &CopyHandler::new(route);
+        review_conflicts(&PassRunner { route, handler }, blockers).await?;
         let began = Instant::now();
-        catch_up(&runner, blockers).await?;
+        if is_rehearsed && last.is_some() {
+            let handler = &Rehearsal::new(route, handler);
+            catch_up(&PassRunner { route, handler }, blockers).await?;
+            let estimate = handler.conclude(under_way);
+            tracker.update(|status| status.estimated_stop = estimate.or(status.estimated_stop));
+        } else {
+            let versions = catch_up(&PassRunner { route, handler }, blockers).await?;
+            let is_small = job.spec.mode() == CutoverMode::Stopped && !is_rehearsed;
+            tracker.update(|status| status.estimated_stop = is_small.then(|| stop_of_few(versions)));
+        }
         let may_follow = job.spec.mode() != CutoverMode::Stopped && last.is_none();
         if may_follow || (job.spec.stage > Stage::Copy && route.task.may_begin(Stage::Cutover).is_ok()) {
             return Ok(Step::Next);
         }
-        wait = if is_held(blockers) { interval.min(RECHECK.max(began.elapsed() * REST_FACTOR)) } else { interval };
+        wait = if is_held(blockers) { interval.min(RECHECK.max(began.elapsed() * REST_FACTOR)) } else { gap() };
     }
     fence::leave(route);
     if let Some(health) = blocked_health(blockers) {
@@ -60,6 +74,9 @@ pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Sto
     if deferred_keys > 0 {
         message += &format!(", and left {deferred_keys} keys that are in use or must be put in order to Cutover");
     }
+    if let Some(stop) = tracker.read(|status| status.estimated_stop) {
+        message += &format!(". Cutover would take about {stop}");
+    }
     let (advice, wait) = match job.spec.mode() {
         CutoverMode::Stopped => (". Stop the writers, then set spec.stage to Cutover.", wait),
         _ => (". The source pool has no gateway yet, which Cutover needs.", wait.min(RECHECK)),
@@ -67,8 +84,8 @@ pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Sto
     Ok(Step::reached(MovePhase::InSync, message + advice, wait))
 }
 
-/// Does a pass, or two if the first leaves copies to adopt, and sets `status.lastPass`.
-async fn catch_up(runner: &PassRunner<'_>, blockers: &mut Blockers) -> Result<(), Stop> {
+/// Does a pass, or two if the first leaves copies to adopt, and sets `status.lastPass`. Gives the versions that it saw.
+async fn catch_up(runner: &PassRunner<'_>, blockers: &mut Blockers) -> Result<i64, Stop> {
     let Task { context, tracker, .. } = runner.route.task;
     let mut pass = runner.run(blockers).await?;
     if adoption::adopt(tracker, &pass) {
@@ -92,5 +109,5 @@ async fn catch_up(runner: &PassRunner<'_>, blockers: &mut Blockers) -> Result<()
         });
         status.waiting_because = tally.deferred_because.filter(|_| tally.waiting_keys > 0);
     });
-    Ok(())
+    Ok(tally.versions)
 }

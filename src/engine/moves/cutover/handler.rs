@@ -6,49 +6,27 @@ use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 
-use super::hidden::hiding_keys;
+use super::evidence::Evidence;
+use super::hidden::{self, hiding_keys};
+use super::recall::recall;
 use crate::api::blocker::BlockerReason;
-use crate::api::decommission::{FindingName, Pass, Stage, Tally};
+use crate::api::decommission::{FindingName, KeySpan, Pass, Stage, Tally};
 use crate::core::history::{Doubt, Entry, History};
 use crate::core::migration::editable::Edit;
 use crate::core::migration::pairing::Pairing;
-use crate::core::migration::record::{self, Record};
+use crate::core::migration::ranges;
 use crate::core::migration::sync::SyncPlan;
-use crate::core::migration::verified::CutoverRecord;
 use crate::engine::TaskError;
 use crate::engine::deleter::Fenced;
-use crate::engine::moves::copier::CLOCK_SLACK;
 use crate::engine::moves::copier::describe::describe;
-use crate::engine::moves::copier::edits::{self, MAX_CARRIED_EDITS};
+use crate::engine::moves::copier::edits;
 use crate::engine::moves::expirer::Expirer;
+use crate::engine::moves::pair::with_unlisted_copies;
 use crate::engine::moves::pass::{Handler, Outcome};
-use crate::engine::moves::{
-    Cause, During, KeyError, KeyPair, Route, adoption, copier, fence, read_attributes, reader, target_history,
-};
+use crate::engine::moves::{Cause, During, KeyError, KeyPair, Route, adoption, copier, fence, read_attributes, reader};
 
 /// A copy's retention can outlast its source's by a rounding, and by what the two clocks differ.
 const SOON: SignedDuration = SignedDuration::from_mins(5);
-
-/// What a pass that changes nothing has seen of the keys that are equal on both sides.
-#[derive(Debug, Default)]
-pub struct Evidence {
-    pub verified: CutoverRecord,
-    /// By the target's clock.
-    pub newest_copy: Option<Timestamp>,
-    pub carried_edits: Vec<String>,
-    /// For the report, of the page in hand.
-    records: Vec<Record>,
-}
-
-impl Evidence {
-    fn add(&mut self, other: Self) {
-        self.records.extend(other.records);
-        self.verified.join(&other.verified);
-        self.newest_copy = self.newest_copy.max(other.newest_copy);
-        self.carried_edits.extend(other.carried_edits);
-        self.carried_edits.truncate(MAX_CARRIED_EDITS);
-    }
-}
 
 /// What a key needs, by an exact read.
 struct Work {
@@ -67,6 +45,15 @@ enum Need {
 pub trait Ledger: Sync {
     /// Whether the target may lose what it takes to make it equal. If not, the key is left as it is.
     fn permits(&self, pairing: &Pairing<'_>, plan: &SyncPlan) -> bool;
+
+    /// Whether a key that was read by its name may hide others that nobody has reported.
+    fn suspects(&self, key: &str) -> bool;
+
+    /// The key does hide others, so it is not done with even if it is equal.
+    fn suspect(&self, key: &str);
+
+    /// Whether a client is known to have changed the key since it was last equal.
+    fn was_reported(&self, key: &str) -> bool;
 
     /// The two sides are equal. `before` is what the target held, if it had to be changed.
     fn note_equal(&self, pair: &KeyPair, before: Option<&History>, carried_edits: Vec<String>);
@@ -89,8 +76,8 @@ impl Handler for CutoverHandler<'_> {
     }
 
     /// The report's records are numbered in key order.
-    fn needs_key_order(&self) -> bool {
-        self.route.report.is_some()
+    fn ranges(&self, cuts: &[String]) -> Vec<KeySpan> {
+        ranges::between_all(if self.route.report.is_some() { &[] } else { cuts })
     }
 
     fn has_writers(&self) -> bool {
@@ -106,11 +93,27 @@ impl Handler for CutoverHandler<'_> {
     async fn handle(&self, pairs: Vec<KeyPair>) -> Result<Vec<Outcome>, TaskError> {
         let route = self.route;
         let (now, here) = (route.target_now().await?, route.source_now().await?);
-        let assessing = route.each(0..pairs.len(), |index| self.assess(pairs[index].clone(), here, now));
-        let (mut needs, hiding) = tokio::join!(biased; assessing, hiding_keys(route, &pairs));
+        let (pairs, is_rehearsed) = (&pairs, &recall(route, &pairs).0);
+        let assessing = route.each(0..pairs.len(), |index| async move {
+            let pair = &pairs[index];
+            if !is_rehearsed[index] {
+                return self.assess(pair.clone(), here, now).await;
+            }
+            let evidence = self.witness(pair, 0..pair.target.entries.len(), None, here);
+            Ok(Need::Nothing(Box::new((Tally::of(&pair.source), evidence))))
+        });
+        let (mut needs, hiding) = tokio::join!(biased; assessing, self.hiding_keys(pairs));
         for (index, error) in hiding? {
             // What hides keys on the target may be about to go, and the next pass then lists them.
-            if !matches!((&error, &needs[index]), (KeyError::Common(..), Ok(Need::Work(_)) | Err(_))) {
+            let may_go = match &needs[index] {
+                Ok(Need::Work(work)) => self.ledger.is_none() || work.pair.source.entries.is_empty(),
+                Ok(Need::Nothing(_)) => false,
+                Err(_) => self.ledger.is_none(),
+            };
+            if may_go && matches!(error, KeyError::Common(..)) {
+                self.evidence.lock().has_uncovered = true;
+            } else {
+                self.ledger.iter().for_each(|ledger| ledger.suspect(pairs[index].key()));
                 needs[index] = Err(error);
             }
         }
@@ -120,6 +123,7 @@ impl Handler for CutoverHandler<'_> {
             .collect();
         let mut results = Vec::new();
         if !works.is_empty() {
+            works.iter().for_each(|work| route.task.context.rehearsed.lock().touch(work.pair.key()));
             self.prepare().await?;
             let mut target = fence::on_target(route).await?;
             let added = route.each(0..works.len(), |index| self.add(works[index])).await;
@@ -127,8 +131,15 @@ impl Handler for CutoverHandler<'_> {
                 target = fence::on_target(route).await?;
             }
             let (works, added) = (&works, &added);
-            let trim = |index: usize| async move { self.trim(target, works[index], added[index].clone()?, now).await };
+            let trim =
+                |index: usize| async move { self.trim(target, works[index], added[index].clone()?, [here, now]).await };
             results = route.each(0..works.len(), trim).await;
+            let changed: Vec<_> = works.iter().map(|work| &work.pair).collect();
+            if self.ledger.is_none()
+                && (hidden::may_have_hidden_others(route, &changed).await? || self.evidence.lock().has_uncovered)
+            {
+                results.iter_mut().flatten().for_each(|tally| tally.synced_keys = 0);
+            }
         }
         let mut results = results.into_iter();
         let outcome = |need| match need? {
@@ -145,7 +156,7 @@ impl Handler for CutoverHandler<'_> {
     /// Adds the page's copies to the report, as long as this pass may be the last.
     async fn end_page(&self, tally: &Tally, is_last: bool) -> Result<(), TaskError> {
         let mut records = std::mem::take(&mut self.evidence.lock().records);
-        let Some(report) = self.route.report.as_ref().filter(|_| tally.changed_keys == 0) else { return Ok(()) };
+        let Some(report) = self.route.report.as_ref().filter(|_| tally.is_conclusive()) else { return Ok(()) };
         if !records.is_empty() {
             records.sort_by(|a, b| a.key.cmp(&b.key));
             let part = self.parts.fetch_add(1, Ordering::Relaxed);
@@ -175,6 +186,28 @@ impl<'a> CutoverHandler<'a> {
         std::mem::take(&mut self.evidence.lock())
     }
 
+    /// With the writers live, the keys that are read by name lie anywhere, so they are asked about one at a time.
+    async fn hiding_keys(&self, pairs: &[KeyPair]) -> Result<Vec<(usize, KeyError)>, TaskError> {
+        let Some(ledger) = self.ledger.filter(|_| pairs.iter().any(|pair| pair.exact)) else {
+            return hiding_keys(self.route, pairs).await;
+        };
+        let suspects: Vec<_> = (0..pairs.len()).filter(|at| ledger.suspects(pairs[*at].key())).collect();
+        let found = self.route.each(suspects.clone(), |at| hiding_keys(self.route, &pairs[at..=at])).await;
+        let found = found.into_iter().collect::<Result<Vec<_>, _>>()?;
+        Ok(suspects.into_iter().zip(found).filter_map(|(at, mut found)| Some((at, found.pop()?.1))).collect())
+    }
+
+    /// Whether a listed key has, entry for entry, copies of the move's own that need nothing and carry no edit.
+    /// `None` if a store has failed.
+    pub async fn has_plain_copies(&self, pair: &KeyPair) -> Option<bool> {
+        let now = self.route.target_now().await.ok()?;
+        match self.assess(pair.clone(), now, now).await {
+            Ok(Need::Nothing(seen)) => Some(seen.0 == Tally::of(&pair.source) && seen.1.carried_edits.is_empty()),
+            Err(KeyError::Transient(_) | KeyError::Abort(_)) => None,
+            _ => Some(false),
+        }
+    }
+
     /// `here` is the source's time, and `now` the target's.
     async fn assess(&self, mut pair: KeyPair, here: Timestamp, now: Timestamp) -> Result<Need, KeyError> {
         if pair.source.doubt == Some(Doubt::Unlisted) && pair.certain().is_err() {
@@ -186,7 +219,8 @@ impl<'a> CutoverHandler<'a> {
                 (Some(ours), _) => top.is_some() && self.route.pairing(&pair).copy_of(ours) == top,
                 (None, _) => false,
             };
-            if reads_alike {
+            let is_changed = self.ledger.is_some_and(|ledger| ledger.was_reported(pair.key()));
+            if reads_alike && (!is_changed || self.route.accepts(FindingName::UnlistableKeys)) {
                 self.ledger.iter().for_each(|ledger| ledger.note_equal(&pair, None, Vec::new()));
                 return Ok(Need::Nothing(Box::new((Tally::of(&pair.source), Evidence::default()))));
             }
@@ -208,7 +242,7 @@ impl<'a> CutoverHandler<'a> {
             if is_torn { SyncPlan::rebuild(&pair.source, &pair.target) } else { self.route.plan(&pairing, now)? };
         let edits = self.pending_edits(&pair, &plan, now);
         if plan.is_settled() && edits.is_empty() {
-            let evidence = self.witness(&pair, &plan, None, here);
+            let evidence = self.witness(&pair, plan.copies, None, here);
             return Ok(Need::Nothing(Box::new((adoption::tally(&pairing), evidence))));
         }
         if !pair.exact {
@@ -238,22 +272,14 @@ impl<'a> CutoverHandler<'a> {
     }
 
     /// For a key that is equal on both sides. A ledger takes the evidence.
-    fn witness(&self, pair: &KeyPair, plan: &SyncPlan, before: Option<&History>, here: Timestamp) -> Evidence {
-        let (key, source, mut evidence) = (pair.key(), self.route.task.context.source, Evidence::default());
-        for (entry, copy) in pair.source.entries.iter().zip(plan.copies.iter().map(|&at| &pair.target.entries[at])) {
-            // An entry that is dated in the future would make later writes look old.
-            if entry.time.duration_since(here) <= CLOCK_SLACK {
-                evidence.verified.add(key, entry);
-            }
-            evidence.newest_copy = evidence.newest_copy.max(Some(copy.written_by()));
-            evidence.carried_edits.extend(edits::carried(self.route, key, entry, copy));
-            if self.route.report.is_some() {
-                evidence.records.push(Record::new(record::Outcome::Copied, source, key, entry, Some(copy)));
-            }
-        }
-        for entry in pair.left_behind.iter().filter(|entry| entry.time.duration_since(here) <= CLOCK_SLACK) {
-            evidence.verified.reach(entry);
-        }
+    fn witness(
+        &self,
+        pair: &KeyPair,
+        copies: impl IntoIterator<Item = usize>,
+        before: Option<&History>,
+        here: Timestamp,
+    ) -> Evidence {
+        let evidence = Evidence::of(self.route, pair, copies, here);
         let Some(ledger) = self.ledger else { return evidence };
         ledger.note_equal(pair, before, evidence.carried_edits);
         Evidence::default()
@@ -318,7 +344,7 @@ impl<'a> CutoverHandler<'a> {
         target: Fenced<'_>,
         Work { pair, plan, .. }: &Work,
         mut tally: Tally,
-        now: Timestamp,
+        [here, now]: [Timestamp; 2],
     ) -> Outcome {
         let (to, key) = (self.route.to, pair.key());
         for &position in &plan.extras {
@@ -328,7 +354,10 @@ impl<'a> CutoverHandler<'a> {
             let emptied = History::empty(key, pair.target.versioning);
             tally.add(copier::transfer(self.route, &pair.source, &plan.writes, &emptied, None).await?);
         }
-        let mut after = KeyPair { target: target_history(to, &self.route.target, &pair.source).await?, ..pair.clone() };
+        let listed = to.history(&self.route.target, key).await.during(to, "list this key", "")?;
+        let is_listed = listed.doubt.is_none();
+        let copies = with_unlisted_copies(to, &self.route.target, &pair.source, listed).await?;
+        let mut after = KeyPair { target: copies, ..pair.clone() };
         after.certain()?;
         reader::read_all_attributes(self.route, &mut after).await?;
         let pairing = self.route.pairing(&after);
@@ -343,10 +372,14 @@ impl<'a> CutoverHandler<'a> {
             let id = after.source.current().map_or("", |entry| &entry.id);
             return Err(KeyError::corrupt(id, format!("read back from pool {}, it differs in its {what}", to.name())));
         }
-        if self.ledger.is_some() {
-            self.witness(&after, &plan, Some(&pair.target), now);
+        let evidence = self.witness(&after, plan.copies, Some(&pair.target), here);
+        let is_synced = self.ledger.is_none() && is_listed && pairing.mirrored.is_empty() && pairing.foreign.is_empty();
+        if is_synced {
+            let mut so_far = self.evidence.lock();
+            so_far.add(evidence);
+            so_far.changes.note(self.route, pair, tally.copied_versions > 0);
         }
-        tally.add(Tally { changed_keys: 1, ..Tally::of(&pair.source) });
+        tally.add(Tally { changed_keys: 1, synced_keys: is_synced.into(), ..Tally::of(&pair.source) });
         Ok(tally)
     }
 }

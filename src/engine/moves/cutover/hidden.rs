@@ -1,10 +1,17 @@
 //! Keeps Cutover from finishing while either pool holds keys that no listing shows.
 
+use std::collections::BTreeSet;
+
+use futures::FutureExt;
+use futures::future::try_join_all;
+
+use crate::api::Flavor;
 use crate::api::blocker::BlockerReason;
 use crate::api::decommission::{FindingName, Stage};
-use crate::core::history::History;
+use crate::core::history::{History, NULL_ID};
+use crate::core::migration::ranges;
 use crate::engine::TaskError;
-use crate::engine::moves::{Cause, KeyError, KeyPair, Route, Task};
+use crate::engine::moves::{Cause, KeyError, KeyPair, Route, Task, histories};
 use crate::store::{self, Bucket, Store};
 
 /// The finding for a pool that cannot be asked for hidden keys.
@@ -31,14 +38,17 @@ pub async fn blind_pool(task: &Task) -> store::Result<Option<&str>> {
 }
 
 /// The keys that hide others on either pool, each with what it holds Cutover up with.
+/// They must come from a page of each range: MinIO goes through all that lies between keys that are asked about together.
 pub async fn hiding_keys(route: &Route<'_>, pairs: &[KeyPair]) -> Result<Vec<(usize, KeyError)>, TaskError> {
-    let unless = |finding| if route.accepts(finding) { &[] } else { pairs };
-    let sources = unless(FindingName::UnlistableKeys).iter().map(|pair| &pair.source).collect();
-    let targets = unless(FindingName::UnlistableOnTarget).iter().map(|pair| &pair.target).collect();
+    let held = |finding, side: fn(&KeyPair) -> &History| {
+        let histories = if route.accepts(finding) { &[] } else { pairs }.iter().map(side);
+        let held = histories.filter(|history| !history.entries.is_empty() || history.free_versions > 0);
+        held.map(|history| history.key.clone()).collect()
+    };
     let (on_source, on_target) = tokio::join!(
         biased;
-        hiding_on(route.task, route.from, &route.source, sources),
-        hiding_on(route.task, route.to, &route.target, targets)
+        hiding_on(route.task, route.from, &route.source, held(FindingName::UnlistableKeys, |pair| &pair.source)),
+        hiding_on(route.task, route.to, &route.target, held(FindingName::UnlistableOnTarget, |pair| &pair.target))
     );
     let (on_source, on_target) = (on_source?, on_target?);
     let error = |pair: &KeyPair| match [&on_source, &on_target].map(|keys| keys.contains(&pair.source.key)) {
@@ -49,22 +59,38 @@ pub async fn hiding_keys(route: &Route<'_>, pairs: &[KeyPair]) -> Result<Vec<(us
     Ok(pairs.iter().enumerate().filter_map(|(index, pair)| Some((index, error(pair)?))).collect())
 }
 
+/// Whether making these keys equal may have changed what the target lists of others. The pairs are from before that.
+pub async fn may_have_hidden_others(route: &Route<'_>, changed: &[&KeyPair]) -> Result<bool, TaskError> {
+    let new_keys = changed.iter().filter(|pair| pair.is_new()).map(|pair| pair.key());
+    if route.terms.target == Flavor::SeaweedFS {
+        // There `a/b` turns an unversioned `a` into a folder, and the `null` version of `a` takes `a/` along.
+        let above = new_keys.flat_map(|key| key.match_indices('/').map(|(at, _)| key[..at].to_owned()));
+        let had_null = changed.iter().filter(|pair| pair.target.entry(NULL_ID).is_some() && !pair.key().ends_with('/'));
+        let related = above.filter(|key| !key.is_empty()).chain(had_null.map(|pair| format!("{}/", pair.key())));
+        let related = Vec::from_iter(related.collect::<BTreeSet<_>>());
+        let found = route.task.with_retries(|| histories(route.from, &route.source, &related)).await?;
+        return Ok(found.iter().any(|history| !history.entries.is_empty()));
+    }
+    let is_blind = route.accepts(FindingName::UnlistableKeys) || route.accepts(FindingName::UnlistableOnTarget);
+    let new_keys = new_keys.map(str::to_owned).collect();
+    Ok((is_blind && route.terms.target == Flavor::MinIO)
+        || !hiding_on(route.task, route.to, &route.target, new_keys).await?.is_empty())
+}
+
 async fn hiding_on(
     task: &Task,
     store: &dyn Store,
     bucket: &Bucket,
-    histories: Vec<&History>,
+    keys: Vec<String>,
 ) -> Result<Vec<String>, TaskError> {
-    let held = histories.into_iter().filter(|history| !history.entries.is_empty() || history.free_versions > 0);
-    let keys: Vec<_> = held.map(|history| history.key.clone()).collect();
-    if keys.is_empty() {
-        return Ok(keys);
-    }
-    let found = task.with_retries(|| store.hiding_keys(bucket, &keys)).await?;
-    if found.is_none() {
+    let cuts = task.tracker.read(|status| status.cuts.clone());
+    let pages = keys.chunk_by(|one, next| ranges::number(&cuts, one) == ranges::number(&cuts, next));
+    let asking: Vec<_> = pages.map(|keys| task.with_retries(move || store.hiding_keys(bucket, keys)).boxed()).collect();
+    let found = try_join_all(asking).await?;
+    if found.contains(&None) {
         task.tracker.note_stopping(FindingName::UnlistableKeys, Stage::Cutover, cannot_look(store.name()));
     }
-    Ok(found.unwrap_or_default())
+    Ok(found.into_iter().flatten().flatten().collect())
 }
 
 fn hides_keys(pool: &str, pair: &KeyPair) -> KeyError {

@@ -1,7 +1,12 @@
-//! The Cutover stage: passes, until one changes nothing. The claim then gives the target to the clients.
+//! The Cutover stage: passes, until one has seen every key equal and no sign of a writer. The claim then gives the
+//! target to the clients.
 
+pub mod evidence;
 pub mod handler;
 pub mod hidden;
+mod recall;
+pub mod rehearsal;
+mod writers;
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -36,6 +41,7 @@ pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Sto
     }
     // Held to the end, so that no policy changes the source between the last read and the tag.
     let _bucket_lock = context.cancel.race(context.bucket_lock.lock()).await?;
+    let began = route.source_now().await?;
     let tally = runner.run(blockers).await?.tally;
     stop_if_blocked(blockers)?;
     adoption::note_target_only_keys(tracker, &tally);
@@ -43,15 +49,21 @@ pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Sto
     if let Some(why) = tally.deferred_because {
         return Ok(Step::waiting(MovePhase::CuttingOver, Reason::WaitingForSource, why, RECHECK));
     }
-    if tally.changed_keys > 0 {
-        let message =
-            format!("The last pass changed {} keys. Cutover ends when one changes nothing.", tally.changed_keys);
+    let evidence = handler.take_evidence();
+    let (changes, newest) = (&evidence.changes, evidence.verified.newest());
+    if tally.changed_keys > 0
+        && !(tally.is_conclusive() && writers::have_stopped(route, changes, began, newest).await?)
+    {
+        let message = format!(
+            "The last pass changed {} keys, so another makes sure that the writers have stopped.",
+            tally.changed_keys
+        );
         return Ok(Step::waiting(MovePhase::CuttingOver, Reason::CuttingOver, message, MIN_PAUSE));
     }
     tracker.recount(&tally);
     uploads::abort_lost(route).await?;
-    let evidence = handler.take_evidence();
     let (at_target, at_source) = (after_every_copy(route, evidence.newest_copy).await?, route.source_now().await?);
+    rehearsal::forget(route);
     tracker.update(|status| {
         status.copied = tally.skipped_keys == 0;
         (status.cutover_time, status.source_cutover_time) = (Some(at_target), Some(at_source));

@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 
 use async_trait::async_trait;
 use futures::FutureExt;
+use futures::future::OptionFuture;
 use kube::ResourceExt;
 use tracing::{Instrument, info, info_span};
 
@@ -48,9 +49,9 @@ pub trait Handler: Sync {
         Ok(())
     }
 
-    /// Whether the bucket must be taken as one range.
-    fn needs_key_order(&self) -> bool {
-        false
+    /// The ranges that are walked side by side.
+    fn ranges(&self, cuts: &[String]) -> Vec<KeySpan> {
+        ranges::between(cuts)
     }
 
     /// Whether clients write to the source meanwhile, so that a key which keeps changing can wait.
@@ -73,14 +74,16 @@ impl PassRunner<'_> {
     /// Goes through the bucket from its checkpoint to its end.
     pub async fn run(&self, blockers: &mut Blockers) -> Result<Pass, Stop> {
         let Task { context, tracker, .. } = self.route.task;
-        let (stage, in_order) = (self.handler.stage(), self.handler.needs_key_order());
-        let whole = tracker.read(|status| ranges::between(if in_order { &[] } else { &status.cuts }));
+        let (stage, whole) = (self.handler.stage(), tracker.read(|status| self.handler.ranges(&status.cuts)));
         let begun = |pass: &Pass| pass.stage == stage && !pass.left.is_empty() && pass.left != whole;
         let checkpoint = tracker.read(|status| status.pass.clone()).filter(begun);
         let resumed = checkpoint.is_some();
         let mut pass = match checkpoint {
             // Only a pass that ran in one piece can show that nothing changes.
-            Some(pass) => Pass { tally: Tally { changed_keys: pass.tally.changed_keys.max(1), ..pass.tally }, ..pass },
+            Some(pass) => Pass {
+                tally: Tally { changed_keys: pass.tally.changed_keys.max(1), synced_keys: 0, ..pass.tally },
+                ..pass
+            },
             None => {
                 let target_time = Some(self.route.target_now().await?);
                 Pass { stage, start_time: context.control.now(), target_time, left: whole, tally: Tally::default() }
@@ -126,8 +129,9 @@ impl PassRunner<'_> {
             };
             let rest = ranges::left(&pages.listed, None);
             // The work touches no key of the next pages, and a listing that fails never cuts it short.
-            let listing = Pages::list(self.route, stage, &rest).map(Ok);
-            ahead = tokio::try_join!(biased; self.page(pages, &rest, pass, blockers), listing)?.1.ok();
+            let listing = (rest.len() <= ranges::RANGES).then(|| Pages::list(self.route, stage, &rest));
+            let listing = OptionFuture::from(listing).map(|pages| Ok(pages.and_then(Result::ok)));
+            ahead = tokio::try_join!(biased; self.page(pages, &rest, pass, blockers), listing)?.1;
             if self.handler.must_stop() {
                 tracker.update(|status| status.pass = None);
                 return Ok(());

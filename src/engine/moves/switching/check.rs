@@ -20,6 +20,7 @@ use crate::engine::moves::pass::Handler;
 use crate::engine::moves::pass::pages::Pages;
 use crate::engine::moves::step::REST_FACTOR;
 use crate::engine::moves::{KeyError, Stop, adoption};
+use crate::engine::routing::Journal;
 
 /// A check of a small bucket stands for this long.
 const SHORTEST_LIFE: Duration = Duration::from_secs(60);
@@ -58,6 +59,7 @@ pub async fn run(
         *books = Default::default();
         books.checked_time = Some(time);
     }
+    follower.handler.take_evidence();
     info!(is_baseline = !may_accuse, "pass begins");
     let mut left = route.tracker.read(|status| ranges::between(&status.cuts));
     let (mut tally, mut entries) = (Tally::default(), 0);
@@ -67,6 +69,7 @@ pub async fn run(
         route.tracker.quiet().await?;
         let Pages { mut pairs, listed, .. } = Pages::list(route, Stage::Cutover, &left).await?;
         left = ranges::left(&listed, None);
+        follower.accounts.books.lock().note_page_ends(listed.into_iter().filter_map(|(_, end)| end));
         entries += pairs.iter().flat_map(|pair| &pair.source.entries).filter(|entry| entry.time <= time).count() as i64;
         let set_aside: BTreeSet<_> = blockers.unresolved().filter_map(|blocker| blocker.spec.key.as_deref()).collect();
         pairs.retain(|pair| !set_aside.contains(pair.key()));
@@ -86,6 +89,9 @@ pub async fn run(
         drop((bucket_lock, turn));
         let round = follower.round(blockers).await?.tally;
         tally.add(Tally { versions: 0, bytes: 0, ..round });
+        if follower.handler.take_evidence().has_uncovered {
+            routes.journal(Journal::lose_track);
+        }
         if routes.journal(|journal| journal.losses) != losses {
             return Ok(None);
         }

@@ -11,7 +11,6 @@ use super::replicas::Replicas;
 use super::uploads;
 use crate::api::decommission::Tally;
 use crate::core::routing::Routing;
-use crate::core::routing::protocol::Change;
 use crate::engine::blockers::Blockers;
 use crate::engine::moves::cutover::handler::CutoverHandler;
 use crate::engine::moves::pass::PassRunner;
@@ -130,6 +129,7 @@ impl Follower<'_> {
             blockers.unresolved().filter_map(|blocker| blocker.spec.key.clone()).collect()
         };
         let before = blocked(blockers);
+        self.replicas.routes.journal(|journal| journal.pending.retain(|key, _| !before.contains(key)));
         let answered = async {
             apply_answers(&self.runner(), blockers).await?;
             review_conflicts(&self.runner(), blockers).await
@@ -138,7 +138,7 @@ impl Follower<'_> {
         // An answer can close a blocker and leave its key to the next attempt.
         self.replicas.routes.journal(|journal| {
             for key in before.difference(&blocked(blockers)) {
-                journal.note(key.clone(), Change::Unreported, Duration::ZERO);
+                journal.suspect(key);
             }
         });
         answered

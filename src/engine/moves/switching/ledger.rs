@@ -1,6 +1,6 @@
 //! Keeps account, while clients write, of which keys are equal, and of what the other side may lose to become so.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -17,6 +17,8 @@ use crate::engine::moves::cutover::handler::Ledger;
 
 /// Bounds each list of keys.
 const MAX_KEYS: usize = 250_000;
+/// A write is reported long before a pass has gone this many pages further.
+const MAX_PAGE_ENDS: usize = 1024;
 
 pub struct Accounts<'a> {
     routes: Routes<'a>,
@@ -36,9 +38,16 @@ pub struct Books {
     pub checked_time: Option<Timestamp>,
     pub followed: BTreeMap<String, Vec<(Item, Timestamp)>>,
     pub carried_edits: BTreeMap<String, Vec<String>>,
+    /// The keys at which that pass's latest pages ended.
+    page_ends: VecDeque<String>,
 }
 
 impl Books {
+    pub fn note_page_ends(&mut self, ends: impl Iterator<Item = String>) {
+        self.page_ends.extend(ends);
+        self.page_ends.drain(..self.page_ends.len().saturating_sub(MAX_PAGE_ENDS));
+    }
+
     pub fn is_full(&self) -> bool {
         self.kept.len() >= MAX_KEYS
     }
@@ -94,6 +103,21 @@ impl Ledger for Accounts<'_> {
             books.kept.insert(source.key.clone(), lost);
         }
         false
+    }
+
+    /// A pass asks about every key that it lists, and whatever is written under one later is reported by name. That
+    /// leaves a key that came after its own page was listed, and before the next page, of which it hid a part.
+    fn suspects(&self, key: &str) -> bool {
+        self.routes.journal(|journal| journal.pending.get(key).is_none_or(|pending| pending.is_suspect))
+            || self.books.lock().page_ends.iter().any(|end| end.starts_with(key))
+    }
+
+    fn suspect(&self, key: &str) {
+        self.routes.journal(|journal| journal.suspect(key));
+    }
+
+    fn was_reported(&self, key: &str) -> bool {
+        self.routes.journal(|journal| journal.pending.get(key).is_some_and(|it| it.change != Change::Unreported))
     }
 
     fn note_equal(&self, pair: &KeyPair, before: Option<&History>, carried_edits: Vec<String>) {

@@ -22,6 +22,7 @@ use crate::core::routing::Routing;
 use crate::engine::blockers::Blockers;
 use crate::engine::control::{Health, State, Turn};
 use crate::engine::moves::cutover::handler::CutoverHandler;
+use crate::engine::moves::cutover::rehearsal;
 use crate::engine::moves::step::{MIN_PAUSE, RECHECK, blocked_health};
 use crate::engine::moves::summary::{advice, outstanding};
 use crate::engine::moves::{Route, Step, Stop, Task, fence};
@@ -71,6 +72,7 @@ impl Pilot<'_> {
         let back = &own.leading_from(routing.clients.other(), own.terms.switched.clone());
         let wants_switch = wanted_side(task, &routing) != routing.clients;
         let accounts = &Accounts::new(routes, wants_switch && task.accepts(FindingName::UnreportedDeletes));
+        rehearsal::forget(own);
         let handler = &CutoverHandler::new(route, Some(accounts));
         let follows = routing.clients == Side::Source || has_way_back(job, &own.source, Some(&own.target));
         let follower = Follower {
