@@ -6,6 +6,8 @@ mod cli;
 
 mod operator;
 
+mod standalone;
+
 mod gateway;
 
 mod engine;

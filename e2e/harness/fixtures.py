@@ -22,6 +22,7 @@ from .operator import Operator
 from .process import Server
 from .production import ProductionMinIO
 from .proxy import Proxy
+from .standalone import Standalone
 from .stores import MinIO, SeaweedFS, Store, User
 
 S = TypeVar("S", bound=Server)
@@ -36,6 +37,7 @@ LONG = (
     "test_move_",
     "test_other_",
     "test_replicas",
+    "test_standalone",
     "test_switch",
     "test_upgrade",
 )
@@ -217,6 +219,27 @@ def start_executor(request: pytest.FixtureRequest, bare_ns: Namespace, sluice: P
         return executor
 
     return start
+
+
+@pytest.fixture
+def new_standalone(request: pytest.FixtureRequest, sluice: Path) -> Iterator[Callable[[], Standalone]]:
+    made: list[Standalone] = []
+
+    def make() -> Standalone:
+        made.append(Standalone(sluice))
+        _show_on_failure(request, f"messages of sluice with {made[-1].state_dir}", made[-1].log_tail)
+        return made[-1]
+
+    yield make
+    for process in made:
+        process.kill()
+    for process in made:
+        assert [sign for sign in ("panicked at", Store.root.secret_key) if sign in process.all_text()] == []
+
+
+@pytest.fixture
+def standalone(new_standalone: Callable[[], Standalone]) -> Standalone:
+    return new_standalone()
 
 
 @pytest.fixture

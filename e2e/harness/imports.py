@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 # From top to bottom.
-FLOORS = {name: floor for floor, name in enumerate(["cli", "operator", "gateway", "engine", "store", "core", "api"])}
+ORDER = ["cli", "operator", "standalone", "gateway", "engine", "store", "core", "api"]
+FLOORS = {name: floor for floor, name in enumerate(ORDER)}
 FLOORS |= {"cancel": len(FLOORS), "allocator": len(FLOORS)}
 SIM = "sim"
 # The parts of kube that reach an API server. Its derives and plain types are for any floor.

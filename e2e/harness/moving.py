@@ -3,18 +3,23 @@
 import base64
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import pytest
 
 from .bucket import Bucket
 from .cluster import Json
-from .namespace import Namespace, Resource
+from .namespace import Namespace, Resource, Watched
+from .operator import Operator
 from .proxy import Proxy, Request
+from .standalone import LocalMove, Standalone, between
 from .stores import MinIO, SeaweedFS, Store, unique
 
 STAMP = "sluice-origin"
 CLAIM_TAG = "sluice.dev/move"
+Move = TypeVar("Move", bound=Watched[Any])
+# The test runs twice: with the operator as its `host`, and with `sluice move`.
+either_host = pytest.mark.parametrize("host", ["operator", "standalone"], indirect=True)
 
 
 def writes(proxy: Proxy, since: int = 0) -> list[Request]:
@@ -70,32 +75,30 @@ def _filer_of(store: Store) -> Json:
     return {"changeLog": {"filers": [store.filer]}} if isinstance(store, SeaweedFS) else {}
 
 
-class Route:
-    def __init__(
-        self, ns: Namespace, source: Bucket, to: Store, proxy: Callable[[Store], Proxy] | None, filer: bool = False
-    ) -> None:
-        """With `filer`, the pools of SeaweedFS stores name their filer."""
-        self.ns, self.source = ns, source
+class Route(Generic[Move]):
+    def __init__(self, source: Bucket, to: Store, proxy: Callable[[Store], Proxy] | None, filer: bool) -> None:
+        """With `filer`, the filers of SeaweedFS stores are named."""
+        self.source, self.target = source, Bucket(to, source.name + ("-new" if to is source.store else ""))
         # A SeaweedFS gateway does not list every key, which stops Cutover. Clear this to see that.
         self.accepted = ["UnlistableKeys"] if isinstance(source.store, SeaweedFS) and not filer else []
-        self.target = Bucket(to, source.name + ("-new" if to is source.store else ""))
+        self._ends: tuple[Store | Proxy, Store | Proxy] = (source.store, to)
         if proxy:
-            self.source_proxy, self.target_proxy = proxy(source.store), proxy(to)
-        self.old = ns.pool(self.source_proxy if proxy else source.store, **(_filer_of(source.store) if filer else {}))
-        self.new = ns.pool(self.target_proxy if proxy else to, **(_filer_of(to) if filer else {}))
+            self._ends = self.source_proxy, self.target_proxy = proxy(source.store), proxy(to)
 
-    def move(self, stage: str, accept: str = "", **spec: Any) -> Resource:
+    def _begin(self, spec: Json) -> Move:
+        raise NotImplementedError
+
+    def move(self, stage: str, accept: str = "", **spec: Any) -> Move:
         """`accept` names findings, with spaces between them."""
         spec["buckets"] = [{"name": self.source.name, "targetName": self.target.name}]
         spec["acceptFindings"] = accepting(" ".join([accept, *self.accepted]))
-        defaults = {"sourcePoolRef": self.old.ref, "targetPoolRef": self.new.ref, "settleTime": "1s"}
-        return self.ns.create("PoolDecommission", unique("move"), stage=stage, **(defaults | spec))
+        return self._begin({"stage": stage, "settleTime": "1s"} | spec)
 
-    def reach(self, stage: str, **spec: Any) -> Resource:
+    def reach(self, stage: str, **spec: Any) -> Move:
         __tracebackhide__ = True
         return self.advance(self.move(stage, **spec), stage)
 
-    def advance(self, move: Resource, stage: str) -> Resource:
+    def advance(self, move: Move, stage: str) -> Move:
         __tracebackhide__ = True
         move.patch(stage=stage)
         move.wait_phase({"Plan": "Planned", "Copy": "InSync", "Cutover": "CutOver", "Drain": "Complete"}[stage])
@@ -104,12 +107,53 @@ class Route:
     def report(self) -> tuple[Bucket, Json]:
         """A new bucket for the report, and the `report` field that names it."""
         bucket = self.target.store.bucket()
-        return bucket, {"poolRef": self.new.ref, "bucket": bucket.name, "prefix": "reports/"}
+        return bucket, {"bucket": bucket.name, "prefix": "reports/"}
+
+
+class ClusterRoute(Route[Resource]):
+    def __init__(
+        self, ns: Namespace, source: Bucket, to: Store, proxy: Callable[[Store], Proxy] | None, filer: bool = False
+    ) -> None:
+        super().__init__(source, to, proxy, filer)
+        self.ns = ns
+        self.old = ns.pool(self._ends[0], **(_filer_of(source.store) if filer else {}))
+        self.new = ns.pool(self._ends[1], **(_filer_of(to) if filer else {}))
+
+    def _begin(self, spec: Json) -> Resource:
+        pools = {"sourcePoolRef": self.old.ref, "targetPoolRef": self.new.ref}
+        return self.ns.create("PoolDecommission", unique("move"), **(pools | spec))
+
+    def report(self) -> tuple[Bucket, Json]:
+        bucket, location = super().report()
+        return bucket, location | {"poolRef": self.new.ref}
+
+
+class LocalRoute(Route[LocalMove]):
+    def __init__(self, process: Standalone, source: Bucket, to: Store, proxy: Callable[[Store], Proxy] | None) -> None:
+        super().__init__(source, to, proxy, filer=False)
+        self.process = process
+
+    def _begin(self, spec: Json) -> LocalMove:
+        return LocalMove(self.process, between(*self._ends), spec)
 
 
 @pytest.fixture
-def route(ns: Namespace, start_proxy: Callable[[Store], Proxy]) -> Callable[..., Route]:
-    return lambda source, to, proxied=False, filer=False: Route(ns, source, to, start_proxy if proxied else None, filer)
+def host(request: pytest.FixtureRequest) -> Operator | Standalone:
+    """The process that runs a route's moves."""
+    found: Operator | Standalone = request.getfixturevalue(getattr(request, "param", "operator"))
+    return found
+
+
+@pytest.fixture
+def route(
+    request: pytest.FixtureRequest, host: Operator | Standalone, start_proxy: Callable[[Store], Proxy]
+) -> Callable[..., Route[Any]]:
+    if isinstance(host, Standalone):
+        return lambda source, to, proxied=False: LocalRoute(host, source, to, start_proxy if proxied else None)
+    ns = request.getfixturevalue("ns")
+    return lambda source, to, proxied=False, filer=False: ClusterRoute(
+        ns, source, to, start_proxy if proxied else None, filer
+    )
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import yaml
 
@@ -18,6 +18,7 @@ from .process import PATIENCE, scratch, wait_until
 from .proxy import Proxy
 from .stores import Store, User, unique
 
+Blocker = TypeVar("Blocker")
 REQUESTED_AT = "sluice.dev/requested-at"
 # Timings for rules. Under PAST everything is due at once, and the operator scans again only when asked.
 SOON = {"after": "1s"}
@@ -34,32 +35,23 @@ def rule(id: str = "rule", prefix: str = "", filter: Json | None = None, **actio
     return {"id": id, "filter": {"prefix": prefix, **(filter or {})}, **actions}
 
 
-@dataclass
-class Resource:
-    """A handle: every call reads the live resource."""
+class Watched(Generic[Blocker]):
+    """What has a spec, a status and blockers, in the form of a resource's."""
 
-    namespace: "Namespace"
     kind: str
     name: str
 
-    @property
-    def path(self) -> str:
-        return self.namespace.cluster.path(self.kind, self.namespace.name, self.name)
-
-    @property
-    def ref(self) -> Json:
-        return {"name": self.name}
-
     def get(self) -> Json:
-        return self.namespace.cluster.request("GET", self.path)
+        raise NotImplementedError
 
     def find(self) -> Json | None:
-        try:
-            return self.get()
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        return self.get()
+
+    def patch(self, **spec: object) -> Json:
+        raise NotImplementedError
+
+    def blockers(self, phase: str | None = "Open", **spec: object) -> Sequence[Blocker]:
+        raise NotImplementedError
 
     @property
     def spec(self) -> Json:
@@ -71,25 +63,6 @@ class Resource:
 
     def condition(self, type_: str = "Ready") -> Json:
         return condition_of(self.get(), type_)
-
-    def merge(self, patch: Json) -> Json:
-        path = f"{self.path}?fieldValidation=Strict"
-        return self.namespace.cluster.request("PATCH", path, patch, "application/merge-patch+json")
-
-    def patch(self, **spec: object) -> Json:
-        return self.merge({"spec": spec})
-
-    def edit(self, fields: Mapping[str, object], check: bool = True) -> subprocess.CompletedProcess[str]:
-        """Runs the real `kubectl edit`, with an editor that sets dotted fields: `{"status.resolution": "Retry"}`."""
-        script = scratch("editor") / "editor"
-        command = shlex.join([sys.executable, "-P", editor.__file__, json.dumps(fields)])
-        script.write_text(f'#!/bin/sh\nexec {command} "$1"\n')
-        script.chmod(0o700)
-        env = {"KUBE_EDITOR": str(script), "TMPDIR": str(script.parent)}
-        return self.namespace.kubectl("edit", self.kind.lower(), self.name, env=env, check=check)
-
-    def delete(self) -> None:
-        self.namespace.cluster.request("DELETE", self.path)
 
     def wait(self, holds: Callable[[Json], object], what: str = "a change", timeout: float = PATIENCE) -> Json:
         """Returns the status once it is of the current generation and `holds(status)`. A missing field is false."""
@@ -127,6 +100,57 @@ class Resource:
         __tracebackhide__ = True
         return self.wait(lambda status: status["phase"] == phase, f"phase {phase}", timeout)
 
+    def wait_blocker(self, timeout: float = PATIENCE, **spec: Any) -> Blocker:
+        __tracebackhide__ = True
+        return wait_until(lambda: self.blockers(**spec), f"a blocker {spec} of {self.kind}/{self.name}", timeout)[0]
+
+
+@dataclass
+class Resource(Watched["Resource"]):
+    """A handle: every call reads the live resource."""
+
+    namespace: "Namespace"
+    kind: str
+    name: str
+
+    @property
+    def path(self) -> str:
+        return self.namespace.cluster.path(self.kind, self.namespace.name, self.name)
+
+    @property
+    def ref(self) -> Json:
+        return {"name": self.name}
+
+    def get(self) -> Json:
+        return self.namespace.cluster.request("GET", self.path)
+
+    def find(self) -> Json | None:
+        try:
+            return self.get()
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def merge(self, patch: Json) -> Json:
+        path = f"{self.path}?fieldValidation=Strict"
+        return self.namespace.cluster.request("PATCH", path, patch, "application/merge-patch+json")
+
+    def patch(self, **spec: object) -> Json:
+        return self.merge({"spec": spec})
+
+    def edit(self, fields: Mapping[str, object], check: bool = True) -> subprocess.CompletedProcess[str]:
+        """Runs the real `kubectl edit`, with an editor that sets dotted fields: `{"status.resolution": "Retry"}`."""
+        script = scratch("editor") / "editor"
+        command = shlex.join([sys.executable, "-P", editor.__file__, json.dumps(fields)])
+        script.write_text(f'#!/bin/sh\nexec {command} "$1"\n')
+        script.chmod(0o700)
+        env = {"KUBE_EDITOR": str(script), "TMPDIR": str(script.parent)}
+        return self.namespace.kubectl("edit", self.kind.lower(), self.name, env=env, check=check)
+
+    def delete(self) -> None:
+        self.namespace.cluster.request("DELETE", self.path)
+
     def request_scan(self) -> str:
         token = unique("scan")
         self.merge({"metadata": {"annotations": {REQUESTED_AT: token}}})
@@ -150,10 +174,6 @@ class Resource:
             and phase in (None, blocker.get("status", {}).get("phase"))
             and spec.items() <= blocker["spec"].items()
         ]
-
-    def wait_blocker(self, timeout: float = PATIENCE, **spec: Any) -> "Resource":
-        __tracebackhide__ = True
-        return wait_until(lambda: self.blockers(**spec), f"a blocker {spec} of {self.kind}/{self.name}", timeout)[0]
 
     def resolve(self, resolution: str, reason: str | None = None) -> subprocess.CompletedProcess[str]:
         """Answers a blocker through `kubectl edit`."""

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from harness.bucket import in_parallel
-from harness.moving import STAMP, writes
+from harness.moving import STAMP, either_host, writes
 from harness.namespace import rule
 from harness.proxy import Reply
 
@@ -67,6 +67,7 @@ def test_overwrites_of_many_keys_are_no_loss(route, minio, minio2):
     assert (source.keys(), r.target.shapes()) == ([], dict.fromkeys(keys, "v1") | dict.fromkeys(keys[:100], "client"))
 
 
+@either_host
 def test_copies_that_are_gone_in_bulk_stop_the_move_once_and_never_come_back(route, minio, minio2):
     source, keys = minio.bucket(), [f"k{n:02}" for n in range(40)]
     source.fill(keys)
@@ -97,6 +98,7 @@ def test_a_write_that_bears_an_old_time_is_not_taken_for_one_that_clients_delete
     assert ([blocker.spec["key"] for blocker in move.blockers()], source.keys()) == (["backdated"], ["backdated"])
 
 
+@either_host
 def test_a_forgotten_writer_shows_at_cutover_and_its_blocker_closes_once_the_write_is_gone(route, minio, seaweedfs):
     source = minio.bucket(versioned=True)
     source.put("a")

@@ -9,7 +9,7 @@ from datetime import datetime
 import pytest
 
 from harness.bucket import Bucket
-from harness.moving import CLAIM_TAG, STAMP, bucket_tags, carried, findings, set_bucket_tags, writes
+from harness.moving import CLAIM_TAG, STAMP, bucket_tags, carried, either_host, findings, set_bucket_tags, writes
 from harness.namespace import rule
 from harness.proxy import DELETES
 from harness.stores import MinIO, unique
@@ -27,7 +27,8 @@ def identities(histories):
     }
 
 
-def test_histories_arrive_whole_and_the_source_ends_empty(route, every_way, operator):
+@either_host
+def test_histories_arrive_whole_and_the_source_ends_empty(route, every_way, host):
     source = every_way[0].bucket(versioned=True)
     expected = SHAPES | dict.fromkeys(ODD_KEYS, "v1,v2")
     for key, shape in expected.items():
@@ -42,7 +43,7 @@ def test_histories_arrive_whole_and_the_source_ends_empty(route, every_way, oper
     versions = sum(not entry.is_marker for history in before.values() for entry in history)
     wanted = {"totalVersions": versions, "copiedVersions": versions, "removedVersions": versions, "percent": 100}
     assert wanted.items() <= move.status["progress"].items()
-    removed = operator.audit(audit="RemoveFromSource", source="decommission")
+    removed = host.audit(audit="RemoveFromSource", source="decommission")
     entries = [(key, entry.version_id) for key, history in before.items() for entry in history]
     assert sorted((line["key"], line["versionId"]) for line in removed) == sorted(entries)
     if every_way[0].flavor == every_way[1].flavor == "MinIO":
@@ -51,6 +52,7 @@ def test_histories_arrive_whole_and_the_source_ends_empty(route, every_way, oper
         assert identities(r.target.histories()) == identities(before)
 
 
+@either_host
 @pytest.mark.parametrize("verify", ["ReadBack", "Checksum"])
 def test_bytes_parts_and_attributes_are_kept(route, across, verify):
     source = across[0].bucket(versioned=verify == "ReadBack")

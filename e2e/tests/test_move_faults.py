@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from harness.moving import either_host
 from harness.proxy import DELETES, Reply
 
 MIB = 1 << 20
@@ -25,6 +26,7 @@ def assert_moved(r, move, written, timeout=300):
     assert r.target.uploads() == move.blockers(phase=None) == []
 
 
+@either_host
 def test_a_write_whose_reply_is_lost_leaves_exactly_one_copy(route, across):
     r = route(sample(across[0]), across[1], proxied=True)
     written = r.source.shapes()
@@ -35,14 +37,15 @@ def test_a_write_whose_reply_is_lost_leaves_exactly_one_copy(route, across):
     assert all(rule.hits for rule in rules)
 
 
-def test_a_write_that_lands_after_its_connection_broke_leaves_exactly_one_copy(route, minio, seaweedfs, operator):
+@either_host
+def test_a_write_that_lands_after_its_connection_broke_leaves_exactly_one_copy(route, minio, seaweedfs, host):
     r = route(sample(minio), seaweedfs, proxied=True)
     written = r.source.shapes()
     late = r.target_proxy.on("DeleteObject", key="k1", times=1).delay(6)
     move = r.move("Drain")
     late.wait()
-    operator.kill()
-    operator.start()
+    host.kill()
+    host.start()
     assert_moved(r, move, written)
 
 
@@ -99,8 +102,9 @@ def test_keys_that_cannot_delete_open_a_blocker_and_keep_the_source(ns, store, m
     move.wait_phase("Complete")
 
 
+@either_host
 @pytest.mark.parametrize("to", ["minio2", "seaweedfs"])
-def test_sigkill_at_each_kind_of_step_loses_and_duplicates_nothing(request, route, minio, to, operator):
+def test_sigkill_at_each_kind_of_step_loses_and_duplicates_nothing(request, route, minio, to, host):
     r = route(sample(minio), request.getfixturevalue(to), proxied=True)
     written = r.source.shapes()
     steps = [
@@ -111,7 +115,7 @@ def test_sigkill_at_each_kind_of_step_loses_and_duplicates_nothing(request, rout
     move = r.move("Drain")
     for step in steps:
         step.wait(timeout=200)
-        operator.kill()
+        host.kill()
         step.release()
-        operator.start()
+        host.start()
     assert_moved(r, move, written)

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from harness.moving import records, writes
+from harness.moving import either_host, records, writes
 from harness.process import wait_until
 from harness.proxy import DELETES
 
@@ -54,6 +54,7 @@ def test_cutover_carries_deletions_and_tag_edits_and_copy_only_appends(route, ac
     assert [r.target.tags("tags", entry.version_id) for entry in r.target.history("tags")] == [{"t": "2"}, {}]
 
 
+@either_host
 def test_cutover_carries_overwrites_and_deletions_on_unversioned_buckets(route, across):
     source = across[0].bucket()
     source.fill(["same", "overwritten", "deleted", "relabelled"])
@@ -88,6 +89,7 @@ def test_a_clients_copy_of_a_stamped_object_is_not_taken_for_ours(route, minio, 
     assert r.target.shapes() == {"a": "v1", "theirs": "v1"}
 
 
+@either_host
 def test_an_unversioned_write_after_cutover_stays_on_the_source_until_resume_copies_it(route, across):
     source = across[0].bucket()
     source.fill(["a", "late"])
@@ -124,7 +126,8 @@ def test_resume_never_covers_a_clients_write(route, across):
     assert r.target.get("a") == b"client"
 
 
-def test_a_late_write_that_is_quarantined_ends_in_retained(route, minio, seaweedfs, operator):
+@either_host
+def test_a_late_write_that_is_quarantined_ends_in_retained(route, minio, seaweedfs, host):
     source = minio.bucket(versioned=True)
     source.fill(["a", "b"], "v1,v2")
     r = route(source, seaweedfs)
@@ -136,9 +139,10 @@ def test_a_late_write_that_is_quarantined_ends_in_retained(route, minio, seaweed
     assert move.wait_phase("Retained")["progress"]["retainedVersions"] == 3
     assert [move.condition(name)["status"] for name in ("Ready", "Copied", "Drained")] == ["True", "False", "False"]
     assert source.shapes() == {"b": "v1,v2,late"}
-    assert [line["reason"] for line in operator.audit(audit="Quarantine", key="b")] == ["the owner will look"]
+    assert [line["reason"] for line in host.audit(audit="Quarantine", key="b")] == ["the owner will look"]
 
 
+@either_host
 def test_drain_lets_go_of_what_cutover_recorded_and_of_nothing_else(route, across):
     source = across[0].bucket()
     source.fill(["deleted", "replaced", "kept"])

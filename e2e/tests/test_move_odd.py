@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from harness.moving import findings, records
+from harness.moving import either_host, findings, records
 from harness.namespace import rule
 from harness.proxy import DELETES
 
@@ -44,6 +44,7 @@ def assert_a_straggler_survives(r, skip=0):
     assert r.source.get("a") == b"straggler"
 
 
+@either_host
 def test_a_stragglers_write_to_an_unversioned_source_survives_the_removal(route, across):
     source = across[0].bucket()
     source.put("a")
@@ -93,6 +94,7 @@ def test_uploads_from_before_cutover_are_aborted_and_audited(route, across, oper
     assert [line["uploadId"] for line in operator.audit(audit="AbortUpload")] == [upload]
 
 
+@either_host
 def test_a_key_that_the_target_would_rename_is_rejected_and_its_double_is_intact(route, minio, seaweedfs):
     source = minio.bucket(versioned=True)
     source.write("a\\b", "back,M")

@@ -13,6 +13,7 @@ from harness.cluster import SYSTEM_NAMESPACE
 from harness.namespace import PAST, Namespace, rule
 from harness.operator import Operator
 from harness.process import remove_at_exit, run
+from harness.standalone import Standalone, between
 from harness.stores import unique
 
 # Enough to build every dependency too.
@@ -29,7 +30,15 @@ def install(root, *source):
     return root / "bin/sluice"
 
 
+def moves_with_no_cluster(binary, old, new):
+    bucket = old.bucket(versioned=True)
+    bucket.write("a", "v1,M,v2")
+    Standalone(binary).cli("move", *between(old, new), "--bucket", bucket.name, "--stage=drain", "--settle-time=1s")
+    assert (bucket.shapes(), Bucket(new, bucket.name).shapes()) == ({}, {"a": "v1,M,v2"})
+
+
 def expires_and_drains(cluster, binary, chart, old, new):
+    moves_with_no_cluster(binary, old, new)
     cluster.tool("helm", "install", "sluice", chart, "--namespace", SYSTEM_NAMESPACE, "--create-namespace")
     cluster.wait_for_crds()
     ns, bucket = Namespace(cluster, SYSTEM_NAMESPACE), old.bucket(versioned=True)

@@ -1,14 +1,17 @@
 //! `sluice blockers`: sets `status.resolution` on the blockers that are named or selected, as `kubectl edit` would.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Context, bail, ensure};
 use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
-use super::cluster::{ScopeArgs, Session};
+use super::cluster::ScopeArgs;
 use super::input::variant;
 use super::output::{self, OutputArgs};
 use crate::api::blocker::{BlockerReason, LifecycleBlocker, Phase, Resolution};
+use crate::standalone::blockers::BlockerFile;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -50,6 +53,9 @@ pub struct Args {
     /// Show which blockers would be changed, and change none
     #[arg(long)]
     dry_run: bool,
+    /// The state folder of `sluice move` or `sluice expire`, in place of a cluster
+    #[arg(long, value_name = "DIR", env = "SLUICE_STATE_DIR", conflicts_with = "move")]
+    state_dir: Option<PathBuf>,
     #[command(flatten)]
     output: OutputArgs,
     #[command(flatten)]
@@ -77,55 +83,87 @@ pub async fn run(command: &Command) -> anyhow::Result<()> {
         Command::Quarantine { message, args } => (args, Resolution::Quarantine, Some(message)),
     };
     ensure!(message.is_none_or(|message| !message.trim().is_empty()), "--message must say why");
-    let session = args.scope.cluster.connect().await?;
-    let blockers = choose(args, &session, resolution).await?;
-
-    let mut status = json!({"resolution": resolution});
-    if let Some(message) = message {
-        status["resolutionReason"] = message.as_str().into();
+    let (answer, mut changed) = (Answer { resolution, message }, Vec::new());
+    let outcome = match &args.state_dir {
+        Some(folder) => answer.in_folder(args, folder, &mut changed),
+        None => answer.in_cluster(args, &mut changed).await,
+    };
+    if changed.is_empty() {
+        return outcome;
     }
-    let options = PatchParams { dry_run: args.dry_run, ..PatchParams::default() };
-    let (mut changed, mut text, mut outcome) = (Vec::new(), String::new(), Ok(()));
-    for blocker in blockers {
-        let (namespace, name) = (blocker.namespace().unwrap_or_default(), blocker.name_any());
-        // The uid keeps the answer from reaching a later blocker of the same name.
-        let patch = Patch::Merge(json!({"metadata": {"uid": blocker.uid()}, "status": status}));
-        let api = session.cluster.api::<LifecycleBlocker>(&namespace);
-        if let Err(error) = session.cluster.call(api.patch(&name, &options, &patch)).await {
-            outcome = Err(error).context(format!("cannot change {name}"));
-            break;
-        }
-        let place = if args.scope.all_namespaces { format!("{namespace}/") } else { String::new() };
-        text += &format!("{place}{name}: {resolution:?}{}\n", if args.dry_run { " (dry run)" } else { "" });
-        changed.push(json!({"namespace": namespace, "name": name, "resolution": resolution}));
-    }
-    outcome.and(args.output.show(&json!({"blockers": changed, "dryRun": args.dry_run}), |_| text))
+    let line = |blocker: &LifecycleBlocker| {
+        let place = blocker.namespace().filter(|_| args.scope.all_namespaces).map(|it| it + "/").unwrap_or_default();
+        format!("{place}{}: {resolution:?}{}\n", blocker.name_any(), if args.dry_run { " (dry run)" } else { "" })
+    };
+    let item = |it: &LifecycleBlocker| json!({"namespace": it.namespace().unwrap_or_default(), "name": it.name_any(), "resolution": resolution});
+    let all = json!({"blockers": changed.iter().map(item).collect::<Vec<_>>(), "dryRun": args.dry_run});
+    outcome.and(args.output.show(&all, |_| changed.iter().map(line).collect()))
 }
 
-/// Every name is checked before any blocker is changed.
-async fn choose(args: &Args, session: &Session, resolution: Resolution) -> anyhow::Result<Vec<LifecycleBlocker>> {
-    let objection = |blocker: &LifecycleBlocker| match blocker.phase() {
-        Phase::Resolved => Some("is resolved already"),
-        _ if resolution == Resolution::Quarantine && blocker.spec.key.is_none() => Some("names no key to quarantine"),
-        _ => None,
-    };
-    let mut chosen = Vec::new();
-    for name in &args.names {
-        let blocker = session.get(name.rsplit('/').next().unwrap_or(name)).await?;
-        if let Some(objection) = objection(&blocker) {
-            bail!("blocker {name} {objection}");
+struct Answer<'a> {
+    resolution: Resolution,
+    message: Option<&'a String>,
+}
+
+impl Answer<'_> {
+    async fn in_cluster(&self, args: &Args, changed: &mut Vec<LifecycleBlocker>) -> anyhow::Result<()> {
+        let session = args.scope.cluster.connect().await?;
+        let mut found = if args.names.is_empty() { session.all(args.scope.all_namespaces).await? } else { Vec::new() };
+        for name in &args.names {
+            found.push(session.get(name.rsplit('/').next().unwrap_or(name)).await?);
         }
-        chosen.push(blocker);
+        let mut status = json!({"resolution": self.resolution});
+        if let Some(message) = self.message {
+            status["resolutionReason"] = message.as_str().into();
+        }
+        let options = PatchParams { dry_run: args.dry_run, ..PatchParams::default() };
+        for blocker in self.choose(args, found, |blocker| blocker)? {
+            // The uid keeps the answer from reaching a later blocker of the same name.
+            let patch = Patch::Merge(json!({"metadata": {"uid": blocker.uid()}, "status": status}));
+            let (api, name) =
+                (session.cluster.api::<LifecycleBlocker>(&blocker.namespace().unwrap_or_default()), blocker.name_any());
+            session.cluster.call(api.patch(&name, &options, &patch)).await.context(format!("cannot change {name}"))?;
+            changed.push(blocker);
+        }
+        Ok(())
     }
-    if args.names.is_empty() {
-        for blocker in session.all(args.scope.all_namespaces).await?.into_iter().filter(|blocker| args.selects(blocker))
-        {
-            match objection(&blocker) {
-                Some(objection) => output::warn(format_args!("blocker {} {objection}", blocker.name_any())),
-                None => chosen.push(blocker),
-            }
+
+    fn in_folder(&self, args: &Args, folder: &Path, changed: &mut Vec<LifecycleBlocker>) -> anyhow::Result<()> {
+        let mut found = BlockerFile::all_in(folder)?;
+        found.retain(|(_, blocker)| args.names.is_empty() || args.names.contains(&blocker.name_any()));
+        if let Some(name) = args.names.iter().find(|name| !found.iter().any(|(_, it)| it.name_any() == **name)) {
+            bail!("{} has no blocker {name}", folder.display());
+        }
+        for (file, mut blocker) in self.choose(args, found, |(_, blocker)| blocker)? {
+            let status = blocker.status.get_or_insert_default();
+            status.resolution = self.resolution;
+            self.message.into_iter().for_each(|message| status.resolution_reason.clone_from(message));
+            let is_answered = args.dry_run || file.write(blocker.clone())?.is_some();
+            ensure!(is_answered, "blocker {} has just changed; read it again", blocker.name_any());
+            changed.push(blocker);
+        }
+        Ok(())
+    }
+
+    /// Of those that were named, or else of all. Every name is checked before any blocker is changed.
+    fn choose<T>(&self, args: &Args, found: Vec<T>, blocker: fn(&T) -> &LifecycleBlocker) -> anyhow::Result<Vec<T>> {
+        let mut chosen = Vec::new();
+        for one in found.into_iter().filter(|one| !args.names.is_empty() || args.selects(blocker(one))) {
+            let objection = match blocker(&one) {
+                it if it.phase() == Phase::Resolved => "is resolved already",
+                it if self.resolution == Resolution::Quarantine && it.spec.key.is_none() => {
+                    "names no key to quarantine"
+                }
+                _ => {
+                    chosen.push(one);
+                    continue;
+                }
+            };
+            let objection = format!("blocker {} {objection}", blocker(&one).name_any());
+            ensure!(args.names.is_empty(), objection);
+            output::warn(objection);
         }
         ensure!(!chosen.is_empty(), "no open blocker matches");
+        Ok(chosen)
     }
-    Ok(chosen)
 }

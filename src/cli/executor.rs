@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow, ensure};
 use globset::{Glob, GlobSet};
 use tokio::net::TcpListener;
 
-use super::run::{client, endpoint_glob, start_process};
+use super::run::{SERVER_LOG_FILTER, client, endpoint_glob, start_process};
 use crate::engine::audit;
 use crate::engine::executor::grpc::{Tls, serve};
 use crate::operator::{Entries, LiveAuthority};
@@ -50,7 +50,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         args.listen
     );
     let mut tls = read_tls(args.tls.as_deref())?;
-    let stop = start_process()?;
+    let stop = start_process(SERVER_LOG_FILTER)?;
     let client = client().await?;
     let namespace = args.namespace.unwrap_or_else(|| client.default_namespace().to_owned());
     let authority =
@@ -71,7 +71,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
                 }
             }
         };
-        serve(listener, in_use.as_ref(), authority.clone(), Arc::new(audit::Stdout), renewed_or_stopped)
+        serve(listener, in_use.as_ref(), authority.clone(), Arc::new(audit::stdout()), renewed_or_stopped)
             .await
             .context("cannot serve; check the files in --tls")?;
     }

@@ -13,7 +13,8 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use super::cluster::resource_name;
-use super::run::{cluster_config, endpoint_glob, start_process};
+use super::run::{SERVER_LOG_FILTER, cluster_config, endpoint_glob, start_process};
+use super::standalone::state_home;
 use crate::api::Span;
 use crate::core::routing::registration::{Pod, Registration};
 use crate::gateway::{self, Listeners, Settings, Tls, tls_config};
@@ -68,7 +69,7 @@ fn read_tls(folder: &Path) -> anyhow::Result<Arc<ServerConfig>> {
     tls_config(entries.bytes("tls.crt")?, entries.bytes("tls.key")?).map_err(|error| anyhow!("--tls: {error}"))
 }
 
-fn follow_tls(folder: Option<PathBuf>) -> anyhow::Result<Tls> {
+pub fn follow_tls(folder: Option<PathBuf>) -> anyhow::Result<Tls> {
     let (sender, tls) = watch::channel(folder.as_deref().map(read_tls).transpose()?);
     tokio::spawn(async move {
         while let Some(folder) = &folder {
@@ -82,7 +83,7 @@ fn follow_tls(folder: Option<PathBuf>) -> anyhow::Result<Tls> {
     Ok(tls)
 }
 
-async fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+pub async fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}; choose another with {flag}"))
 }
 
@@ -92,17 +93,13 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     ensure!(!advertised.is_unspecified(), "give --advertise, the address at which the operator reaches this process");
     let may_use_https = args.tls.is_some() || args.allow_plaintext || args.listen.ip().is_loopback();
     let tls = follow_tls(args.tls)?;
-    let stop = start_process()?;
+    let stop = start_process(SERVER_LOG_FILTER)?;
     let config = cluster_config().await?;
     let namespace = args.namespace.unwrap_or_else(|| config.default_namespace.clone());
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-    let state_dir = args.state_dir.or_else(|| {
-        let home = variable("XDG_STATE_HOME")
-            .map(PathBuf::from)
-            .or_else(|| Some(std::env::home_dir()?.join(".local/state")))?;
-        let cluster = hex::encode(&Sha256::digest(config.cluster_url.to_string())[..6]);
-        Some(home.join("sluice/gateway").join(format!("{cluster}_{namespace}_{}", args.pool)))
-    });
+    let cluster = hex::encode(&Sha256::digest(config.cluster_url.to_string())[..6]);
+    let own = || anyhow::Ok(state_home()?.join("gateway").join(format!("{cluster}_{namespace}_{}", args.pool)));
+    let state_dir = args.state_dir.map_or_else(own, Ok)?;
     let listeners = Listeners {
         clients: listen(args.listen, "--listen").await?,
         control: listen(args.control_address, "--control-address").await?,
@@ -124,7 +121,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         directory: Box::new(LiveDirectory::new(config.try_into().context("cannot use the kubeconfig")?, &namespace)),
         namespace,
         pool: args.pool,
-        state_dir: state_dir.context("there is no home folder; give --state-dir")?,
+        state_dir,
         allowed_endpoints: GlobSet::new(args.allow_endpoint)?,
         domains: args.domain,
         may_use_https,

@@ -5,15 +5,19 @@ mod check;
 mod cluster;
 mod crds;
 mod executor;
+mod expire;
 mod explain;
 mod gateway;
 mod import;
 mod input;
+mod moving;
 mod output;
 mod plan;
 mod pool;
 mod release;
+mod remote;
 mod run;
+mod standalone;
 mod status;
 mod verify;
 
@@ -41,6 +45,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Move buckets with their whole histories from one store to another, with no cluster
+    Move(Box<moving::Args>),
+    /// Enforce the policies in a file, with no cluster
+    Expire(expire::Args),
     /// Show pools, policies, moves, rebalances and blockers
     Status(status::Args),
     /// Try a store out, and show what Sluice can promise there
@@ -72,6 +80,8 @@ enum Command {
 
 pub async fn main() -> ExitCode {
     let outcome = match parse().command {
+        Command::Move(args) => moving::run(&args).await,
+        Command::Expire(args) => expire::run(&args).await,
         Command::Status(args) => status::run(&args).await,
         Command::Check(args) => check::run(&args).await,
         Command::Plan(args) => plan::run(&args).await,

@@ -43,8 +43,18 @@ pub fn to_json(value: &impl Serialize) -> anyhow::Result<String> {
     Ok(escape_in_quotes(&serde_json::to_string_pretty(value)?) + "\n")
 }
 
+/// For a command that prints one result after another.
+pub fn to_json_line(value: &impl Serialize) -> anyhow::Result<String> {
+    Ok(escape_in_quotes(&serde_json::to_string(value)?) + "\n")
+}
+
+/// On standard error. Work that runs for days goes on if its terminal has gone.
+pub fn note(message: impl Display) {
+    drop(writeln!(std::io::stderr(), "{}", printable(&message.to_string())));
+}
+
 pub fn warn(message: impl Display) {
-    eprintln!("warning: {}", printable(&message.to_string()));
+    note(format_args!("warning: {message}"));
 }
 
 /// Control characters, and those that reorder or break the text around them.

@@ -60,7 +60,7 @@ fn refuse_if_running(resource: &PoolDecommission) -> anyhow::Result<()> {
 }
 
 /// Until Drain has begun, the claim is all that lets a move take such a bucket up again, to finish it or to roll it back.
-async fn refuse_if_routed(book: &Book, bucket: &str) -> anyhow::Result<()> {
+pub async fn refuse_if_routed(book: &Book, bucket: &str) -> anyhow::Result<()> {
     let name = book.store.name();
     let routes = match book.routes_anywhere(bucket).await {
         // Keys that cannot read the routes have written none.

@@ -13,7 +13,7 @@ use crate::cancel::Cancellation;
 use crate::operator::{self, Settings};
 use crate::store::s3::PodIdentity;
 
-const DEFAULT_LOG_FILTER: &str = "error,sluice=info";
+pub const SERVER_LOG_FILTER: &str = "error,sluice=info";
 /// These hold at any level, unless RUST_LOG names the crate. The Kubernetes client's warnings can quote a response,
 /// which may be a Secret, and the AWS SDK traces session tokens.
 const QUIET_CRATES: &str = "kube_client=error,aws_=off";
@@ -48,9 +48,9 @@ fn lease_duration(text: &str) -> anyhow::Result<Span> {
 }
 
 /// Sets up logs, and returns a cancellation that SIGTERM or SIGINT sets.
-pub fn start_process() -> anyhow::Result<Cancellation> {
+pub fn start_process(usual_filter: &str) -> anyhow::Result<Cancellation> {
     let asked = std::env::var(EnvFilter::DEFAULT_ENV).ok().filter(|asked| EnvFilter::try_new(asked).is_ok());
-    let filter = EnvFilter::new(format!("{QUIET_CRATES},{}", asked.as_deref().unwrap_or(DEFAULT_LOG_FILTER)));
+    let filter = EnvFilter::new(format!("{QUIET_CRATES},{}", asked.as_deref().unwrap_or(usual_filter)));
     // Standard output is for audit lines.
     tracing_subscriber::fmt()
         .json()
@@ -87,7 +87,7 @@ pub async fn client() -> anyhow::Result<kube::Client> {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let stop = start_process()?;
+    let stop = start_process(SERVER_LOG_FILTER)?;
     let client = client().await?;
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
     let settings = Settings {

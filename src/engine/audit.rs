@@ -1,8 +1,9 @@
-//! One JSON line on standard output for each irreversible act: before its request, and again after the answer.
+//! One JSON line for each irreversible act: before its request, and again after the answer.
 
-use std::io::Write;
+use std::io::{Stdout, Write};
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde::Serialize;
 
 pub use crate::core::migration::record::Source;
@@ -39,7 +40,12 @@ pub trait Audit: Send + Sync {
     fn intend(&self, _acts: &[Act<'_>]) {}
 }
 
-pub struct Stdout;
+/// Writes to standard output, or to a file.
+pub struct Lines<W>(pub Mutex<W>);
+
+pub fn stdout() -> Lines<Stdout> {
+    Lines(std::io::stdout().into())
+}
 
 #[derive(Serialize)]
 struct Line<'a> {
@@ -51,28 +57,30 @@ struct Line<'a> {
     act: Option<&'static str>,
 }
 
-impl Audit for Stdout {
+impl<W: Write + Send> Audit for Lines<W> {
     fn record(&self, act: &Act<'_>) {
-        print([Line { time: Timestamp::now(), fields: act.clone(), act: None }]);
+        self.print([Line { time: Timestamp::now(), fields: act.clone(), act: None }]);
     }
 
     fn intend(&self, acts: &[Act<'_>]) {
         let time = Timestamp::now();
-        print(acts.iter().map(|act| Line { time, fields: Act { audit: "Intent", ..*act }, act: Some(act.audit) }));
+        self.print(acts.iter().map(|act| Line { time, fields: Act { audit: "Intent", ..*act }, act: Some(act.audit) }));
     }
 }
 
-/// All the lines go in one write.
-fn print<'a>(lines: impl IntoIterator<Item = Line<'a>>) {
-    let write = || {
-        let mut text = Vec::new();
-        for line in lines {
-            serde_json::to_writer(&mut text, &line)?;
-            text.push(b'\n');
+impl<W: Write> Lines<W> {
+    /// All the lines go in one write.
+    fn print<'a>(&self, lines: impl IntoIterator<Item = Line<'a>>) {
+        let write = || {
+            let mut text = Vec::new();
+            for line in lines {
+                serde_json::to_writer(&mut text, &line)?;
+                text.push(b'\n');
+            }
+            self.0.lock().write_all(&text)
+        };
+        if let Err(error) = write() {
+            tracing::error!(%error, "cannot write an audit line");
         }
-        std::io::stdout().lock().write_all(&text)
-    };
-    if let Err(error) = write() {
-        tracing::error!(%error, "cannot write an audit line");
     }
 }

@@ -22,6 +22,9 @@ pub enum ControlError {
     Conflict,
     #[error("the API server did not answer: {0}")]
     Unavailable(String),
+    /// With no cluster: the state folder cannot be read or written.
+    #[error("{0}")]
+    Folder(String),
     /// The operator lacks a right. The text says how to grant it.
     #[error("{0}")]
     Forbidden(String),
@@ -72,6 +75,11 @@ pub trait Control: Send + Sync {
         None
     }
 
+    /// Whether the host also runs the moves of a policy's bucket, and so can let the policy work during their Copy.
+    fn coordinates_with_moves(&self) -> bool {
+        true
+    }
+
     /// How many keys the task may keep in a list between turns. It is less, the more policies there are.
     fn room_for_keys(&self) -> usize {
         usize::MAX
@@ -86,7 +94,7 @@ pub struct Health {
     pub message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub enum State {
     /// What the spec asks for is reached.
     Ready,

@@ -42,6 +42,16 @@ pub struct PoolSettings {
     pub keys: (String, String, Option<String>),
 }
 
+impl PoolSettings {
+    /// `None` unless the connection has keys of its own.
+    pub fn of(connection: Connection, route_bucket: Option<String>) -> Option<Self> {
+        let Connection { endpoint, region, virtual_host, flavor, ca_bundle, credentials, .. } = connection;
+        let Credentials::Keys { access_key_id, secret_access_key, session_token } = credentials else { return None };
+        let keys = (access_key_id, secret_access_key, session_token);
+        Some(Self { endpoint, region, virtual_host, flavor, route_bucket, ca_bundle, keys })
+    }
+}
+
 /// Where a host keeps its pools.
 #[async_trait]
 pub trait Directory: Send + Sync {
@@ -49,6 +59,11 @@ pub trait Directory: Send + Sync {
     async fn pool(&self, name: &str) -> Result<PoolSettings, String>;
 
     async fn addresses(&self) -> Vec<Address>;
+
+    /// If not, the pools' keys need not be kept in the state folder.
+    fn may_be_down(&self) -> bool {
+        true
+    }
 }
 
 pub struct Link {
@@ -129,7 +144,8 @@ impl Links {
         let heard = heard.unwrap_or_else(|_| Err("the API server does not answer".into()));
         let heard = heard.and_then(|it| if fits(&it) { Ok(it) } else { Err("its endpoint is not the route's".into()) });
         let kept = self.state_dir.pool::<PoolSettings>(name).filter(fits);
-        if let Some(settings) = heard.as_ref().ok().filter(|heard| kept.as_ref() != Some(heard))
+        if let Some(settings) =
+            heard.as_ref().ok().filter(|heard| kept.as_ref() != Some(heard) && self.directory.may_be_down())
             && let Err(error) = self.state_dir.keep_pool(name, settings)
         {
             warn!(pool = name, %error, "cannot keep the pool's settings, so a restart will need the API server");
@@ -181,7 +197,7 @@ impl Stores for Links {
         let kept =
             |pool: String| Some(Address { endpoint: self.state_dir.pool::<PoolSettings>(&pool)?.endpoint, pool });
         let mut found: Vec<_> = self.state_dir.pools().into_iter().filter_map(kept).collect();
-        if widely {
+        if widely || !self.directory.may_be_down() {
             found.extend(tokio::time::timeout(PATIENCE, self.directory.addresses()).await.unwrap_or_default());
         }
         found.retain(|address| address.pool != self.source);

@@ -50,7 +50,7 @@ fn documents(text: &str) -> anyhow::Result<Vec<Value>> {
         .map_err(|error| anyhow!("it is not valid YAML: {}", error.without_snippet()))
 }
 
-fn parse(text: &str) -> anyhow::Result<Vec<Manifest>> {
+pub fn parse(text: &str) -> anyhow::Result<Vec<Manifest>> {
     let documents = documents(text)?;
     let resources = documents.iter().flat_map(|document| match document["items"].as_array() {
         Some(items) => items.as_slice(),

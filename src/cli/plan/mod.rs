@@ -1,6 +1,6 @@
 //! `sluice plan`: takes policies from a file, and shows what they would expire. It only reads.
 
-mod manifest;
+pub mod manifest;
 mod report;
 mod survey;
 mod text;

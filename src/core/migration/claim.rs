@@ -17,6 +17,10 @@ pub const DAMAGED_TAG: &str = "sluice.dev/damaged";
 /// They are more than a tag can name.
 pub const ALL_DAMAGED: &str = "many";
 
+/// How the id of a move begins that runs with no cluster. Neither kind of move ever takes over one of the other's,
+/// since an operator's Lease is not to be seen from outside its cluster.
+pub const STANDALONE_PREFIX: &str = "cli-";
+
 pub fn cutover_time(tags: &Tags) -> Option<jiff::Timestamp> {
     tags.get(CUTOVER_TAG)?.parse().ok()
 }
@@ -60,6 +64,8 @@ impl Claim {
     /// Whether the bucket's policies must wait: an expiry now would make the two sides differ.
     pub fn holds_policies(&self) -> bool {
         match self.side {
+            // No policy shares a bucket lock with `sluice move`, or sees when its Cutover begins.
+            Side::Source if self.id.starts_with(STANDALONE_PREFIX) => self.state != State::Done,
             Side::Source => self.state == State::CutOver,
             Side::Target => self.state != State::Done,
         }

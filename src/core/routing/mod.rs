@@ -1,5 +1,6 @@
 //! Which side a bucket's clients are on, as both stores record it, and what a move and a gateway say to each other.
 
+pub mod heartbeat;
 pub mod protocol;
 pub mod registration;
 

@@ -19,7 +19,8 @@ use super::deleter::FenceCheck;
 use super::{FenceError, TaskError};
 use crate::core::history::Tags;
 use crate::core::lifecycle::{Newest, Policy};
-use crate::core::migration::claim::{Claim, cutover_time};
+use crate::core::migration::claim::{Claim, State, cutover_time};
+use crate::engine::control::Control;
 use crate::store::{self, Bucket, ErrorKind, Store, StoreError};
 
 /// A store that has no bucket tags gives an empty set.
@@ -35,6 +36,8 @@ pub async fn tags_or_none(store: &dyn Store, bucket: &str) -> store::Result<Tags
 pub struct Marks {
     /// The move whose claim holds the bucket's policies, in words. A claim that cannot be understood holds them too.
     pub holder: Option<String>,
+    /// The move that has the bucket and has not finished, whether or not its claim holds policies.
+    mover: Option<String>,
     pub cutover: Option<Timestamp>,
 }
 
@@ -45,7 +48,13 @@ impl Marks {
             Ok(claim) => claim.filter(Claim::holds_policies).map(|claim| claim.id),
             Err(unknown) => Some(format!("unknown ({unknown})")),
         };
-        Ok(Self { holder, cutover: cutover_time(&tags) })
+        let mover = Claim::read(&tags).ok().flatten().filter(|claim| claim.state != State::Done).map(|claim| claim.id);
+        Ok(Self { holder, mover, cutover: cutover_time(&tags) })
+    }
+
+    /// The move that a policy of this host must wait for.
+    pub fn holder_for(&self, host: &dyn Control) -> Option<String> {
+        self.holder.clone().or_else(|| self.mover.clone().filter(|_| !host.coordinates_with_moves()))
     }
 }
 

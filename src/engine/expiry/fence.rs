@@ -16,7 +16,10 @@ impl FenceCheck for PolicyFence<'_> {
         let marks = Marks::read(bucket.store.as_ref(), &bucket.name).await.map_err(unreadable)?;
         let fence = context.cancel.race(context.control.fence()).await.map_err(unreadable)?.map_err(unreadable)?;
         // The cutover time decides which stamps make a version older than its write.
-        if fence != context.fence || marks.holder.is_some() || marks.cutover != schedule.status.cutover_time {
+        if fence != context.fence
+            || marks.holder_for(&*context.control).is_some()
+            || marks.cutover != schedule.status.cutover_time
+        {
             return Err(FenceError::Changed.into());
         }
         Ok(context.cancel.check().map_err(unreadable)?)

@@ -89,7 +89,7 @@ impl Visitor<'_> {
         }
         task.bucket.settings = task.bucket.store.bucket(&task.bucket.name).await?;
         let marks = Marks::read(task.bucket.store.as_ref(), &task.bucket.name).await?;
-        if let Some(holder) = marks.holder {
+        if let Some(holder) = marks.holder_for(&*task.context.control) {
             // The move writes and removes keys, so nothing that was known of the bucket outlasts it.
             self.guard.start_over(&mut task.schedule);
             return Err(TurnError::HeldByMove(holder));

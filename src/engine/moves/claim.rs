@@ -132,8 +132,15 @@ impl<'a> Claimant<'a> {
         let recorded = self.task.tracker.read(|status| status.claim.as_deref().and_then(Claim::parse));
         let (uid, source) = (&self.task.context.subject.uid, &self.task.job.status.name);
         // As random as the resource's uid, and the same after a crash between the two tags.
-        let own_id = hex::encode(&Sha256::digest(format!("{uid}/{source}"))[..8]);
-        standing(tags, recorded.as_ref(), routed.unwrap_or(&own_id))
+        let own_id = self.task.id_prefix().to_owned() + &hex::encode(&Sha256::digest(format!("{uid}/{source}"))[..8]);
+        match standing(tags, recorded.as_ref(), routed.unwrap_or(&own_id)) {
+            Standing::Unclaimed(id) | Standing::Claimed(id, _) | Standing::Lost(id, _)
+                if !self.task.may_take_over(&id) =>
+            {
+                Standing::Taken
+            }
+            standing => standing,
+        }
     }
 
     pub fn describe_tags(&self, tags: &[Tag; 2]) -> String {
@@ -144,7 +151,8 @@ impl<'a> Claimant<'a> {
     }
 
     pub fn taken(&self, tags: &[Tag; 2]) -> Stop {
-        let advice = "A bucket is in one unfinished move at a time. Finish the other move or, if it was given up, clear its tags with `sluice release`.";
+        let advice = "A bucket is in one unfinished move at a time. Finish the other move or, if it was given up, clear its tags with `sluice release`. \
+                      A tag that begins with cli- is that of `sluice move`, and any other an operator's; neither takes over from the other.";
         Stop::stalled(Reason::BucketInAnotherMove, format!("{} {advice}", self.describe_tags(tags)))
     }
 
@@ -157,7 +165,16 @@ impl<'a> Claimant<'a> {
     /// Claims both buckets for a new move, or neither.
     pub async fn claim(&self, id: &str) -> Result<(), Stop> {
         let [(from, source), (to, target)] = self.sides;
+        self.give_way().await?;
         self.write_tag(Side::Source, id, State::Copying).await?;
+        // That process writes its heartbeat and then reads the tags, so one of the two sees the other.
+        if let Err(stop) = self.give_way().await {
+            release(from, source, Some(id)).await.or_else(|error| match error.kind {
+                ErrorKind::NotImplemented => Ok(None),
+                _ => Err(error),
+            })?;
+            return Err(stop);
+        }
         let seen = Tag::read(to, target).await?;
         if seen.state_in(id, Side::Source).is_some() {
             release(from, source, Some(id)).await?;
@@ -169,6 +186,24 @@ impl<'a> Claimant<'a> {
         }
         self.write_tag(Side::Target, id, State::Copying).await?;
         self.record_claim(id, State::Copying).await
+    }
+
+    /// For an operator: fails while a `sluice move` has the source bucket.
+    async fn give_way(&self) -> Result<(), Stop> {
+        let (Task { job, .. }, [(from, source), _]) = (self.task, self.sides);
+        let Some(gateways) = job.gateways.as_ref().filter(|_| self.task.id_prefix().is_empty()) else { return Ok(()) };
+        let heartbeats = match gateways.books[0].heartbeats(&[source.to_owned()]).await {
+            // The tags alone then keep the two apart.
+            Err(error) if !error.is_transient() => Vec::new(),
+            read => read?,
+        };
+        for heartbeat in heartbeats {
+            if heartbeat.is_live(from.now(source).await?) {
+                let message = format!("`sluice move` is running on this bucket, as {:?}.", heartbeat.name);
+                return Err(Stop::stalled(Reason::BucketInAnotherMove, message));
+            }
+        }
+        Ok(())
     }
 
     /// Brings both tags to `state`, and then the status, which must never be ahead of them.

@@ -14,6 +14,7 @@ mod estimate;
 mod expirer;
 mod fence;
 mod key_error;
+mod listing;
 mod open;
 mod pair;
 mod pass;
@@ -43,13 +44,16 @@ use tracing::{Instrument, info_span};
 
 use self::claim::is_about_to_cut_over;
 pub use self::claim::release;
+pub use self::drain::completion::is_refilled;
 pub use self::key_error::KeyError;
 use self::key_error::{Cause, During};
+pub use self::listing::Listing;
 use self::pair::KeyPair;
 pub use self::pair::{histories, read_attributes, target_history};
 use self::route::Route;
 pub use self::route::terms;
 use self::step::{IDLE, MIN_PAUSE, RECHECK, REST_FACTOR, Step, Stop, may_close_itself};
+pub use self::task::STANDALONE_KIND;
 use self::task::Task;
 use self::tracker::Tracker;
 use crate::api::decommission::{BucketStatus, DecommissionSpec, MovePhase, Stage};
@@ -200,6 +204,7 @@ fn explain(error: &TaskError) -> Option<Health> {
         TaskError::Cancelled(_) | TaskError::Fence(FenceError::Changed) => return None,
         TaskError::Control(ControlError::Conflict) => return None,
         TaskError::Control(ControlError::Forbidden(_)) => (State::Stalled, Reason::ConfigMapUnreadable),
+        TaskError::Control(ControlError::Folder(_)) => (State::Stalled, Reason::FenceUnreadable),
         TaskError::Store(error) if error.is_transient() => (State::Reconciling, error.reason()),
         TaskError::Store(error) => (State::Stalled, error.reason()),
         TaskError::Control(_) | TaskError::Fence(_) => (State::Reconciling, Reason::FenceUnreadable),

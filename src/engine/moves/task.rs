@@ -7,11 +7,14 @@ use super::summary::{advice, outstanding};
 use super::{Job, Stop, Tracker};
 use crate::api::decommission::{BucketStatus, FindingName, Stage};
 use crate::api::reason::Reason;
+use crate::core::migration::claim::STANDALONE_PREFIX;
 use crate::engine::control::{Context, StatusSink};
 use crate::engine::deleter::Principal;
 use crate::engine::retry::backoff;
 use crate::store;
 
+/// The subject of a move that runs with no cluster.
+pub const STANDALONE_KIND: &str = "Move";
 const ATTEMPTS_IN_PLACE: i32 = 5;
 
 pub struct Task {
@@ -33,6 +36,15 @@ impl Task {
             context,
             job,
         }
+    }
+
+    /// What the ids of this host's moves begin with.
+    pub fn id_prefix(&self) -> &'static str {
+        if self.context.subject.kind == STANDALONE_KIND { STANDALONE_PREFIX } else { "" }
+    }
+
+    pub fn may_take_over(&self, move_id: &str) -> bool {
+        move_id.starts_with(STANDALONE_PREFIX) != self.id_prefix().is_empty()
     }
 
     pub fn accepts(&self, finding: FindingName) -> bool {

@@ -1,6 +1,7 @@
-//! One store's record of a gateway: the routes of its buckets, and its replicas.
+//! One store's record of a gateway: the routes of its buckets, and its replicas. The source's also has the heartbeats
+//! of the moves that run with no cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
@@ -9,12 +10,14 @@ use serde::de::DeserializeOwned;
 use crate::api::Flavor;
 use crate::api::pool::ROUTE_BUCKET;
 use crate::core::routing::Routing;
+use crate::core::routing::heartbeat::Heartbeat;
 use crate::core::routing::registration::Registration;
 use crate::engine::deleter::Pool;
 use crate::store::{self, ErrorKind, StoreError};
 
 const ROUTES: &str = "routes/";
 const REPLICAS: &str = "replicas/";
+const HEARTBEATS: &str = "heartbeats/";
 const READS_AT_ONCE: usize = 16;
 
 #[derive(Clone)]
@@ -84,6 +87,22 @@ impl Book {
 
     pub async fn forget_replica(&self, id: &str) -> store::Result<()> {
         self.store.remove_document(self.bucket()?, &format!("{}{REPLICAS}{id}", self.prefix)).await
+    }
+
+    pub async fn beat(&self, heartbeat: &Heartbeat) -> store::Result<()> {
+        self.write(&format!("{HEARTBEATS}{}", heartbeat.id), heartbeat).await
+    }
+
+    /// Those that name any of these buckets.
+    pub async fn heartbeats(&self, buckets: &[String]) -> store::Result<Vec<Heartbeat>> {
+        let (mut all, buckets) = (Shelf::<Heartbeat>::new(), BTreeSet::from_iter(buckets));
+        self.read_folder(HEARTBEATS, &mut all).await?;
+        let all = all.into_values().map(|(_, heartbeat)| heartbeat);
+        Ok(all.filter(|heartbeat| heartbeat.buckets.iter().any(|name| buckets.contains(name))).collect())
+    }
+
+    pub async fn forget_heartbeat(&self, id: &str) -> store::Result<()> {
+        self.store.remove_document(self.bucket()?, &format!("{}{HEARTBEATS}{id}", self.prefix)).await
     }
 
     fn about(&self, error: StoreError) -> StoreError {

@@ -50,12 +50,12 @@ pub struct TaskContext {
 }
 
 impl TaskContext {
-    pub(super) fn under(lease: Cancellation) -> Self {
+    pub fn under(lease: Cancellation) -> Self {
         let (bucket_lock, in_doubt, journal, rehearsed) = Default::default();
         Self { cancel: lease.clone(), lease, bucket_lock, in_doubt, journal, rehearsed }
     }
 
-    fn child(&self) -> Self {
+    pub fn child(&self) -> Self {
         Self { cancel: self.cancel.child(), ..self.clone() }
     }
 

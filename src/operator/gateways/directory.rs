@@ -9,7 +9,6 @@ use crate::core::routing::Address;
 use crate::gateway::{Directory, PoolSettings};
 use crate::operator::cluster::{Cluster, decode};
 use crate::operator::connection::{ConnectionError, resolve};
-use crate::store::s3::{Connection, Credentials};
 
 const NEEDS_KEYS: &str = "a gateway needs the pool's keys in a Secret";
 
@@ -32,18 +31,12 @@ impl Directory for LiveDirectory {
         // A gateway asks no filer.
         pool.spec.change_log = None;
         let resolved = resolve(&self.cluster, &pool, async { Err(ConnectionError::IdentityNotAllowed) }).await;
-        let Connection { endpoint, region, virtual_host, flavor, ca_bundle, credentials, .. } =
-            resolved.map_err(|error| match error {
-                ConnectionError::IdentityNotAllowed => NEEDS_KEYS.to_owned(),
-                error => error.to_string().replace("The operator", "The gateway"),
-            })?;
-        let Credentials::Keys { access_key_id, secret_access_key, session_token } = credentials else {
-            return Err(NEEDS_KEYS.into());
-        };
-        let keys = (access_key_id, secret_access_key, session_token);
-        let flavor = flavor.or(pool.status.and_then(|status| status.flavor));
-        let route_bucket = pool.spec.route_bucket;
-        Ok(PoolSettings { endpoint, region, virtual_host, flavor, route_bucket, ca_bundle, keys })
+        let mut connection = resolved.map_err(|error| match error {
+            ConnectionError::IdentityNotAllowed => NEEDS_KEYS.to_owned(),
+            error => error.to_string().replace("The operator", "The gateway"),
+        })?;
+        connection.flavor = connection.flavor.or(pool.status.and_then(|status| status.flavor));
+        PoolSettings::of(connection, pool.spec.route_bucket).ok_or_else(|| NEEDS_KEYS.into())
     }
 
     async fn addresses(&self) -> Vec<Address> {

@@ -34,11 +34,11 @@ pub struct CountingAudit(Mutex<BTreeMap<Labels, (u64, u64)>>);
 
 impl Audit for CountingAudit {
     fn intend(&self, acts: &[Act<'_>]) {
-        audit::Stdout.intend(acts);
+        audit::stdout().intend(acts);
     }
 
     fn record(&self, act: &Act<'_>) {
-        audit::Stdout.record(act);
+        audit::stdout().record(act);
         let labels = vec![
             ("namespace", act.resource.split('/').nth(1).unwrap_or_default().into()),
             ("pool", act.pool.into()),

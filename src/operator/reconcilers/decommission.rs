@@ -6,14 +6,15 @@ use std::time::Duration;
 use kube::ResourceExt;
 use kube::runtime::controller::Action;
 
-use super::discovery::{LISTING_GAP, Listing, keep_bucket_moves};
+use super::discovery::{LISTING_GAP, keep_bucket_moves};
 use super::last_look::reopen_refilled;
 use super::{Context, Reconciled};
 use crate::api::bucket_move::BucketMove;
-use crate::api::decommission::{BucketStatus, DecommissionStatus, MovePhase, PoolDecommission};
+use crate::api::decommission::{BucketStatus, DecommissionStatus, MovePhase, PoolDecommission, Stage};
 use crate::cancel::Cancellation;
 use crate::engine::control::State;
 use crate::engine::deleter::Pool;
+use crate::engine::moves::Listing;
 use crate::engine::moves::summary::{MAX_LISTED_BUCKETS, summarize};
 use crate::operator::cache::{Change, Name, name_of};
 use crate::operator::caches::listed_in;
@@ -138,7 +139,8 @@ impl<'a> Review<'a> {
         let is_due = self.is_done() || !was_listed(&status) || !listings.is_fresh(&name, &self.of);
         let mut listing = None;
         if self.of.spec.all_buckets && !self.was_complete() && is_due {
-            let list = async { Listing::of(&*self.source()?, &self.of.spec, &status).await.map_err(unlisted) };
+            let is_first_for_cutover = !was_listed(&status) && self.of.spec.stage >= Stage::Cutover;
+            let list = async { Listing::of(&*self.source()?, is_first_for_cutover).await.map_err(unlisted) };
             match list.await {
                 Ok(listed) => listing = Some(listed),
                 Err(trouble) => self.trouble = Some(trouble),

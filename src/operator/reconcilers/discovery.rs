@@ -14,14 +14,11 @@ use crate::api::decommission::{
 use crate::api::names;
 use crate::api::reason::Reason;
 use crate::cancel::Cancellation;
-use crate::core::migration::claim::{Claim, Side, State as ClaimState};
-use crate::engine::moves::concurrently;
-use crate::engine::moves::summary::some_of;
+use crate::engine::moves::{Listing, concurrently};
 use crate::operator::cache::Name;
 use crate::operator::cluster::{ApiError, Cluster, owned_by, subject_of, unchanged};
 use crate::operator::move_spec::was_listed;
 use crate::operator::status::under_lease;
-use crate::store::{self, Store};
 
 pub const LISTING_GAP: Duration = Duration::from_secs(15);
 const CREATES_AT_ONCE: usize = 8;
@@ -40,52 +37,6 @@ impl Listings {
     pub fn note(&self, name: Name, of: &PoolDecommission) {
         self.0.lock().insert(name, (Instant::now(), of.metadata.generation));
     }
-}
-
-/// The source pool's buckets.
-#[derive(Default)]
-pub struct Listing {
-    names: Vec<String>,
-    /// Those that are late even in a first listing.
-    held_back: Vec<String>,
-    /// The account's buckets that the pool does not reach, by region.
-    elsewhere: BTreeMap<String, Vec<String>>,
-}
-
-impl Listing {
-    pub async fn of(source: &dyn Store, spec: &DecommissionSpec, status: &DecommissionStatus) -> store::Result<Self> {
-        let (names, elsewhere) = source.buckets_by_region().await?;
-        let may_cut_over = !was_listed(status) && spec.stage >= Stage::Cutover;
-        let held_back = if may_cut_over { held_back(source, &names).await? } else { Vec::new() };
-        Ok(Self { names, held_back, elsewhere })
-    }
-
-    /// A sentence for each region that is left out.
-    pub fn left_out(&self) -> String {
-        let sentence = |(region, names): (&String, &Vec<String>)| {
-            let names: Vec<_> = names.iter().map(String::as_str).collect();
-            format!(" Left out, since the pool does not reach {region}: {}.", some_of(&names))
-        };
-        self.elsewhere.iter().map(sentence).collect()
-    }
-}
-
-/// For a move that was made anew or restored, and has lost its status: the buckets that it had left in Copy when
-/// others were cut over. They may have been waiting to be accepted.
-async fn held_back(source: &dyn Store, names: &[String]) -> store::Result<Vec<String>> {
-    let (mut copying, mut any_cut_over) = (Vec::new(), false);
-    for name in names {
-        let tags = match source.bucket_tags(name).await {
-            Err(error) if error.is_transient() => return Err(error),
-            tags => tags.unwrap_or_default(),
-        };
-        match Claim::read(&tags).ok().flatten().filter(|claim| claim.side == Side::Source) {
-            Some(claim) if claim.state == ClaimState::Copying => copying.push(name.clone()),
-            Some(_) => any_cut_over = true,
-            None => {}
-        }
-    }
-    Ok(if any_cut_over { copying } else { Vec::new() })
 }
 
 /// Whether `allBuckets` found it, and it was deleted before the move claimed it.

@@ -13,7 +13,7 @@ use crate::engine::deleter::FenceCheck;
 use crate::engine::moves::claim::Claimant;
 use crate::engine::moves::step::{IDLE, MIN_PAUSE, RECHECK, REST_FACTOR};
 use crate::engine::moves::{Job, Route, Step, Stop, Task, Tier, fence};
-use crate::store::{self, Bucket, KeyRange, Page, Store};
+use crate::store::{self, Bucket, ErrorKind, KeyRange, Page, Store, StoreError};
 
 pub fn complete(status: &BucketStatus) -> Step {
     let message = match status.progress.as_ref().map_or(0, |progress| progress.accepted_versions) {
@@ -38,6 +38,28 @@ pub async fn first_page(store: &dyn Store, bucket: &Bucket, prefix: &str) -> sto
             return Ok(page);
         }
         range.after = page.next;
+    }
+}
+
+/// For a bucket that was Complete: whether it has been written to since.
+pub async fn is_refilled(source: &dyn Store, name: &str) -> store::Result<bool> {
+    let look = async {
+        let bucket = source.bucket(name).await?;
+        let page = source.list(&bucket, &KeyRange::default()).await?;
+        let is_listed = !page.histories.is_empty() || page.next.is_some();
+        Ok(is_listed || !source.uploads(&bucket, None, None).await?.uploads.is_empty())
+    };
+    look.await.or_else(|error: StoreError| if error.kind == ErrorKind::NoSuchBucket { Ok(false) } else { Err(error) })
+}
+
+impl BucketStatus {
+    /// Has a bucket that is Complete drained again.
+    pub fn reopen(&mut self) {
+        if self.phase == MovePhase::Complete {
+            (self.phase, self.copied, self.late_writes) = (MovePhase::Draining, false, 0);
+            let message = "The bucket is being looked at again.";
+            self.set_health(&Health::new(control::State::Reconciling, Reason::Draining, message));
+        }
     }
 }
 

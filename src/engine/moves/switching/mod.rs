@@ -52,7 +52,9 @@ pub async fn settled_routing(task: &Task) -> Result<Option<Routing>, Stop> {
         task.is_unrouted.store(true, Ordering::Relaxed);
         return Ok(None);
     };
-    if routing.target.pool != gateways.target.pool && routing.target.endpoint != gateways.target.endpoint {
+    let leads_elsewhere =
+        routing.target.pool != gateways.target.pool && routing.target.endpoint != gateways.target.endpoint;
+    if leads_elsewhere || !task.may_take_over(&routing.move_id) {
         return Ok(Some(routing));
     }
     if routing.state != SwitchState::Settled {

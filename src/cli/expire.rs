@@ -1,0 +1,177 @@
+//! `sluice expire`: enforces the LifecyclePolicies in a file, with no cluster.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use serde::Serialize;
+
+use super::output::{self, OutputArgs, count, printable, table};
+use super::plan::{Manifest, manifest};
+use super::remote::{self, Overrides};
+use super::run::start_process;
+use super::standalone::{self, Blocker, describe_blockers, reworded};
+use super::{CheckFailed, input};
+use crate::api::policy_status::PolicyStatus;
+use crate::api::reason::Reason;
+use crate::engine::control::State;
+use crate::standalone::Folder;
+use crate::standalone::expiring::{Expiry, IsCurrent, Policy};
+use crate::store::s3::{Connection, Filers};
+
+/// Between looks at the file. It is also the time that an editor gets to finish saving it.
+const POLL: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Manifests with one or more LifecyclePolicies of one pool, up to 4 MiB; `-` is standard input
+    #[arg(short, long, value_name = "FILE")]
+    filename: PathBuf,
+    /// The store: mc:ALIAS, rclone:REMOTE, aws:PROFILE, or a URL with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY
+    #[arg(long, value_name = "STORE")]
+    endpoint: String,
+    /// Keep running, expire objects as they fall due, and follow edits of the file
+    #[arg(short, long)]
+    watch: bool,
+    /// The store's region [default: its own setting, or us-east-1]
+    #[arg(long)]
+    region: Option<String>,
+    /// PEM certificates to trust for the store
+    #[arg(long, value_name = "FILE")]
+    ca_bundle: Option<PathBuf>,
+    /// The gRPC address of a SeaweedFS filer, without which its listings can lack keys
+    #[arg(long, value_name = "HOST:PORT")]
+    filer: Option<String>,
+    #[command(flatten)]
+    common: standalone::Args,
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Report {
+    policies: Vec<Row>,
+    blockers: Vec<Blocker>,
+    state_dir: PathBuf,
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: String,
+    bucket: String,
+    state: State,
+    reason: String,
+    message: String,
+    status: PolicyStatus,
+    #[serde(skip)]
+    is_held: bool,
+}
+
+pub async fn run(args: &Args) -> anyhow::Result<()> {
+    let stop = start_process(standalone::LOG_FILTER)?;
+    let overrides = Overrides { region: args.region.as_deref(), ca_bundle: args.ca_bundle.as_deref() };
+    let connection = remote::connection(&args.endpoint, "AWS", &overrides).context("--endpoint")?;
+    let (mut manifests, mut is_current) = read(&args.filename)?;
+    let folder = args.common.folder("expire", &format!("expiry on {}", connection.endpoint))?;
+    let filers = args.filer.clone().map(|address| Filers { addresses: vec![address], tls: None });
+    let will_write = args.watch || manifests.iter().any(|manifest| !manifest.spec.dry_run);
+    let store = args.common.connect(Connection { filers, ..connection }, will_write).await?;
+    loop {
+        let applied = manifests.into_iter().map(|manifest| Policy::apply(&folder, &manifest.name, manifest.spec));
+        let (policies, cancel) = (applied.collect::<anyhow::Result<Vec<_>>>()?, stop.child());
+        let expiry = Expiry { folder: &folder, store: &store, is_current: is_current.clone(), keeps_going: args.watch };
+        let expiring = async {
+            let outcome = expiry.run(&policies, &cancel).await;
+            if outcome.is_err() || !args.watch {
+                cancel.cancel();
+            }
+            outcome
+        };
+        let watching = async {
+            let mut shown = String::new();
+            while cancel.sleep(POLL).await.is_ok() {
+                if !is_current() {
+                    cancel.cancel();
+                } else if args.watch
+                    && let Ok(text) = Report::of(&folder, &policies).and_then(|report| report.text(args))
+                    && text != shown
+                {
+                    drop(output::print(&text));
+                    shown = text;
+                }
+            }
+        };
+        tokio::join!(expiring, watching).0?;
+        if is_current() || stop.sleep(POLL).await.is_err() {
+            return conclude(args, &Report::of(&folder, &policies)?, stop.check().is_err());
+        }
+        ensure!(args.watch, "{} has changed, so nothing more was deleted; run again", input::name(&args.filename));
+        (manifests, is_current) = read(&args.filename)?;
+    }
+}
+
+/// A file is read again before each batch of deletes. A pipe cannot be, and cannot change.
+fn read(path: &Path) -> anyhow::Result<(Vec<Manifest>, IsCurrent)> {
+    let text = input::read(path)?;
+    let manifests = manifest::parse(&text).with_context(|| input::name(path))?;
+    ensure!(!manifests.is_empty(), "{} has no LifecyclePolicy", input::name(path));
+    let pools: BTreeSet<_> = manifests.iter().map(|it| (&it.namespace, &it.spec.pool_ref.name)).collect();
+    ensure!(pools.len() == 1, "the policies name several pools or namespaces, and --endpoint is one store");
+    let mut names = BTreeSet::new();
+    if let Some(repeated) = manifests.iter().find(|manifest| !names.insert(&manifest.name)) {
+        bail!("two policies have the name {:?}", repeated.name);
+    }
+    let file = Some(path.to_owned()).filter(|path| path != Path::new("-") && path.is_file());
+    Ok((manifests, Arc::new(move || file.as_ref().is_none_or(|file| input::read(file).is_ok_and(|now| now == text)))))
+}
+
+fn conclude(args: &Args, report: &Report, was_stopped: bool) -> anyhow::Result<()> {
+    // A closed pipe must not turn a failure into a success.
+    let shown = output::print(&report.text(args)?);
+    match report.policies.iter().filter(|policy| policy.is_held).count() {
+        0 if was_stopped && !args.watch => bail!("stopped; the same command goes on from here"),
+        0 => shown,
+        held => Err(CheckFailed(format!("{held} of {} policies are held up", report.policies.len())).into()),
+    }
+}
+
+impl Report {
+    fn of(folder: &Folder, policies: &[Policy]) -> anyhow::Result<Self> {
+        let row = |policy: &Policy| {
+            let (status, health) = policy.latest();
+            Row {
+                name: policy.name.clone(),
+                bucket: policy.bucket().to_owned(),
+                state: health.state,
+                reason: health.reason.to_string(),
+                message: reworded(&health.message),
+                status,
+                is_held: health.state == State::Stalled
+                    || matches!(health.reason, Reason::HeldByMove | Reason::BucketNotFound),
+            }
+        };
+        let blockers = standalone::blockers(folder, |spec| policies.iter().any(|it| it.uid() == spec.subject_ref.uid))?;
+        Ok(Self { policies: policies.iter().map(row).collect(), blockers, state_dir: folder.path.clone() })
+    }
+
+    fn text(&self, args: &Args) -> anyhow::Result<String> {
+        if args.output.is_json() {
+            return if args.watch { output::to_json_line(self) } else { output::to_json(self) };
+        }
+        let cells = |Row { name, bucket, reason, status, .. }: &Row| {
+            let scan = status.last_scan.as_ref().map(|scan| [scan.versions, scan.due_versions]);
+            let [listed, due] =
+                scan.map_or_else(|| ["-", "-"].map(String::from), |scan| scan.map(|it| count(it.unsigned_abs())));
+            [name.clone(), bucket.clone(), reason.clone(), listed, due, count(status.backlog.versions.unsigned_abs())]
+        };
+        let mut text =
+            table(["POLICY", "BUCKET", "STATE", "LISTED", "WERE DUE", "LEFT"], self.policies.iter().map(cells));
+        for policy in self.policies.iter().filter(|policy| !policy.message.starts_with("Blocker ")) {
+            text += &format!("  {}: {}\n", policy.name, printable(&policy.message));
+        }
+        Ok(text + &describe_blockers(&self.blockers, &self.state_dir))
+    }
+}

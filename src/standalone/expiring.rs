@@ -1,0 +1,131 @@
+//! Runs the tasks of a file's policies: for one scan, or until it is stopped.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::join_all;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Semaphore, watch};
+
+use super::blockers::BlockerFile;
+pub use super::control::IsCurrent;
+use super::control::{LocalControl, Room};
+use super::folder::{self, Folder};
+use super::sink::StatusFile;
+use crate::api::blocker::SubjectRef;
+use crate::api::policy::PolicySpec;
+use crate::api::policy_status::PolicyStatus;
+use crate::api::reason::Reason;
+use crate::cancel::Cancellation;
+use crate::engine::audit::Source;
+use crate::engine::control::{Health, State, StatusSink};
+use crate::engine::deleter::Pool;
+use crate::engine::expiry::{self, Idle, Options};
+use crate::engine::supervisor::TaskContext;
+
+const TURNS_AT_ONCE: usize = 8;
+const POLL: Duration = Duration::from_millis(100);
+/// A task that has had nothing to do for this long is waiting for a person, or for something to fall due.
+const REST: Duration = Duration::from_secs(1);
+
+/// What the API server would have given the policy.
+#[derive(Serialize, Deserialize)]
+struct Applied {
+    uid: String,
+    generation: i64,
+    spec: PolicySpec,
+}
+
+pub struct Policy {
+    pub name: String,
+    applied: Applied,
+    blockers: BlockerFile,
+    status: Arc<StatusFile<PolicyStatus>>,
+}
+
+impl Policy {
+    /// A spec that differs from the last run's is a new generation, and one for another bucket is a new policy.
+    pub fn apply(folder: &Folder, name: &str, spec: PolicySpec) -> anyhow::Result<Self> {
+        let task = folder.of_task(&format!("{name}_{}", spec.bucket))?;
+        let before = folder::read::<Applied>(&task.join("policy.json"))?;
+        let applied = match before {
+            Some(before) => {
+                Applied { generation: before.generation + i64::from(before.spec != spec), uid: before.uid, spec }
+            }
+            None => Applied { uid: uuid::Uuid::new_v4().to_string(), generation: 1, spec },
+        };
+        folder::write(&task.join("policy.json"), &applied)?;
+        let status = folder::read(&task.join("status.json"))?.unwrap_or_default();
+        let (blockers, status) = (BlockerFile::of_task(&task), StatusFile::new(task.join("status.json"), status));
+        Ok(Self { name: name.to_owned(), applied, blockers, status })
+    }
+
+    pub fn bucket(&self) -> &str {
+        &self.applied.spec.bucket
+    }
+
+    pub fn uid(&self) -> &str {
+        &self.applied.uid
+    }
+
+    pub fn latest(&self) -> (PolicyStatus, Health) {
+        self.status.latest()
+    }
+}
+
+pub struct Expiry<'a> {
+    pub folder: &'a Folder,
+    pub store: &'a Pool,
+    /// Whether the file still says what it did when it was read.
+    pub is_current: IsCurrent,
+    pub keeps_going: bool,
+}
+
+impl Expiry<'_> {
+    /// Returns once each policy has had its scan or needs a person; or `cancel` has fired, and no request is on its way.
+    pub async fn run(&self, policies: &[Policy], cancel: &Cancellation) -> anyhow::Result<()> {
+        let (room, mut buckets) = (Room::Turns(Semaphore::new(TURNS_AT_ONCE).into()), BTreeMap::new());
+        let mut tasks = Vec::new();
+        for policy in policies {
+            // There is no Lease to lose, so what a task must finish after a stop is always finished.
+            let new = || TaskContext { cancel: cancel.clone(), ..TaskContext::under(Cancellation::default()) };
+            tasks.push(self.expire(policy, buckets.entry(policy.bucket()).or_insert_with(new).child(), room.clone()));
+        }
+        join_all(tasks).await.into_iter().collect()
+    }
+
+    async fn expire(&self, policy: &Policy, task: TaskContext, room: Room) -> anyhow::Result<()> {
+        let Policy { name, applied: Applied { uid, generation, spec }, blockers, status: file } = policy;
+        if spec.suspend {
+            let (status, health) = expiry::idle(spec, &file.latest().0, &Idle::Suspended, jiff::Timestamp::now());
+            return Ok(file.save(status, health).await?);
+        }
+        let subject = SubjectRef { kind: "LifecyclePolicy".into(), name: name.clone(), uid: uid.clone() };
+        let control = LocalControl::new(subject, *generation, blockers.clone(), room, self.is_current.clone());
+        let context = control.context(self.folder, &task, Source::Lifecycle);
+        let request = uuid::Uuid::new_v4().to_string();
+        let (_requests, requested_at) = watch::channel(request.clone());
+        let (status, store) = (file.latest().0, self.store.clone());
+        let job = expiry::Job { spec: spec.clone(), status, store, requested_at, options: Options::default() };
+        let is_done = |status: &PolicyStatus, health: &Health| {
+            let is_scanned = status.last_handled_requested_at == request;
+            let is_held = health.state == State::Stalled || health.reason == Reason::HeldByMove;
+            let is_idle = control.at_rest().is_some_and(|time| time > REST);
+            (is_scanned && health.state == State::Ready && (is_idle || status.backlog.is_empty()))
+                || ((is_held || health.reason == Reason::BucketNotFound) && is_idle)
+        };
+        let watching = async {
+            while task.cancel.sleep(POLL).await.is_ok() {
+                if !self.keeps_going && file.read(is_done) {
+                    task.cancel.cancel();
+                }
+            }
+        };
+        let expiring = async {
+            tokio::join!(biased; expiry::run(context, job, file.clone()).boxed(), watching);
+        };
+        file.drive(expiring).await
+    }
+}
