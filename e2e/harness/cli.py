@@ -130,7 +130,10 @@ def lint(names: list[str]) -> int:
         "clippy": lambda: _call(["cargo", "clippy", "--locked", "--all-targets", "--", "-D", "warnings"]),
         "ruff": lambda: _call(["ruff", "check"], cwd=E2E) | _call(["ruff", "format", "--check"], cwd=E2E),
         "mypy": lambda: _call(["mypy"], cwd=E2E),
-        "shellcheck": lambda: _call(["shellcheck", "e2e/run", ".ci/run", "config/image/rootfs.sh"]),
+        "shellcheck": lambda: _call(
+            ["shellcheck", "e2e/run", ".ci/run", "config/image/rootfs.sh", "config/release/krew.sh"]
+        ),
+        "actionlint": lambda: _call(["actionlint", ".github/workflows/release.yaml"]),
         "helm": lambda: _call(["helm", "lint", "--strict", "--quiet", CHART]),
         "drift": _drift,
     }
