@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from harness.bucket import Bucket
+from harness.gateway import forget_routes
 from harness.moving import CLAIM_TAG, bucket_tags, findings, writes
 from harness.namespace import PAST, rule
 from harness.process import run, running, wait_until
@@ -179,8 +180,16 @@ class Address(Store):
     flavor = "Gateway"
 
 
-def test_with_listen_running_clients_are_switched_and_lose_nothing(standalone, minio, seaweedfs, start_proxy):
-    source, gateway, proxy = minio.bucket(versioned=True), Address(), start_proxy(seaweedfs)
+@pytest.fixture
+def gateway(standalone, minio, seaweedfs):
+    yield Address()
+    standalone.kill()
+    for store in (minio, seaweedfs):
+        forget_routes(store)
+
+
+def test_with_listen_running_clients_are_switched_and_lose_nothing(standalone, gateway, minio, seaweedfs, start_proxy):
+    source, proxy = minio.bucket(versioned=True), start_proxy(seaweedfs)
     source.write("kept", "v1,M,v2")
     command = move_of(minio, proxy, source, f"--listen=127.0.0.1:{gateway.port}", f"--to-filer={seaweedfs.filer}")
     through, target = Bucket(gateway, source.name), Bucket(seaweedfs, source.name)
