@@ -99,15 +99,17 @@ def test_applying_in_any_order_converges_and_applying_again_changes_nothing(ns, 
         spec = {"endpoint": store.endpoint, "credentials": {"secretRef": {"name": name}}}
         return [manifest("Secret", name, stringData=keys), manifest("StoragePool", name, spec=spec)]
 
-    def policy(pool, bucket, rule):
-        return manifest("LifecyclePolicy", pool, spec={"poolRef": {"name": pool}, "bucket": bucket, "rules": [rule]})
+    def policy(pool, bucket, rule, **spec):
+        spec |= {"poolRef": {"name": pool}, "bucket": bucket, "rules": [rule]}
+        return manifest("LifecyclePolicy", pool, spec=spec)
 
     move = {"sourcePoolRef": {"name": "old"}, "targetPoolRef": {"name": "new"}, "buckets": [{"name": moving.name}]}
     manifests = [
         *pool("old", minio),
         *pool("new", minio2),
         policy("old", expiring.name, EXPIRE),
-        policy("new", moving.name, rule(expiration={"days": 30})),
+        # It can see the new bucket just before versioning is switched on, and would then stall until its next scan.
+        policy("new", moving.name, rule(expiration={"days": 30}), allowUnconditionalDelete=True),
         manifest("PoolDecommission", "move", spec=move | {"stage": "Drain", "settleTime": "1s"}),
     ]
     resources = []
