@@ -26,7 +26,7 @@ class Commands:
 
     def direct(self, at: Store | Proxy, user: User = Store.root) -> "Commands":
         """With no cluster."""
-        keys = {"AWS_ACCESS_KEY_ID": user.access_key, "AWS_SECRET_ACCESS_KEY": user.secret_key}
+        keys = user.variables()
         return Commands(self.binary, ("--endpoint", at.endpoint), keys)
 
     def __call__(self, *args: str | Path, **options: Any) -> subprocess.CompletedProcess[str]:

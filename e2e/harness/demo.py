@@ -151,7 +151,7 @@ class Story:
 
     def connect(self) -> None:
         say("Name the two pools.")
-        keys = {"AWS_ACCESS_KEY_ID": Store.root.access_key, "AWS_SECRET_ACCESS_KEY": Store.root.secret_key}
+        keys = Store.root.variables()
         (self.folder / "keys.env").write_text("".join(f"{name}={value}\n" for name, value in keys.items()))
         self.shell("kubectl create secret generic keys --from-env-file keys.env")
         pools = {"old": self.old, "new": self.new}

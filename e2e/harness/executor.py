@@ -32,7 +32,7 @@ class Executor(Server):
         self.stdout_path = self.folder / "audit"
         self.port, self.authority = free_port(), trustme.CA()
         self.address = f"127.0.0.1:{self.port}"
-        self.mount("credentials", {"AWS_ACCESS_KEY_ID": user.access_key, "AWS_SECRET_ACCESS_KEY": user.secret_key})
+        self.mount("credentials", user.variables())
         self.mount("tls", tls_files(self.authority))
         self.mount("client", client := tls_files(self.authority))
         # For a StoragePool's `executor`.

@@ -204,7 +204,7 @@ class Namespace:
 
     def secret(self, name: str, data: User | Mapping[str, str]) -> Resource:
         if isinstance(data, User):
-            data = {"AWS_ACCESS_KEY_ID": data.access_key, "AWS_SECRET_ACCESS_KEY": data.secret_key}
+            data = data.variables()
         return self.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": data})
 
     def pool(self, at: Store | Proxy, name: str | None = None, user: User = Store.root, **spec: object) -> Resource:

@@ -12,16 +12,10 @@ from .namespace import Watched
 from .operator import audit_lines
 from .process import Server, run
 from .proxy import Proxy
-from .stores import Store, User
+from .stores import Store
 
 NO_CLUSTER = {"KUBECONFIG": os.devnull}
-
-
-def keys_of(prefix: str, user: User = Store.root) -> dict[str, str]:
-    return {f"{prefix}_ACCESS_KEY_ID": user.access_key, f"{prefix}_SECRET_ACCESS_KEY": user.secret_key}
-
-
-KEYS = NO_CLUSTER | keys_of("SLUICE_FROM") | keys_of("SLUICE_TO") | keys_of("AWS")
+KEYS = NO_CLUSTER | Store.root.variables("SLUICE_FROM") | Store.root.variables("SLUICE_TO") | Store.root.variables()
 
 
 def between(source: Store | Proxy, target: Store | Proxy) -> list[str]:

@@ -27,6 +27,10 @@ class User:
     access_key: str
     secret_key: str
 
+    def variables(self, prefix: str = "AWS") -> dict[str, str]:
+        """Its keys, as an environment or a Secret names them."""
+        return {f"{prefix}_ACCESS_KEY_ID": self.access_key, f"{prefix}_SECRET_ACCESS_KEY": self.secret_key}
+
 
 def unique(prefix: str) -> str:
     return f"{prefix}-{secrets.token_hex(4)}"
