@@ -112,10 +112,14 @@ pub struct DecommissionSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 2000))]
     pub accept_findings: Vec<AcceptedFinding>,
-    /// The bucket settings to carry over: any of Tags, Cors and Policy. What the target has of its own is left alone.
+    /// The bucket settings to carry over; left out, all of them. Acl is for objects too. What the target has of its own is left alone.
     #[serde(default = "default_bucket_config")]
-    #[schemars(length(max = 3), extend("x-kubernetes-list-type" = "set"))]
+    #[schemars(length(max = 16), extend("x-kubernetes-list-type" = "set"))]
     pub bucket_config: Vec<BucketSetting>,
+    /// Copy gives the target a MinIO source's users, service accounts, groups and policies, with the same keys and no more
+    /// rights than they had. It needs admin keys on both pools.
+    #[serde(default, skip_serializing_if = "Identities::are_skipped")]
+    pub identities: Identities,
     /// How long a transient error on one key is retried before it becomes a LifecycleBlocker.
     #[serde(default)]
     pub retry_budget: RetryBudget,
@@ -133,7 +137,7 @@ fn default_settle_time() -> Span {
 }
 
 fn default_bucket_config() -> Vec<BucketSetting> {
-    vec![BucketSetting::Tags]
+    <BucketSetting as strum::VariantArray>::VARIANTS.to_vec()
 }
 
 impl DecommissionSpec {
@@ -153,6 +157,10 @@ impl DecommissionSpec {
 
     pub fn rolls_back(&self, bucket: &str) -> bool {
         self.roll_back.iter().any(|name| name == bucket)
+    }
+
+    pub fn carries(&self, setting: BucketSetting) -> bool {
+        self.bucket_config.contains(&setting)
     }
 
     pub fn accepts(&self, name: FindingName, bucket: &str) -> bool {
@@ -186,6 +194,19 @@ pub struct BucketStage {
 impl MovedBucket {
     pub fn target(&self) -> &str {
         self.target_name.as_deref().unwrap_or(&self.name)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Identities {
+    #[default]
+    Skip,
+    Copy,
+}
+
+impl Identities {
+    pub fn are_skipped(&self) -> bool {
+        *self == Self::Skip
     }
 }
 

@@ -14,11 +14,16 @@ pub enum Stage {
     Drain,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::VariantArray)]
 pub enum BucketSetting {
     Tags,
     Cors,
     Policy,
+    Website,
+    Quota,
+    Acl,
+    Versioning,
+    Lifecycle,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -83,6 +88,12 @@ pub enum FindingName {
     CopiesBetweenBuckets,
     SettingsChanged,
     QuarantinedKeys,
+    TargetIsPublic,
+    LifecycleNotCopied,
+    IdentitiesNotCopied,
+    RightsNotCopied,
+    AdminRightsNotCopied,
+    RightsOnOtherBuckets,
 }
 
 impl FindingName {
@@ -105,6 +116,22 @@ impl FindingName {
                 | CustomerKeyEncryption
                 | DoubtfulKeys
                 | ArchivedVersions
+        )
+    }
+
+    /// Whether it says how the target's settings or rights differ from the source's, which outlasts the move.
+    pub fn is_of_settings(self) -> bool {
+        use FindingName::*;
+        matches!(
+            self,
+            BucketConfigNotCopied
+                | BucketProtectionNotCopied
+                | AnonymousWrites
+                | LifecycleNotCopied
+                | IdentitiesNotCopied
+                | RightsNotCopied
+                | AdminRightsNotCopied
+                | RightsOnOtherBuckets
         )
     }
 

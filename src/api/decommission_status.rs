@@ -231,6 +231,9 @@ pub struct BucketStatus {
     /// The bucket settings that the move wrote on the target.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub copied_config: Vec<BucketSetting>,
+    /// The source's own lifecycle rules as a LifecyclePolicy for the target, in JSON, for a person to apply. Only the BucketMove has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lifecycle_policy: Option<String>,
     /// How many `copied-` objects Cutover wrote in the report.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub report_parts: i64,

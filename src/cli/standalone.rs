@@ -20,7 +20,11 @@ use crate::store::{Limiter, Limits};
 pub const LOG_FILTER: &str = "error";
 
 /// The engine's messages name a resource's fields, and these commands have flags.
-const WORDING: [(&str, &str); 24] = [
+const WORDING: [(&str, &str); 28] = [
+    ("set spec.identities to Copy", "give --identities"),
+    ("the LifecyclePolicy in status.lifecyclePolicy", "the state folder's lifecycle/BUCKET.yaml with `sluice expire`"),
+    ("the pool names no SeaweedFS filer", "its filer is not named; give --to-filer or --from-filer"),
+    ("The log has the rest", "RUST_LOG=warn shows the rest"),
     ("spec.stage to Plan", "--stage plan"),
     ("spec.stage to Copy", "--stage copy"),
     ("spec.stage to Cutover", "--stage cutover"),

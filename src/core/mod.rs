@@ -1,5 +1,6 @@
 //! Pure decisions: what is due, and what a key needs next. They take the time as an argument and hold no client.
 
+pub mod access;
 pub mod history;
 pub mod lifecycle;
 pub mod migration;

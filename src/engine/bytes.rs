@@ -12,7 +12,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use crate::api::decommission::Verify;
 use crate::core::history::Entry;
 use crate::core::migration::etag::{self, Proof};
-use crate::store::{self, Body, Bucket, ByteStream, Content, Store, StoreError};
+use crate::store::{self, Body, Bucket, ByteStream, Checksum, Content, Store, StoreError};
 
 const KIB: u64 = 1024;
 /// The memory that all of a process's moves may hold object bytes in.
@@ -106,24 +106,45 @@ impl VersionBytes<'_> {
         Err(wrong_length(self.store))
     }
 
+    /// With `wants_checksum` the range must be the whole version, and its additional checksum comes too.
+    async fn open_with(
+        &self,
+        range: Range<u64>,
+        wants_checksum: bool,
+    ) -> store::Result<(ByteStream, Option<Checksum>)> {
+        if wants_checksum && !range.is_empty() {
+            return self.store.read_with_checksum(self.bucket, self.key, self.version).await;
+        }
+        let checksum = if wants_checksum { self.checksum(None).await? } else { None };
+        Ok((self.open(range).await?, checksum))
+    }
+
+    pub async fn checksum(&self, part: Option<i32>) -> store::Result<Option<Checksum>> {
+        self.store.checksum(self.bucket, self.key, self.version, part).await
+    }
+
     /// A body with these bytes. It carries `md5` if that is known, so that the target refuses any other bytes.
     pub async fn body<'b>(
         &self,
         range: Range<u64>,
         md5: Option<store::Md5>,
+        wants_checksum: bool,
         buffers: &'b Buffers,
     ) -> store::Result<(Body, Piece<'b>)> {
         let size = range.end - range.start;
         let hash = Arc::new(Mutex::new(Md5::new()));
         if size > if md5.is_some() { SMALL } else { MAX_BUFFERED } {
-            let (mut stream, running) = (self.open(range).await?, hash.clone());
+            let ((mut stream, checksum), running) = (self.open_with(range, wants_checksum).await?, hash.clone());
             if md5.is_none() {
                 stream = stream.inspect_ok(move |chunk| running.lock().update(chunk)).boxed();
             }
-            return Ok((Body { content: Content::Streamed { size, stream }, md5 }, Piece { hash, _memory: None }));
+            return Ok((
+                Body { content: Content::Streamed { size, stream }, md5, checksum },
+                Piece { hash, _memory: None },
+            ));
         }
         let memory = buffers.0.acquire_many(size.div_ceil(KIB) as u32).await.ok();
-        let mut stream = self.open(range).await?;
+        let (mut stream, checksum) = self.open_with(range, wants_checksum).await?;
         let mut whole = BytesMut::with_capacity(size as usize);
         while let Some(chunk) = stream.try_next().await? {
             if (whole.len() + chunk.len()) as u64 > size {
@@ -139,7 +160,7 @@ impl VersionBytes<'_> {
         if md5.is_some_and(|md5| md5 != piece.md5()) {
             return Err(StoreError::new(store::ErrorKind::BadDigest, "the bytes read do not match their MD5"));
         }
-        Ok((Body { content: Content::Whole(whole.freeze()), md5: Some(piece.md5()) }, piece))
+        Ok((Body { content: Content::Whole(whole.freeze()), md5: Some(piece.md5()), checksum }, piece))
     }
 }
 

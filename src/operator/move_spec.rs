@@ -72,7 +72,7 @@ pub struct Outline {
     /// A name in `bucketStages` or `rollBack` that is none of them.
     pub unknown: Option<String>,
     /// The target's name for each bucket that the spec names.
-    targets: BTreeMap<String, String>,
+    pub targets: Arc<BTreeMap<String, String>>,
 }
 
 impl Outline {
@@ -82,7 +82,7 @@ impl Outline {
         let buckets = if spec.all_buckets { found } else { targets.keys().collect() };
         let spec = MoveSpec::of(spec);
         let unknown = spec.stages.keys().chain(&spec.rolled_back).find(|name| !buckets.contains(name)).cloned();
-        Self { spec, unknown, buckets: buckets.into_iter().cloned().collect(), targets }
+        Self { spec, unknown, buckets: buckets.into_iter().cloned().collect(), targets: Arc::new(targets) }
     }
 
     /// Whether the move itself would have made this BucketMove.

@@ -116,6 +116,7 @@ pub async fn run(world: &Arc<World>, replica: u64, order: &Order, task: &TaskCon
             target: store(world.store(Side::Target)),
             tiers: Vec::new(),
             moved_buckets: [BUCKET.into()].into(),
+            target_names: Default::default(),
             target_has_policy: world.scenario.target_policy,
             buffers: crate::engine::bytes::Buffers::default(),
         };

@@ -1,5 +1,6 @@
 //! Runs the tasks of one move's buckets, until each has reached its stage or needs a person.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -83,6 +84,7 @@ pub struct Move {
     /// Whether a bucket that is at rest is still looked after.
     keeps_going: bool,
     names: Arc<[String]>,
+    target_names: Arc<BTreeMap<String, String>>,
     buckets: Vec<Arc<StatusFile<BucketStatus>>>,
     /// Sentences on the buckets that the source's endpoint does not reach.
     left_out: String,
@@ -103,6 +105,8 @@ impl Move {
     ) -> anyhow::Result<Arc<Self>> {
         let (starting, left_out) = buckets::starting(&folder, &*ends.0[0].store, &spec).await?;
         let names: Arc<[_]> = starting.iter().map(|bucket| bucket.name.clone()).collect();
+        let target_names =
+            Arc::new(starting.iter().map(|bucket| (bucket.name.clone(), bucket.target_name.clone())).collect());
         if let Some(name) = spec.roll_back.iter().find(|name| !names.contains(name)) {
             bail!("--roll-back names {name:?}, which is not a bucket of this move");
         }
@@ -123,6 +127,7 @@ impl Move {
             spec,
             keeps_going,
             names,
+            target_names,
             buckets,
             left_out,
             newcomers,
@@ -145,6 +150,13 @@ impl Move {
         }
         summary.health.message += &self.left_out;
         (status, summary)
+    }
+
+    /// Each bucket's name on the target, and the LifecyclePolicy that its rules come to, if it needs one.
+    pub fn lifecycle_policies(&self) -> Vec<(String, String)> {
+        let one =
+            |status: &BucketStatus, _: &Health| Some((status.target_name.clone(), status.lifecycle_policy.clone()?));
+        self.buckets.iter().filter_map(|bucket| bucket.read(one)).collect()
     }
 
     pub fn has_bucket(&self, name: &str) -> bool {
@@ -315,6 +327,7 @@ impl Move {
             target,
             tiers: Vec::new(),
             moved_buckets: self.names.clone(),
+            target_names: self.target_names.clone(),
             target_has_policy: false,
             buffers: self.buffers.clone(),
             gateways,

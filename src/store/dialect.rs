@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::{RoundMode, Timestamp, TimestampRound, Unit};
 
 use super::lifetime::WRITE_TIMEOUT;
-use super::{Bucket, Capabilities, Identity, Result, Write};
+use super::{Bucket, BucketConfig, Capabilities, Identity, Result, Write};
 use crate::api::Flavor;
 use crate::api::decommission::FindingName;
 use crate::core::history::{Attributes, Encryption, Entry, Versioning};
@@ -55,6 +55,10 @@ pub struct Dialect {
     /// A HEAD shows a version's lock to whoever may read the version.
     pub shows_locks: bool,
     pub has_acls: bool,
+    /// See `Capabilities`.
+    pub keeps_checksums: bool,
+    /// See `Capabilities`.
+    pub more_configs: &'static [BucketConfig],
     /// GetObjectAttributes lists the parts of every multipart version.
     pub lists_parts: bool,
     /// A HEAD of a part gives that part's size. Otherwise it takes a GET.
@@ -192,6 +196,8 @@ impl Dialect {
             null_markers: self.null_markers != NullMarkers::Absent,
             lock_edits_retype: self.lock_edits_retype,
             revives_versions: self.revives_versions,
+            more_configs: self.more_configs,
+            keeps_checksums: self.keeps_checksums,
             write_timeout: WRITE_TIMEOUT,
         }
     }

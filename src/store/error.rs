@@ -91,6 +91,10 @@ pub fn rejected(detail: impl Into<String>) -> StoreError {
     StoreError::new(ErrorKind::Rejected, detail)
 }
 
+pub fn lacking(what: &str) -> StoreError {
+    StoreError::new(ErrorKind::NotImplemented, format!("the store has no {what}"))
+}
+
 pub fn unreachable(operation: &str, why: &str) -> StoreError {
     StoreError::new(ErrorKind::Unreachable, format!("{operation} failed: {why}"))
 }

@@ -16,7 +16,7 @@ pub mod memory;
 pub mod s3;
 mod types;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,13 +28,15 @@ use jiff::Timestamp;
 
 pub use self::changes::{Change, ChangeKind, ChangeLog, LogItem};
 pub use self::error::{ErrorKind, StoreError};
-use self::error::{bad_response, optional, rejected, stuck, unreachable};
+use self::error::{bad_response, lacking, optional, rejected, stuck, unreachable};
 pub use self::filer::in_reserved_folder;
 use self::filer::no_filer;
 pub use self::lifetime::WRITE_TIMEOUT;
 pub use self::limiter::{Limiter, Limits};
 pub use self::types::*;
 use crate::cancel::Cancellation;
+use crate::core::access::acl::{Acl, Grant};
+use crate::core::access::tenant::{self, Name, Tenant};
 use crate::core::history::{Entry, History, Retention, Tags, Upload, Versioning};
 
 pub type Result<T> = std::result::Result<T, StoreError>;
@@ -44,9 +46,11 @@ pub const MAX_BATCH: usize = 1000;
 /// With its headers, such a version fits one checksummed frame of a bundle. Larger ones gain little.
 pub const MAX_BUNDLED_BYTES: u64 = 48 << 10;
 
+const NO_ADMIN: &str = "API for users that Sluice knows";
+
 /// All that a store does but destroy.
 #[async_trait]
-pub trait Store: Lister + Reader + Writer + Buckets + Documents {
+pub trait Store: Lister + Reader + Writer + Buckets + Documents + Identities {
     /// The pool's name, for messages and audit lines.
     fn name(&self) -> &str;
 
@@ -129,9 +133,24 @@ pub trait Reader: Send + Sync {
     /// Its time may be coarser than a listing's. A marker has attributes only to say that it is owed to a replica.
     async fn entry(&self, bucket: &Bucket, key: &str, id: &str) -> Result<Option<Entry>>;
 
-    /// What a version has that no copy carries, as far as the pool's keys may see. One that is gone has nothing.
-    async fn extras(&self, _bucket: &Bucket, _key: &str, _version: &Entry) -> Result<Extras> {
-        Ok(Extras::default())
+    /// `None` if the store has no ACLs, or the version is gone.
+    async fn acl(&self, _bucket: &Bucket, _key: &str, _id: &str) -> Result<Option<Acl>> {
+        Ok(None)
+    }
+
+    /// The additional checksum of a version, or of one of its parts.
+    async fn checksum(&self, _: &Bucket, _key: &str, _version: &Entry, _part: Option<i32>) -> Result<Option<Checksum>> {
+        Ok(None)
+    }
+
+    /// All of a version's bytes as `read` gives them, and its additional checksum from the same request.
+    async fn read_with_checksum(
+        &self,
+        bucket: &Bucket,
+        key: &str,
+        version: &Entry,
+    ) -> Result<(ByteStream, Option<Checksum>)> {
+        Ok((self.read(bucket, key, version, None).await?, None))
     }
 
     /// The sizes of a multipart version's parts, if the store tells.
@@ -177,6 +196,11 @@ pub trait Writer: Send + Sync {
 
     async fn put_tags(&self, bucket: &Bucket, key: &str, id: &str, tags: &Tags) -> Result<()>;
 
+    /// Replaces the grants to anyone but the owner.
+    async fn put_acl(&self, _bucket: &Bucket, _key: &str, _id: &str, _acl: &[Grant]) -> Result<()> {
+        Err(lacking("ACLs"))
+    }
+
     /// Never bypasses governance.
     async fn put_retention(&self, bucket: &Bucket, key: &str, id: &str, retention: Retention) -> Result<()>;
 
@@ -207,7 +231,7 @@ pub trait Buckets: Send + Sync {
 
     /// Leaves a bucket alone unless versioning is on. The store refuses under object lock or replication.
     async fn suspend_versioning(&self, _bucket: &Bucket) -> Result<()> {
-        Err(StoreError::new(ErrorKind::NotImplemented, "the store cannot suspend versioning"))
+        Err(lacking("way to suspend versioning"))
     }
 
     async fn bucket_tags(&self, bucket: &str) -> Result<Tags>;
@@ -219,6 +243,49 @@ pub trait Buckets: Send + Sync {
     async fn bucket_config(&self, bucket: &str, which: BucketConfig) -> Result<Option<String>>;
 
     async fn put_bucket_config(&self, bucket: &str, which: BucketConfig, document: &str) -> Result<()>;
+
+    async fn remove_bucket_config(&self, _bucket: &str, _which: BucketConfig) -> Result<()> {
+        Err(lacking("way to remove it"))
+    }
+}
+
+/// Users, their keys and their rights. All of it takes an administrator's keys.
+#[async_trait]
+pub trait Identities: Send + Sync {
+    /// All that MinIO has. Of another store: the users that a move has made for these access keys, under those keys.
+    async fn tenant(&self, _keys: &[&str]) -> Result<Tenant> {
+        Err(lacking(NO_ADMIN))
+    }
+
+    /// Whether a request with this access key would get as far as its signature.
+    async fn knows_key(&self, _key: &str) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Creates it, or changes it from what is `present`. A new key never works before it is as it should be.
+    async fn put_identity(
+        &self,
+        _: &Name,
+        _wanted: &tenant::Identity,
+        _present: Option<&tenant::Identity>,
+    ) -> Result<()> {
+        Err(lacking(NO_ADMIN))
+    }
+
+    /// Replaces a key's own actions on one bucket of SeaweedFS.
+    async fn put_coarse_rights(&self, _key: &str, _bucket: &str, _actions: &BTreeSet<String>) -> Result<()> {
+        Err(lacking(NO_ADMIN))
+    }
+
+    /// The user that owns the bucket, where that matters to its policy.
+    async fn owner(&self, _bucket: &str) -> Result<Option<String>> {
+        Ok(None)
+    }
+
+    /// A digest under the pool's secret key, so that it gives away no secret in the text.
+    fn seal(&self, _text: &str) -> Option<String> {
+        None
+    }
 }
 
 /// Sluice's own small documents. They are only ever in a bucket of routes: any other is refused.
@@ -246,6 +313,11 @@ pub trait Remover: Send + Sync {
 
     /// One result for each, in their order. On a store with neither safeguard, these are plain deletes.
     async fn hide(&self, bucket: &Bucket, hidings: &[Hiding]) -> Vec<Result<()>>;
+
+    /// Replaces the bucket's own lifecycle configuration with these `Rule` elements.
+    async fn put_lifecycle(&self, _bucket: &Bucket, _rules: &str) -> Result<()> {
+        Err(lacking("lifecycle configuration"))
+    }
 }
 
 /// A whole store, as a host connects to it.

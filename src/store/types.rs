@@ -52,11 +52,19 @@ pub struct Capabilities {
     pub lock_edits_retype: bool,
     /// Removing the current entry makes the newest version current, even from under a marker.
     pub revives_versions: bool,
+    /// The kinds of configuration that it has, beyond those that every store is asked for.
+    pub more_configs: &'static [BucketConfig],
+    /// It is known to keep additional checksums.
+    pub keeps_checksums: bool,
     /// How long after a failed write the store might still apply it.
     pub write_timeout: Duration,
 }
 
 impl Capabilities {
+    pub fn may_have(self, which: BucketConfig) -> bool {
+        which <= BucketConfig::ObjectLock || self.more_configs.contains(&which)
+    }
+
     /// Whether removing this entry while versioning is off could take a write that has reused its id.
     /// A marker has no ETag to make a condition of.
     pub fn exposes(self, entry: &Entry) -> bool {
@@ -91,7 +99,7 @@ pub struct Bucket {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum BucketConfig {
-    /// Read only: writing it would arm the store's own deleter.
+    /// Only the deleter writes it, since it arms the store's own.
     Lifecycle,
     Cors,
     Policy,
@@ -99,15 +107,47 @@ pub enum BucketConfig {
     Encryption,
     /// Whether object lock is on, with the default retention.
     ObjectLock,
+    Website,
+    /// A `Quota`, in JSON.
+    Quota,
+    /// An `Acl`, in JSON.
+    Acl,
+    PublicAccessBlock,
+    /// There is one only if it turns ACLs off.
+    OwnershipControls,
+    Notification,
+    Logging,
+    RequestPayment,
+    Accelerate,
+    Inventory,
+    Analytics,
+    Metrics,
+    IntelligentTiering,
 }
 
-/// What a version has beside its bytes and attributes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Extras {
-    /// An additional checksum, such as CRC32 or SHA-256.
-    pub checksum: bool,
-    /// A grant to anyone but its owner.
-    pub acl: bool,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Quota {
+    pub bytes: Option<u64>,
+    pub objects: Option<u64>,
+}
+
+impl Quota {
+    /// Stores say "no limit" with 0 or less.
+    pub fn of(bytes: i64, objects: i64) -> Self {
+        let [bytes, objects] = [bytes, objects].map(|limit| u64::try_from(limit).ok().filter(|limit| *limit > 0));
+        Self { bytes, objects }
+    }
+}
+
+/// An additional checksum, beside the ETag.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Checksum {
+    /// In capitals, such as `CRC32` or `SHA256`.
+    pub algorithm: &'static str,
+    /// In Base64, as the store gives it.
+    pub value: String,
+    /// It is made from the checksums of the parts, and not from the bytes.
+    pub is_composite: bool,
 }
 
 /// The keys that start with `prefix`, above `after` and up to `through`, in byte order.
@@ -184,13 +224,15 @@ pub struct Write {
     pub storage_class: Option<String>,
     pub identity: Option<Identity>,
     pub expect: Expect,
+    /// For an upload, whose parts then each need theirs.
+    pub checksum: Option<Checksum>,
 }
 
 impl Write {
     /// With no attributes and no condition.
     pub fn of(key: &str) -> Self {
         let (key, attributes) = (key.to_owned(), Attributes::default());
-        Self { key, attributes, storage_class: None, identity: None, expect: Expect::Anything }
+        Self { key, attributes, storage_class: None, identity: None, expect: Expect::Anything, checksum: None }
     }
 }
 
@@ -198,6 +240,14 @@ pub struct Body {
     pub content: Content,
     /// Sent as Content-MD5.
     pub md5: Option<Md5>,
+    /// The store checks it, and keeps it.
+    pub checksum: Option<Checksum>,
+}
+
+impl Body {
+    pub fn new(content: Content, md5: Option<Md5>) -> Self {
+        Self { content, md5, checksum: None }
+    }
 }
 
 pub enum Content {
@@ -209,11 +259,13 @@ pub enum Content {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Written {
     pub id: String,
     pub etag: String,
     pub encryption: Option<Encryption>,
+    /// The answer names an additional checksum.
+    pub has_checksum: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -221,4 +273,5 @@ pub struct Part {
     /// From 1.
     pub number: i32,
     pub etag: String,
+    pub checksum: Option<Checksum>,
 }

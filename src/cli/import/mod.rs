@@ -1,25 +1,23 @@
 //! `sluice import`: takes an S3 lifecycle configuration, and prints a LifecyclePolicy.
 
-mod convert;
 #[cfg(test)]
 mod tests;
-mod tree;
 mod yaml;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use jiff::Timestamp;
-use kube::Resource;
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use serde_saphyr::DoubleQuoted;
 
 use super::pool::PoolArgs;
 use super::{input, output};
 use crate::api::LocalRef;
-use crate::api::policy::{LifecyclePolicy, PolicySpec};
+use crate::api::policy::PolicySpec;
 use crate::core::lifecycle::Policy;
+use crate::core::lifecycle::native::{convert, manifest, name_for, tree};
 use crate::store::BucketConfig;
 
 /// `kubectl apply` keeps a copy of the resource in an annotation, which can be this large.
@@ -73,7 +71,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let pool_ref = LocalRef { name: args.pool.clone() };
     let spec = PolicySpec { pool_ref, bucket: args.bucket.clone(), rules: imported.rules, ..PolicySpec::default() };
     Policy::compile(&spec)?;
-    let name = args.name.clone().unwrap_or_else(|| args.bucket.to_lowercase().replace('_', "-"));
+    let name = args.name.clone().unwrap_or_else(|| name_for(&args.bucket));
     let manifest = manifest(&name, args.access.cluster.namespace.as_deref(), &spec);
     if args.live {
         output::warn("the store goes on enforcing its own configuration until you remove it");
@@ -87,21 +85,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     }
 }
 
-/// Fields that the configuration says nothing about are left to their defaults.
-fn manifest(name: &str, namespace: Option<&str>, spec: &PolicySpec) -> Value {
-    let mut metadata = json!({"name": name});
-    if let Some(namespace) = namespace {
-        metadata["namespace"] = namespace.into();
-    }
-    json!({
-        "apiVersion": LifecyclePolicy::api_version(&()),
-        "kind": LifecyclePolicy::kind(&()),
-        "metadata": metadata,
-        "spec": {"poolRef": spec.pool_ref, "bucket": spec.bucket, "rules": spec.rules},
-    })
-}
-
-fn to_yaml(manifest: &Value) -> anyhow::Result<String> {
+pub fn to_yaml(manifest: &Value) -> anyhow::Result<String> {
     Ok(output::escape_in_quotes(&serde_saphyr::to_string(&Cautious(manifest))?))
 }
 

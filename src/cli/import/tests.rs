@@ -3,9 +3,9 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::convert::{Imported, convert};
 use super::*;
-use crate::api::policy::PolicyRule;
+use crate::api::policy::{LifecyclePolicy, PolicyRule};
+use crate::core::lifecycle::native::convert::{Imported, convert};
 use crate::core::lifecycle::tests::{spec, time};
 
 const DAY: &str = r#""Expiration": {"Days": 1}"#;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, bail, ensure};
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, StrInput};
 
-use super::tree::{MAX_DEPTH, Node};
+use crate::core::lifecycle::native::tree::{MAX_DEPTH, Node};
 
 /// How much aliases may repeat, in bytes of the tree.
 const MAX_REPEATED: usize = 16 << 20;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 
 use crate::api::decommission::{
-    AcceptedFinding, BucketSetting, DecommissionSpec, MovedBucket, ReportLocation, Stage, Verify,
+    AcceptedFinding, BucketSetting, DecommissionSpec, Identities, MovedBucket, ReportLocation, Stage, Verify,
 };
 use crate::api::pool::ROUTE_BUCKET;
 use crate::api::switch::{CutoverMode, CutoverSpec};
@@ -58,9 +58,12 @@ pub struct Args {
     /// The time allowed for stragglers, before Drain and before the last look at the source
     #[arg(long, value_name = "DURATION", default_value = "1m")]
     settle_time: Span,
-    /// The bucket settings to carry over, of Tags, Cors and Policy
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "Tags", value_parser = variant::<BucketSetting>)]
-    bucket_config: Vec<BucketSetting>,
+    /// The bucket settings to carry over, of Tags, Cors, Policy, Website, Quota, Acl, Versioning and Lifecycle [default: all]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = variant::<BucketSetting>)]
+    bucket_config: Option<Vec<BucketSetting>>,
+    /// Copy a MinIO source's users, service accounts, groups and policies too; it takes admin keys, and for SeaweedFS --to-filer
+    #[arg(long)]
+    identities: bool,
     /// Write a record of each version into this bucket of the target
     #[arg(long, value_name = "BUCKET[/PREFIX]")]
     report: Option<String>,
@@ -192,6 +195,7 @@ impl Args {
         let is_emptied = |report: &ReportLocation| self.bucket.iter().any(|bucket| bucket.name == report.bucket);
         let message = "--report cannot go into a bucket that this move empties";
         ensure!(from.endpoint != to.endpoint || !report.as_ref().is_some_and(is_emptied), message);
+        let defaults = DecommissionSpec::between(&from.name, &to.name);
         Ok(DecommissionSpec {
             buckets: self.bucket.clone(),
             all_buckets: self.bucket.is_empty(),
@@ -202,9 +206,10 @@ impl Args {
             settle_time: self.settle_time,
             verify: if matches!(self.verify, VerifyArg::Checksum) { Verify::Checksum } else { Verify::ReadBack },
             accept_findings: self.accept.clone(),
-            bucket_config: self.bucket_config.clone(),
+            bucket_config: self.bucket_config.clone().unwrap_or(defaults.bucket_config),
+            identities: if self.identities { Identities::Copy } else { Identities::Skip },
             report,
-            ..DecommissionSpec::between(&from.name, &to.name)
+            ..defaults
         })
     }
 }

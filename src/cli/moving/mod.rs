@@ -119,6 +119,7 @@ async fn gateway(args: &Args, running: &Move) -> anyhow::Result<Option<(Settings
 }
 
 fn conclude(args: &Args, screen: &Screen, running: &Move, stop: &Cancellation) -> anyhow::Result<()> {
+    write_lifecycle_policies(running).context("cannot write the LifecyclePolicies into the state folder")?;
     let report = Report::of(running)?;
     // A closed pipe must not turn a failure into a success.
     let shown = screen.finish(&report);
@@ -135,6 +136,18 @@ fn conclude(args: &Args, screen: &Screen, running: &Move, stop: &Cancellation) -
         State::Ready => return shown,
     };
     Err(CheckFailed(failure.into()).into())
+}
+
+fn write_lifecycle_policies(running: &Move) -> anyhow::Result<()> {
+    let folder = running.folder.path.join("lifecycle");
+    for (bucket, manifest) in running.lifecycle_policies() {
+        std::fs::create_dir_all(&folder)?;
+        std::fs::write(
+            folder.join(format!("{bucket}.yaml")),
+            super::import::to_yaml(&serde_json::from_str(&manifest)?)?,
+        )?;
+    }
+    Ok(())
 }
 
 async fn release(running: &Move, held: &Cancellation) -> anyhow::Result<String> {

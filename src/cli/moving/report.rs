@@ -52,10 +52,17 @@ impl Report {
         if *bucket_count > buckets.len() as i64 {
             text += &format!("and {} more\n", bucket_count - buckets.len() as i64);
         }
-        for finding in findings.iter().filter(|_| *phase != MovePhase::Complete) {
+        for finding in findings.iter().filter(|finding| *phase != MovePhase::Complete || finding.name.is_of_settings())
+        {
             let effect = finding.stops.map_or("informs".to_owned(), |stage| format!("stops {stage:?} unless accepted"));
             let head = format!("Finding {:?} ({effect}): bucket {}", finding.name, finding.bucket);
             text += &format!("\n{}\n  {}\n", printable(&head), printable(&finding.message));
+        }
+        if buckets.iter().any(|bucket| bucket.lifecycle_policy.is_some()) {
+            text += &format!(
+                "\nThe source's lifecycle rules, as policies for `sluice expire`: {:?}\n",
+                self.state_dir.join("lifecycle")
+            );
         }
         text += &describe_blockers(&self.blockers, &self.state_dir);
         text + &format!("\n{phase:?}: {}\n", printable(&self.message))

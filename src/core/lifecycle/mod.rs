@@ -8,6 +8,7 @@ mod evaluate;
 mod exclude;
 mod forecast;
 mod hash;
+pub mod native;
 mod newest;
 mod policy;
 mod rule;

@@ -92,8 +92,13 @@ pub fn place_missing(
             continue;
         }
         let limit = above.filter(|&(under, _)| under == ceiling).map_or(held[ceiling].time, |(_, time)| time);
-        let time = entry.time.min(limit.checked_sub(TICK).ok()?);
-        if copies[..index].iter().rev().flatten().next().is_some_and(|&below| held[below].time >= time) {
+        // A store with whole seconds can date an entry before the copy of the one below it. Those between need room too.
+        let floor = (0..index).rev().find_map(|at| Some((at, held[copies[at]?].time)));
+        let least = floor.map_or(Ok(entry.time), |(at, time)| {
+            time.checked_add(TICK * wanted.iter().filter(|&&other| at < other && other <= index).count() as i32)
+        });
+        let time = entry.time.max(least.ok()?).min(limit.checked_sub(TICK).ok()?);
+        if floor.is_some_and(|(_, floor)| floor >= time) {
             return None;
         }
         above = Some((ceiling, time));

@@ -7,6 +7,7 @@ use hex::FromHex;
 use jiff::Timestamp;
 use sha2::{Digest, Sha256};
 
+use crate::core::access::acl::Acl;
 use crate::core::history::{Attributes, Retention, Tags};
 
 /// A digest of a version's tags and lock. Against it, a later look tells which side has edited what.
@@ -43,6 +44,7 @@ impl Editable {
             Edit::Tags(_) => self.tags != now.tags,
             Edit::Retention(_) => self.retention != now.retention,
             Edit::LegalHold(on) => *on && !self.legal_hold,
+            Edit::Acl(_) => false,
         }
     }
 }
@@ -67,6 +69,8 @@ pub enum Edit {
     Tags(Tags),
     Retention(Retention),
     LegalHold(bool),
+    /// No listing and no stamp has an ACL, so only Cutover compares them.
+    Acl(Acl),
 }
 
 /// What gives a copy the tags and the lock that are `wanted`. Retention is only ever made stronger.

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::future::join_all;
 
-pub use self::proof::{Abandoned, Absence, Due, OwnCopy, Shield, Verified};
+pub use self::proof::{Abandoned, Absence, Due, OwnCopy, Shield, SourceRules, Verified};
 use self::proof::{Proof, Request, Warrant};
 use super::TaskError;
 use super::audit::{Act, Audit, Source};
@@ -104,9 +104,10 @@ impl<'a> Deleter<'a> {
     pub fn act(self, proof: &'a impl Proof) -> Act<'a> {
         let (Warrant { audit, request, size, rule_id }, principal) = (proof.warrant(), self.principal);
         let (key, version_id, upload_id) = match request {
-            Request::Remove(removal, _) => (&removal.key, Some(&*removal.id), None),
-            Request::Hide(hiding, id) => (&hiding.key, Some(&**id), None),
-            Request::Abort(upload) => (&upload.key, None, Some(&*upload.id)),
+            Request::Remove(removal, _) => (Some(&*removal.key), Some(&*removal.id), None),
+            Request::Hide(hiding, id) => (Some(&*hiding.key), Some(&**id), None),
+            Request::Abort(upload) => (Some(&*upload.key), None, Some(&*upload.id)),
+            Request::Arm(_) => (None, None, None),
         };
         Act {
             audit,
@@ -114,7 +115,7 @@ impl<'a> Deleter<'a> {
             resource: &principal.resource,
             pool: self.pool.name(),
             bucket: &self.bucket.name,
-            key: Some(key),
+            key,
             version_id,
             upload_id,
             size: *size,
@@ -144,7 +145,7 @@ impl Fenced<'_> {
 
     async fn send(self, alike: &[&Request]) -> Vec<store::Result<()>> {
         let (Deleter { pool: Pool(store), bucket, .. }, mut replica) = (self.0, Replica::Follows);
-        let (mut removals, mut hidings, mut aborts) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut removals, mut hidings, mut singles) = (Vec::new(), Vec::new(), Vec::new());
         for request in alike {
             match request {
                 Request::Remove(removal, of_replica) => {
@@ -152,13 +153,14 @@ impl Fenced<'_> {
                     replica = *of_replica;
                 }
                 Request::Hide(hiding, _) => hidings.push(hiding.clone()),
-                Request::Abort(upload) => aborts.push(store.abort_upload(bucket, upload)),
+                Request::Abort(upload) => singles.push(store.abort_upload(bucket, upload)),
+                Request::Arm(rules) => singles.push(store.put_lifecycle(bucket, rules)),
             }
         }
         match alike[0] {
             Request::Remove(..) => store.remove(bucket, &removals, replica).await,
             Request::Hide(..) => store.hide(bucket, &hidings).await,
-            Request::Abort(_) => join_all(aborts).await,
+            Request::Abort(_) | Request::Arm(_) => join_all(singles).await,
         }
     }
 

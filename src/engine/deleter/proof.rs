@@ -33,6 +33,8 @@ pub(super) enum Request {
     /// With the id of the version that is hidden.
     Hide(Hiding, String),
     Abort(Upload),
+    /// Has the store itself enforce these `Rule` elements.
+    Arm(String),
 }
 
 impl Request {
@@ -178,6 +180,20 @@ impl Abandoned {
     }
 }
 
+/// The lifecycle rules that a move's source enforced itself, for a target that holds the same data.
+pub struct SourceRules(Warrant);
+
+impl SourceRules {
+    pub fn of(rules: String) -> Option<Self> {
+        (!rules.is_empty()).then_some(Self(Warrant {
+            audit: "PutLifecycle",
+            request: Request::Arm(rules),
+            size: None,
+            rule_id: None,
+        }))
+    }
+}
+
 /// A marker that expiry put above a version while it removed that version.
 pub struct Shield(Removal);
 
@@ -210,6 +226,12 @@ impl Proof for OwnCopy {
 }
 
 impl Proof for Abandoned {
+    fn warrant(&self) -> &Warrant {
+        &self.0
+    }
+}
+
+impl Proof for SourceRules {
     fn warrant(&self) -> &Warrant {
         &self.0
     }

@@ -12,7 +12,7 @@ use crate::engine::executor::Ranking;
 use crate::store::{self, Bucket};
 
 /// How long the bucket's settings are used before they are read again. The executor checks them before it deletes.
-const SETTINGS_LIFE: Duration = Duration::from_secs(30);
+pub const SETTINGS_LIFE: Duration = Duration::from_secs(30);
 
 pub struct BucketView {
     pub store: Pool,

@@ -132,7 +132,7 @@ pub fn of_failing(task: &Task) -> Option<Health> {
 }
 
 /// Whether a delete that is due, or any that the bucket's settings foretell, would be unconditional.
-fn needs_unconditional(task: &Task) -> bool {
+pub fn needs_unconditional(task: &Task) -> bool {
     use ActionKind::{ExpirationAllVersions, ExpirationDate, ExpirationDays};
     let store = task.bucket.store.capabilities();
     let versioned = task.bucket.settings.versioning == Versioning::Enabled;

@@ -8,7 +8,7 @@ use futures::future::OptionFuture;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::bucket::BucketView;
+use super::bucket::{BucketView, SETTINGS_LIFE};
 use super::error::TurnError;
 use super::feed::Feed;
 use super::guard::Guard;
@@ -116,7 +116,7 @@ impl Runner {
         }
         task.pending.set_room(task.context.control.room_for_keys());
         let starting = task.bucket.read_at.is_none();
-        if starting {
+        if starting || health::needs_unconditional(task) {
             Visitor { task, guard, sender }.refresh_bucket().await?;
         }
         task.bucket.read_clock().await?;
@@ -227,6 +227,8 @@ impl Runner {
             Some(time) => time.duration_since(self.task.bucket.now).unsigned_abs().clamp(MIN_SLEEP, MAX_SLEEP),
             None => MAX_SLEEP,
         };
+        // Its own advice is to switch versioning on, so it looks whether that has been done.
+        let wait = if health::needs_unconditional(&self.task) { wait.min(SETTINGS_LIFE) } else { wait };
         self.scanner.drop_read_ahead();
         let tick = self.log.as_ref().and_then(LogSource::next_tick);
         let wake = tick.into_iter().fold(Instant::now() + wait, Instant::min);

@@ -87,7 +87,14 @@ impl Visitor<'_> {
         if !task.bucket.is_stale() {
             return Ok(());
         }
-        task.bucket.settings = task.bucket.store.bucket(&task.bucket.name).await?;
+        let settings = task.bucket.store.bucket(&task.bucket.name).await?;
+        let was_held =
+            !task.schedule.status.held_as_unconditional.is_empty() && task.bucket.settings.name == settings.name;
+        if was_held && task.bucket.settings.versioning != settings.versioning {
+            task.schedule.status.held_as_unconditional = Default::default();
+            task.schedule.owe_scan();
+        }
+        task.bucket.settings = settings;
         let marks = Marks::read(task.bucket.store.as_ref(), &task.bucket.name).await?;
         if let Some(holder) = marks.holder_for(&*task.context.control) {
             // The move writes and removes keys, so nothing that was known of the bucket outlasts it.

@@ -47,7 +47,7 @@ pub async fn on_target<'a>(route: &'a Route<'_>) -> Result<Fenced<'a>, TaskError
     Deleter { pool, bucket: &route.target, principal }.fenced(route).await
 }
 
-/// The target's deleter before the buckets are claimed, when all that can go is an upload that holds nothing.
+/// The target's deleter outside the claim: before it for an upload that holds nothing, and after it for the source's rules.
 pub async fn unclaimed<'a>(route: &'a Route<'_>) -> Result<Fenced<'a>, TaskError> {
     let Task { job, principal, .. } = route.task;
     Deleter { pool: &job.target, bucket: &route.target, principal }.fenced(route.task).await

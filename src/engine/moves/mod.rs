@@ -32,6 +32,7 @@ mod task;
 mod tests;
 mod tracker;
 
+use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
@@ -90,6 +91,8 @@ pub struct Job {
     pub tiers: Vec<Tier>,
     /// Every source bucket of the move.
     pub moved_buckets: Arc<[String]>,
+    /// The target's name for each of them, at least where it differs.
+    pub target_names: Arc<BTreeMap<String, String>>,
     pub expiry: Arc<dyn ExpiryFirst>,
     pub target_has_policy: bool,
     pub buffers: Buffers,

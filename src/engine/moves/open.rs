@@ -101,9 +101,21 @@ pub async fn open<'a>(
     let (from, to) = (job.source.as_ref(), job.target.as_ref());
     let terms = tracker.read(|status| terms(&id, (from, &source), (to, &target), &job.spec, status));
     let (reached, state) = (state, state.unwrap_or(State::Copying));
-    let default_encryption = Default::default();
-    let route =
-        Route { task, tracker, from, to, source, target, report, state, terms, native_rules, default_encryption };
+    let (default_encryption, acl_terms) = Default::default();
+    let route = Route {
+        task,
+        tracker,
+        from,
+        to,
+        source,
+        target,
+        report,
+        state,
+        terms,
+        native_rules,
+        default_encryption,
+        acl_terms,
+    };
     if reached.is_none() {
         if tags.contains(&Tag::Unsupported) && uploads::show_on_source(&route).await? {
             return Err(claimant.same_bucket());

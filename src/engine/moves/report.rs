@@ -142,7 +142,7 @@ impl Report {
         let headers = [("content-type".to_owned(), "application/jsonl".to_owned())].into();
         let attributes = Attributes { headers, ..Attributes::default() };
         let write = Write { attributes, ..Write::of(&format!("{}{name}", self.folder)) };
-        let body = Body { md5: Some(Md5::digest(&bytes).into()), content: Content::Whole(bytes) };
+        let body = Body { md5: Some(Md5::digest(&bytes).into()), content: Content::Whole(bytes), checksum: None };
         let written = self.store.put(&self.bucket, &write, body).await;
         self.in_doubt.heed(&written);
         written.map(drop).map_err(|error| self.locate(name, error))

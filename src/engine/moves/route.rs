@@ -8,6 +8,7 @@ use super::report::Report;
 use super::{During, KeyError, KeyPair, Task, Tracker, concurrently};
 use crate::api::blocker::BlockerReason;
 use crate::api::decommission::{BucketStatus, DecommissionSpec, FindingName};
+use crate::core::access::acl;
 use crate::core::history::{Doubt, Entry};
 use crate::core::migration::claim::{Side, State};
 use crate::core::migration::encryption::DefaultEncryption;
@@ -31,6 +32,8 @@ pub struct Route<'a> {
     pub native_rules: [Option<String>; 2],
     /// The target bucket's, read when the first encrypted version is copied.
     pub default_encryption: OnceCell<DefaultEncryption>,
+    /// Read when the first version is copied.
+    pub acl_terms: OnceCell<Option<acl::Terms>>,
 }
 
 /// What is fixed for every key of the move `id` from one bucket to another.
@@ -82,8 +85,21 @@ impl Route<'_> {
                 (None, Some(Switched { is_reversed: side == Side::Target, ..switched }));
         }
         let (source, target, native_rules) = (source.clone(), target.clone(), self.native_rules.clone());
-        let default_encryption = OnceCell::new();
-        Self { task, tracker, from, to, source, target, report: None, state, terms, native_rules, default_encryption }
+        let (default_encryption, acl_terms) = Default::default();
+        Self {
+            task,
+            tracker,
+            from,
+            to,
+            source,
+            target,
+            report: None,
+            state,
+            terms,
+            native_rules,
+            default_encryption,
+            acl_terms,
+        }
     }
 
     pub fn accepts(&self, finding: FindingName) -> bool {

@@ -65,6 +65,7 @@ impl Rig {
             report: None,
             tiers: Vec::new(),
             moved_buckets: [B.into()].into(),
+            target_names: Default::default(),
             target_has_policy: false,
             buffers: Buffers::default(),
         };

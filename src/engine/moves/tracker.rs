@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::{Job, summary};
 use crate::api::decommission::{BucketState, BucketStatus, Finding, FindingName, MovePhase, Progress, Stage, Tally};
@@ -15,6 +15,7 @@ use crate::store;
 
 /// A rate over less time than this says little.
 const SHORTEST_SAMPLE: Duration = Duration::from_secs(1);
+const MAX_FINDING_BYTES: usize = 16 << 10;
 
 pub struct Tracker {
     inner: Mutex<Inner>,
@@ -111,6 +112,26 @@ impl Tracker {
 
     pub fn note_stopping(&self, name: FindingName, stage: Stage, message: String) {
         self.update(|status| put_finding(status, name, Some(stage), message));
+    }
+
+    /// Makes these sentences the finding. With none, there is no finding.
+    pub fn set(&self, name: FindingName, stops: Option<Stage>, sentences: &[String]) {
+        let mut message = sentences.join(" ");
+        let is_cut = message.len() > MAX_FINDING_BYTES;
+        if is_cut {
+            message.replace_range(message.floor_char_boundary(MAX_FINDING_BYTES).., "... The log has the rest.");
+        }
+        let is_shown = |status: &BucketStatus| {
+            status.findings.iter().find(|it| it.name == name).map_or("", |it| &it.message) == message
+        };
+        if self.read(is_shown) {
+            return;
+        }
+        sentences.iter().filter(|_| is_cut).for_each(|sentence| warn!(finding = ?name, ?sentence, "a finding in full"));
+        match sentences {
+            [] => self.forget(name),
+            _ => self.update(|status| put_finding(status, name, stops, message)),
+        }
     }
 
     pub fn forget(&self, name: FindingName) {

@@ -1,5 +1,5 @@
 //! One store's record of a gateway: the routes of its buckets, and its replicas. The source's also has the heartbeats
-//! of the moves that run with no cluster.
+//! of the moves that run with no cluster, and the target's the record of the identities that moves have made.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,6 +18,7 @@ use crate::store::{self, ErrorKind, StoreError};
 const ROUTES: &str = "routes/";
 const REPLICAS: &str = "replicas/";
 const HEARTBEATS: &str = "heartbeats/";
+const IDENTITIES: &str = "identities/";
 const READS_AT_ONCE: usize = 16;
 
 #[derive(Clone)]
@@ -103,6 +104,28 @@ impl Book {
 
     pub async fn forget_heartbeat(&self, id: &str) -> store::Result<()> {
         self.store.remove_document(self.bucket()?, &format!("{}{HEARTBEATS}{id}", self.prefix)).await
+    }
+
+    pub async fn identities(&self) -> store::Result<Vec<String>> {
+        let prefix = format!("{}{IDENTITIES}", self.prefix);
+        Ok(self
+            .list(&prefix)
+            .await?
+            .iter()
+            .filter_map(|(key, _)| key.strip_prefix(&prefix).map(str::to_owned))
+            .collect())
+    }
+
+    pub async fn identity<T: DeserializeOwned>(&self, path: &str) -> store::Result<Option<T>> {
+        self.read(&format!("{}{IDENTITIES}{path}", self.prefix)).await
+    }
+
+    pub async fn put_identity(&self, path: &str, record: &impl Serialize) -> store::Result<()> {
+        self.write(&format!("{IDENTITIES}{path}"), record).await
+    }
+
+    pub async fn forget_identity(&self, path: &str) -> store::Result<()> {
+        self.store.remove_document(self.bucket()?, &format!("{}{IDENTITIES}{path}", self.prefix)).await
     }
 
     fn about(&self, error: StoreError) -> StoreError {

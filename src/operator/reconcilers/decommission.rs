@@ -10,7 +10,7 @@ use super::discovery::{LISTING_GAP, keep_bucket_moves};
 use super::last_look::reopen_refilled;
 use super::{Context, Reconciled};
 use crate::api::bucket_move::BucketMove;
-use crate::api::decommission::{BucketStatus, DecommissionStatus, MovePhase, PoolDecommission, Stage};
+use crate::api::decommission::{BucketStatus, DecommissionStatus, Finding, MovePhase, PoolDecommission, Stage};
 use crate::cancel::Cancellation;
 use crate::engine::control::State;
 use crate::engine::deleter::Pool;
@@ -26,6 +26,8 @@ use crate::operator::tasks::Task;
 use crate::operator::tasks::late_writes::LateWritesTask;
 use crate::operator::world::{Pause, World, unfit};
 use crate::store::StoreError;
+
+const MAX_FINDING_BYTES: usize = 1500;
 
 pub async fn reconcile(name: Name, context: Arc<Context>) -> Reconciled {
     let seen = context.operator.caches.moves.get(&name);
@@ -187,7 +189,7 @@ impl<'a> Review<'a> {
                 let behind = status.observed_generation.clamp(0, generation - 1);
                 let entry = |one: &BucketMove| {
                     let observed_generation = if self.follows_spec(one) { generation } else { behind };
-                    Some(BucketStatus { observed_generation, ..one.state()?.clone() })
+                    Some(BucketStatus { observed_generation, ..abridged(one.state()?) })
                 };
                 status.buckets = self.buckets.iter().filter_map(entry).collect();
                 let place = |entry: &BucketStatus| {
@@ -206,6 +208,19 @@ impl<'a> Review<'a> {
             })
             .await
     }
+}
+
+/// Without what would make the sum of many too large to store.
+fn abridged(entry: &BucketStatus) -> BucketStatus {
+    let mut entry = BucketStatus { lifecycle_policy: None, ..entry.clone() };
+    for Finding { message, .. } in entry.findings.iter_mut().filter(|finding| finding.message.len() > MAX_FINDING_BYTES)
+    {
+        message.replace_range(
+            message.floor_char_boundary(MAX_FINDING_BYTES)..,
+            "... The bucket's BucketMove has the rest.",
+        );
+    }
+    entry
 }
 
 fn is_complete(one: &BucketMove) -> bool {

@@ -193,7 +193,7 @@ impl MoveTask {
         entry: BucketStatus,
         policies: Vec<SourcePolicy>,
     ) -> Result<moves::Job, TaskFailure> {
-        let (created, _, moved_buckets) = self.of_owner(operator).ok_or(TaskFailure::Behind)?;
+        let (created, _, outline) = self.of_owner(operator).ok_or(TaskFailure::Behind)?;
         let store = |link: &Link| link.store.until(task.cancel.clone());
         let tier = |(link, tier): &(Link, Tier)| moves::Tier {
             store: store(link),
@@ -209,7 +209,8 @@ impl MoveTask {
             target: store(&work.target),
             report: work.report.as_ref().map(store),
             tiers: work.tiers.iter().map(tier).collect(),
-            moved_buckets,
+            moved_buckets: outline.buckets.clone(),
+            target_names: outline.targets.clone(),
             expiry: Arc::new(SourcePolicies::new(context, store(&work.source), policies, &options)),
             target_has_policy: work.target_has_policy,
             buffers: operator.buffers.clone(),
@@ -218,12 +219,12 @@ impl MoveTask {
     }
 
     /// When the move was made, on whose behalf it works, and all of its buckets.
-    fn of_owner(&self, operator: &Operator) -> Option<(Timestamp, Source, Arc<[String]>)> {
+    fn of_owner(&self, operator: &Operator) -> Option<(Timestamp, Source, Arc<Outline>)> {
         let world = World::of(operator);
         let of: &PoolDecommission = world.owner_of(world.bucket_moves.get(&self.resource.0)?.as_ref().ok()?)?;
         let rebalancing = of.owner_references().iter().any(|owner| owner.kind == PoolRebalance::kind(&()));
         let source = if rebalancing { Source::Rebalance } else { Source::Decommission };
-        Some((of.creation_timestamp()?.0, source, world.outline(of)?.buckets.clone()))
+        Some((of.creation_timestamp()?.0, source, world.outline(of)?))
     }
 }
 

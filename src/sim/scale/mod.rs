@@ -104,6 +104,7 @@ async fn drain(keys: usize, depth: usize) {
         report: None,
         tiers: Vec::new(),
         moved_buckets: [BUCKET.into()].into(),
+        target_names: Default::default(),
         expiry: Arc::new(SourcePolicies::new(&context, Pool::new(source.clone()), Vec::new(), &Default::default())),
         target_has_policy: false,
         buffers: crate::engine::bytes::Buffers::default(),

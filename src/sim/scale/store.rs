@@ -125,7 +125,7 @@ impl Synthetic {
         assert_eq!((identity.time, Some(&write.attributes)), (right.time, right.attributes.as_deref()));
         assert!(number.is_multiple_of(self.depth) || self.has(number - 1), "version {number} is out of order");
         self.set(number, true);
-        Written { id: right.id, etag: right.etag, encryption: None }
+        Written { id: right.id, etag: right.etag, ..Written::default() }
     }
 }
 
@@ -335,6 +335,8 @@ impl crate::store::Documents for Synthetic {
         self.settings.remove_document(bucket, name).await
     }
 }
+
+impl crate::store::Identities for Synthetic {}
 
 #[async_trait]
 impl Remover for Synthetic {

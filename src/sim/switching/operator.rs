@@ -125,6 +125,7 @@ impl Operator {
             report: None,
             tiers: Vec::new(),
             moved_buckets: [BUCKET.into()].into(),
+            target_names: Default::default(),
             target_has_policy: false,
             buffers: Default::default(),
             gateways: Some(gateways),

@@ -38,11 +38,12 @@ pub fn plain(key: &str) -> Write {
         storage_class: None,
         identity: None,
         expect: Expect::Anything,
+        checksum: None,
     }
 }
 
 pub fn whole(body: impl Into<Bytes>) -> Body {
-    Body { content: Content::Whole(body.into()), md5: None }
+    Body::new(Content::Whole(body.into()), None)
 }
 
 pub fn removal(key: &str, entry: &Entry) -> Removal {

@@ -28,7 +28,7 @@ async fn read_back(subject: &Subject, bucket: &Bucket, write: &Write, id: &str) 
 }
 
 fn streamed(size: u64, chunks: Vec<Result<Bytes>>) -> Body {
-    Body { content: Content::Streamed { size, stream: stream::iter(chunks).boxed() }, md5: None }
+    Body::new(Content::Streamed { size, stream: stream::iter(chunks).boxed() }, None)
 }
 
 fn identity(seconds: i64) -> Identity {
@@ -39,6 +39,7 @@ async fn upload(subject: &Subject, bucket: &Bucket, write: &Write, bodies: &[Vec
     let (upload, mut parts) = (subject.store.create_upload(bucket, write).await?, Vec::new());
     for (number, body) in (1..).zip(bodies) {
         parts.push(Part {
+            checksum: None,
             number,
             etag: subject.store.put_part(bucket, &upload, number, whole(body.clone())).await?.etag,
         });

@@ -1,5 +1,6 @@
 //! A SeaweedFS filer over gRPC: its directories, for listings, and its change log.
 
+mod admin;
 mod log;
 
 pub(super) mod wire {
@@ -13,6 +14,7 @@ use tokio::sync::OnceCell;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Code, Status};
 
+pub(super) use self::admin::iam;
 pub use self::log::change_log;
 use self::wire::seaweed_filer_client::SeaweedFilerClient;
 use super::{ErrorKind, Result, StoreError, bad_response, rejected};
@@ -54,6 +56,7 @@ impl fmt::Debug for FilerTls {
 
 pub(super) struct Filer {
     address: String,
+    channel: Channel,
     client: SeaweedFilerClient<Channel>,
     buckets_directory: OnceCell<String>,
 }
@@ -81,8 +84,9 @@ impl Filer {
             }
             endpoint = endpoint.tls_config(config).map_err(|_| refuse("its TLS certificates or key cannot be read"))?;
         }
-        let client = SeaweedFilerClient::new(endpoint.connect_lazy()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        Ok(Self { address: address.to_owned(), client, buckets_directory: OnceCell::new() })
+        let channel = endpoint.connect_lazy();
+        let client = SeaweedFilerClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        Ok(Self { address: address.to_owned(), channel, client, buckets_directory: OnceCell::new() })
     }
 
     /// The status's message is the filer's own text, so only its code is shown.

@@ -30,6 +30,7 @@ fn client_write(shelf: &Shelf, key: &str, mut attributes: Attributes) -> Write {
         storage_class: None,
         identity: None,
         expect: Expect::Anything,
+        checksum: None,
     }
 }
 

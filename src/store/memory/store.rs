@@ -39,7 +39,7 @@ fn received(body: Bytes, md5: Option<Md5>, flip: bool) -> Result<Bytes> {
 
 fn written(entry: Entry) -> Written {
     let encryption = entry.attributes.and_then(|attributes| attributes.encryption.clone());
-    Written { id: entry.id, etag: entry.etag, encryption }
+    Written { id: entry.id, etag: entry.etag, encryption, has_checksum: false }
 }
 
 fn page(shelf: &Shelf, range: &KeyRange, size: usize) -> Page {
@@ -351,7 +351,7 @@ impl Writer for Memory {
             let body = received(body, md5, flip)?;
             let etag = md5_hex(&body);
             unfinished.parts.insert(number, body);
-            Ok(Written { id: NULL_ID.to_owned(), etag, encryption: None })
+            Ok(Written { id: NULL_ID.to_owned(), etag, ..Written::default() })
         })
         .await
     }
@@ -484,6 +484,8 @@ impl Buckets for Memory {
         .await
     }
 }
+
+impl crate::store::Identities for Memory {}
 
 #[async_trait]
 impl Remover for Memory {

@@ -9,18 +9,15 @@ use super::S3;
 use super::client::{Request, Resource};
 use super::probe::is_scratch_bucket;
 use super::protocol::attributes::{read_tag_set, tag_set};
-use super::protocol::buckets::{self, get, read_versioning};
-use super::protocol::{View, regions, upload_tags};
+use super::protocol::buckets::{self, get, put, read_versioning};
+use super::protocol::{View, acls, configs, regions, upload_tags};
 use super::xml::Leaf;
 use crate::api::pool::ROUTE_BUCKET;
+use crate::core::access::acl::Acl;
 use crate::core::history::{Tags, Versioning};
-use crate::store::{Bucket, BucketConfig, Buckets, ErrorKind, Result, optional, rejected};
+use crate::store::{Bucket, BucketConfig, Buckets, ErrorKind, Quota, Result, lacking, rejected};
 
 const DEFAULT_REGION: &str = "us-east-1";
-
-fn put<'a>(operation: &'static str, bucket: &'a str, setting: &str) -> Request<'a> {
-    Request::new(operation, Method::PUT, Resource::Bucket(bucket)).flag(setting)
-}
 
 /// Excluded prefixes exist only while versioning is on, so leaving such a bucket alone keeps them.
 async fn switch_versioning(view: &View, name: &str, on: bool) -> Result<()> {
@@ -96,38 +93,44 @@ impl Buckets for S3 {
     }
 
     async fn bucket_config(&self, bucket: &str, which: BucketConfig) -> Result<Option<String>> {
-        let (operation, setting, root) = match which {
-            BucketConfig::Lifecycle => ("GetBucketLifecycleConfiguration", "lifecycle", Some("LifecycleConfiguration")),
-            BucketConfig::Cors => ("GetBucketCors", "cors", Some("CORSConfiguration")),
-            BucketConfig::Policy => ("GetBucketPolicy", "policy", None),
-            BucketConfig::Encryption => {
-                ("GetBucketEncryption", "encryption", Some("ServerSideEncryptionConfiguration"))
+        let Self { view, vendor, .. } = self;
+        Ok(match which {
+            _ if !view.dialect.capabilities().may_have(which) => None,
+            BucketConfig::Quota => {
+                let quota = self.admin()?.quota(view, bucket).await?;
+                (quota != Quota::default()).then(|| serde_json::json!(quota).to_string())
             }
-            BucketConfig::ObjectLock => ("GetObjectLockConfiguration", "object-lock", Some("ObjectLockConfiguration")),
-        };
-        let reply = self.view.client.ask(get(operation, bucket, setting)).await?;
-        let is_bare = self.view.dialect.bare_absences && reply.status == 404 && reply.body.is_empty();
-        // A store that does not know the setting can take the request for a listing.
-        if is_bare || optional(reply.check())?.is_none() || reply.xml("ListBucketResult").is_ok() {
-            return Ok(None);
-        }
-        if let Some(root) = root {
-            reply.xml(root)?;
-        }
-        String::from_utf8(reply.body.to_vec()).map(Some).map_err(|_| reply.garbled())
+            BucketConfig::Acl => {
+                let acl = vendor.bucket_acl(view, bucket).await?;
+                (!acl.is_empty()).then(|| serde_json::json!(acl).to_string())
+            }
+            _ => configs::read(view, bucket, which).await?,
+        })
     }
 
     async fn put_bucket_config(&self, bucket: &str, which: BucketConfig, document: &str) -> Result<()> {
-        let (operation, setting, content_type) = match which {
-            BucketConfig::Lifecycle => {
-                return Err(rejected("Sluice never writes a store's own lifecycle configuration"));
+        let malformed = |_| rejected("the setting is not in Sluice's form");
+        match which {
+            // A store that does not know the setting can take the request for one to create the bucket.
+            _ if !self.view.dialect.capabilities().may_have(which) => Err(lacking("such setting")),
+            BucketConfig::Quota => {
+                self.admin()?.put_quota(&self.view, bucket, serde_json::from_str(document).map_err(malformed)?).await
             }
-            BucketConfig::Cors => ("PutBucketCors", "cors", "application/xml"),
-            BucketConfig::Policy => ("PutBucketPolicy", "policy", "text/plain"),
-            BucketConfig::Encryption => ("PutBucketEncryption", "encryption", "application/xml"),
-            BucketConfig::ObjectLock => ("PutObjectLockConfiguration", "object-lock", "application/xml"),
-        };
-        let request = put(operation, bucket, setting).document(content_type, document.to_owned());
-        self.view.client.send(request).await.map(drop)
+            BucketConfig::Acl => {
+                acls::put_of_bucket(&self.view, bucket, &serde_json::from_str::<Acl>(document).map_err(malformed)?)
+                    .await
+            }
+            _ => configs::write(&self.view, bucket, which, document).await,
+        }
+    }
+
+    async fn remove_bucket_config(&self, bucket: &str, which: BucketConfig) -> Result<()> {
+        match which {
+            BucketConfig::Quota => self.put_bucket_config(bucket, which, "{}").await,
+            BucketConfig::Acl => self.put_bucket_config(bucket, which, "[]").await,
+            // It could take this request for one to delete the bucket, so it must have shown that it knows the setting.
+            _ if self.bucket_config(bucket, which).await?.is_none() => Ok(()),
+            _ => configs::remove(&self.view, bucket, which).await,
+        }
     }
 }

@@ -8,7 +8,10 @@ pub const NO_BUNDLE: &str = "these versions cannot be sent in a bundle";
 pub const CUSTOMER_KEY: &str = "the version is encrypted with a key that only the client has (SSE-C)";
 
 /// The codes with which stores say that a setting is not set.
-const NO_SETTING: [(&str, &[&str]); 9] = [
+const NO_SETTING: [(&str, &[&str]); 12] = [
+    ("GetBucketWebsite", &["NoSuchWebsiteConfiguration"]),
+    ("GetPublicAccessBlock", &["NoSuchPublicAccessBlockConfiguration"]),
+    ("GetBucketOwnershipControls", &["OwnershipControlsNotFoundError"]),
     ("GetBucketTagging", &["NoSuchTagSet", "NoSuchTagSetError"]),
     ("GetBucketLifecycleConfiguration", &["NoSuchLifecycleConfiguration", "NoSuchBucketLifecycle"]),
     ("GetBucketCors", &["NoSuchCORSConfiguration", "NoSuchCorsConfiguration"]),
@@ -116,7 +119,9 @@ impl<'a> Refusal<'a> {
             (code, 400..429 | 501) if is_about_kms(code) => (EncryptionUnavailable, "the store cannot use the KMS key"),
             ("InvalidObjectState", _) => (Archived, "the version is archived and must be restored first"),
             ("XMinioBackendDown", _) => (Unavailable, "the tier that holds this version is down"),
-            ("BadDigest" | "XAmzContentSHA256Mismatch", _) => (BadDigest, "the bytes changed on the way"),
+            ("BadDigest" | "XAmzContentSHA256Mismatch" | "XAmzContentChecksumMismatch", _) => {
+                (BadDigest, "the bytes changed on the way")
+            }
             ("PreconditionFailed", _) | (_, 412) => (PreconditionFailed, "the key has changed"),
             _ if self.is_absence(operation, write) => (NotFound, ""),
             ("NotImplemented", _) | (_, 501) => (NotImplemented, "the store does not have this feature"),

@@ -340,7 +340,7 @@ async fn throttling_lowers_the_concurrency() {
 async fn a_put_carries_no_invented_type_or_checksum_and_keeps_its_key() {
     let (mock, store) = Mock::store(Flavor::Aws, &[reply(200, "etag: \"e\"\r\n", "")]).await;
     let stream = stream::iter([Ok(Bytes::from("body"))]).boxed();
-    for body in [whole("body"), whole(""), Body { content: Content::Streamed { size: 4, stream }, md5: None }] {
+    for body in [whole("body"), whole(""), Body::new(Content::Streamed { size: 4, stream }, None)] {
         store.put(&bucket(), &plain("b/../other//k ?"), body).await.unwrap();
     }
     for head in mock.requests() {
@@ -515,7 +515,7 @@ async fn documents_are_sent_as_the_api_reference_gives_them() {
     store.put_retention(&bucket, "k", "id", retention).await.unwrap();
     store.put_legal_hold(&bucket, "k", "id", true).await.unwrap();
     store
-        .complete_upload(&bucket, &plain("k"), &upload, &[Part { number: 1, etag: "e".to_owned() }])
+        .complete_upload(&bucket, &plain("k"), &upload, &[Part { number: 1, etag: "e".to_owned(), checksum: None }])
         .await
         .unwrap_err();
     let objects = "<Object><Key>a&#xD;&lt;&amp;</Key><VersionId>id</VersionId></Object>\

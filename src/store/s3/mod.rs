@@ -3,6 +3,7 @@
 //! Imports point down: the traits, one file each; `vendor`, which corrects a store's answers; `protocol`, which is
 //! plain S3; and `client`, which signs and sends one request.
 
+mod admin;
 mod buckets;
 mod client;
 mod documents;

@@ -10,10 +10,11 @@ use http::Method;
 use super::S3;
 use super::failure::CUSTOMER_KEY;
 use super::protocol::attributes::{from_headers, hide_stand_in, unquote};
-use super::protocol::objects;
+use super::protocol::{acls, checksums, objects};
+use crate::core::access::acl::Acl;
 use crate::core::history::{Attributes, Encryption, Entry, NULL_ID};
 use crate::store::{
-    Bucket, ByteStream, ErrorKind, Extras, Reader, Result, StoreError, bad_response, optional, rejected,
+    Bucket, ByteStream, Checksum, ErrorKind, Reader, Result, StoreError, bad_response, optional, rejected,
 };
 
 #[async_trait]
@@ -53,11 +54,31 @@ impl Reader for S3 {
         Ok(Some(entry))
     }
 
-    async fn extras(&self, bucket: &Bucket, key: &str, version: &Entry) -> Result<Extras> {
-        if version.is_marker() || self.view.dialect.is_aliased(key) {
-            return Ok(Extras::default());
+    async fn acl(&self, bucket: &Bucket, key: &str, id: &str) -> Result<Option<Acl>> {
+        let dialect = &self.view.dialect;
+        if !dialect.has_acls || dialect.is_aliased(key) || dialect.is_directory(key) {
+            return Ok(None);
         }
-        objects::extras(&self.view, bucket, key, &version.id).await
+        acls::of_version(&self.view, bucket, key, id).await
+    }
+
+    async fn checksum(
+        &self,
+        bucket: &Bucket,
+        key: &str,
+        version: &Entry,
+        part: Option<i32>,
+    ) -> Result<Option<Checksum>> {
+        objects::checksum(&self.view, bucket, key, version, part).await
+    }
+
+    async fn read_with_checksum(
+        &self,
+        bucket: &Bucket,
+        key: &str,
+        version: &Entry,
+    ) -> Result<(ByteStream, Option<Checksum>)> {
+        self.get(bucket, key, version, None, true).await
     }
 
     async fn part_sizes(&self, bucket: &Bucket, key: &str, version: &Entry) -> Result<Option<Vec<u64>>> {
@@ -65,17 +86,31 @@ impl Reader for S3 {
     }
 
     async fn read(&self, bucket: &Bucket, key: &str, version: &Entry, range: Option<Range<u64>>) -> Result<ByteStream> {
+        Ok(self.get(bucket, key, version, range, false).await?.0)
+    }
+}
+
+impl S3 {
+    async fn get(
+        &self,
+        bucket: &Bucket,
+        key: &str,
+        version: &Entry,
+        range: Option<Range<u64>>,
+        with_checksum: bool,
+    ) -> Result<(ByteStream, Option<Checksum>)> {
         let range = range.filter(|range| *range != (0..version.size));
         let span = match &range {
             Some(range) if range.end > version.size => return Err(rejected("the range lies outside the version")),
-            Some(range) if range.is_empty() => return Ok(stream::empty().boxed()),
+            Some(range) if range.is_empty() => return Ok((stream::empty().boxed(), None)),
             range => range.as_ref().map(|range| format!("{}-{}", range.start, range.end - 1)),
         };
         // No If-Match: SeaweedFS compares it with the current version, whichever one is asked for.
         let request = (self.view.request("GetObject", Method::GET, bucket, key, Some(&version.id))?)
             .header("accept-encoding", "identity")
             .header("range", span.as_ref().map(|span| format!("bytes={span}")).as_deref());
-        let (reply, body) = self.view.client.open(request).await?;
+        let (reply, body) =
+            self.view.client.open(if with_checksum { checksums::asking(request) } else { request }).await?;
         match reply.header("etag").map(unquote) {
             Some(etag) if etag != version.etag => {
                 let detail = "the version was replaced after it was listed";
@@ -89,7 +124,8 @@ impl Reader for S3 {
             return Err(bad_response("the store sent another range than the one asked for"));
         }
         self.vendor.confirm_listed(bucket, version, &reply)?;
-        Ok(self.view.client.incoming(range.map_or(version.size, |range| range.end - range.start), body))
+        let bytes = self.view.client.incoming(range.map_or(version.size, |range| range.end - range.start), body);
+        Ok((bytes, checksums::named_in(&reply, version.etag.contains('-'))))
     }
 }
 

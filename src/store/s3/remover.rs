@@ -5,6 +5,7 @@ use futures::{StreamExt, stream};
 use http::Method;
 
 use super::S3;
+use super::protocol::buckets::put;
 use super::protocol::{deletes, objects};
 use crate::core::history::{NULL_ID, Upload, Versioning};
 use crate::store::{Bucket, ErrorKind, Hiding, Removal, Remover, Replica, Result, rejected};
@@ -36,6 +37,11 @@ impl Remover for S3 {
             Ok(()) => deletes::hide(&self.view, bucket, hidings).await,
             Err(error) => vec![Err(error); hidings.len()],
         }
+    }
+
+    async fn put_lifecycle(&self, bucket: &Bucket, rules: &str) -> Result<()> {
+        let request = put("PutBucketLifecycleConfiguration", &bucket.name, "lifecycle");
+        self.view.client.send(request.xml("LifecycleConfiguration", rules)).await.map(drop)
     }
 }
 

@@ -11,8 +11,9 @@ use super::S3;
 use super::client::{Request, Resource};
 use super::protocol::attributes::{tag_set, unquote, written};
 use super::protocol::writes::Draft;
-use super::protocol::{View, deletes, objects};
+use super::protocol::{View, acls, checksums, deletes, objects};
 use super::xml::Leaf;
+use crate::core::access::acl::Grant;
 use crate::core::history::{Attributes, Retention, Tags, Upload, Versioning};
 use crate::core::migration::editable::{self, Edit};
 use crate::store::{
@@ -25,7 +26,9 @@ async fn carrying<'a>(view: &View, request: Request<'a>, body: Body) -> Result<R
         Content::Whole(whole) => Some(Md5::digest(whole).into()),
         Content::Streamed { .. } => None,
     });
-    Ok(request.md5(digest).body(view.client.outgoing(body.content).await?))
+    Ok(checksums::with_value(request, body.checksum.as_ref())
+        .md5(digest)
+        .body(view.client.outgoing(body.content).await?))
 }
 
 impl S3 {
@@ -36,6 +39,18 @@ impl S3 {
         let live = self.vendor.described(&self.view, bucket, key, None, &reply).await?;
         let stored = reply.header("etag").filter(|_| live.is_some_and(|live| live.etag == *etag));
         Ok(stored.map(|stored| Write { expect: Expect::Etag(unquote(stored)), ..write.clone() }))
+    }
+
+    fn without_false_condition(&self, bucket: &Bucket, write: &Write) -> Option<Write> {
+        let is_false = write.expect == Expect::NoVersion && self.vendor.takes_folder_for_version(bucket, &write.key);
+        is_false.then(|| Write { expect: Expect::Anything, ..write.clone() })
+    }
+
+    async fn refused(&self, bucket: &Bucket, write: &Write, error: StoreError) -> StoreError {
+        if (error.kind, &write.expect) != (ErrorKind::PreconditionFailed, &Expect::NoVersion) {
+            return error;
+        }
+        self.vendor.explain_conflict(&self.view, bucket, &write.key).await.err().unwrap_or(error)
     }
 
     /// Gives a version that has just been written what it lacks of its write's tags and lock.
@@ -51,6 +66,7 @@ impl S3 {
                 Edit::Tags(tags) => self.put_tags(bucket, key, id, &tags).await?,
                 Edit::Retention(retention) => self.put_retention(bucket, key, id, retention).await?,
                 Edit::LegalHold(on) => self.put_legal_hold(bucket, key, id, on).await?,
+                Edit::Acl(acl) => self.put_acl(bucket, key, id, &acl).await?,
             }
         }
         Ok(())
@@ -76,7 +92,8 @@ impl Writer for S3 {
         let request = view.request("PutObject", Method::PUT, bucket, &write.key, None)?;
         let sealed =
             if write.key.ends_with('/') { Box::pin(self.with_stored_etag(bucket, write)).await? } else { None };
-        let draft = Draft::new(view, bucket, sealed.as_ref().unwrap_or(write))?;
+        let sent = sealed.or_else(|| self.without_false_condition(bucket, write));
+        let draft = Draft::new(view, bucket, sent.as_ref().unwrap_or(write))?;
         let request = carrying(view, draft.guard(draft.date(request)), body).await?;
         let reply = view.client.ask(draft.describe(request).await?).await?;
         match vendor.check_put(view, bucket, write.attributes.encryption.as_ref(), &reply).await {
@@ -84,7 +101,7 @@ impl Writer for S3 {
             Err(error) if error.kind == ErrorKind::NotFound && !matches!(write.expect, Expect::Etag(_)) => {
                 Err(rejected(error.detail))
             }
-            Err(error) => Err(error),
+            Err(error) => Err(self.refused(bucket, write, error).await),
             Ok(()) => written(&self.view.dialect, &reply, reply.header("etag")),
         }
     }
@@ -110,7 +127,9 @@ impl Writer for S3 {
 
     async fn create_upload(&self, bucket: &Bucket, write: &Write) -> Result<Upload> {
         let request = self.view.request("CreateMultipartUpload", Method::POST, bucket, &write.key, None)?;
-        let request = Draft::new(&self.view, bucket, write)?.describe(request.flag("uploads")).await?;
+        let request = Draft::new(&self.view, bucket, write)?
+            .describe(checksums::beginning(request.flag("uploads"), write.checksum.as_ref()))
+            .await?;
         let reply = self.view.client.send(request).await?;
         let id = reply.xml("InitiateMultipartUploadResult")?.get("UploadId").ok_or_else(|| reply.garbled())?.to_owned();
         Ok(Upload { key: write.key.clone(), id, initiated: reply.date("date") })
@@ -131,10 +150,11 @@ impl Writer for S3 {
         upload: &Upload,
         parts: &[Part],
     ) -> Result<Written> {
-        let draft = Draft::new(&self.view, bucket, write)?;
+        let sent = self.without_false_condition(bucket, write);
+        let draft = Draft::new(&self.view, bucket, sent.as_ref().unwrap_or(write))?;
         let request =
             Request::new("CompleteMultipartUpload", Method::POST, Resource::Object(&bucket.name, &upload.key));
-        let mut request = draft.date(request.long().upload(&upload.id));
+        let mut request = draft.date(checksums::completing(request.long().upload(&upload.id), write.checksum.as_ref()));
         // The store reads no id here, so If-None-Match would be about the whole key.
         if draft.kept_id.is_none() {
             request = draft.guard(request);
@@ -142,11 +162,18 @@ impl Writer for S3 {
             return Err(StoreError::new(ErrorKind::PreconditionFailed, "a version with this id exists already"));
         }
         let mut listed = String::new();
-        for Part { number, etag } in parts {
+        for Part { number, etag, checksum } in parts {
             let etag = format!("\"{etag}\"");
-            listed += &format!("<Part>{}<PartNumber>{number}</PartNumber></Part>", Leaf("ETag", Some(&etag)));
+            let checksum = checksum.iter().map(|it| {
+                format!("<Checksum{0}>{1}</Checksum{0}>", it.algorithm, quick_xml::escape::escape(&it.value))
+            });
+            let checksum: String = checksum.collect();
+            listed += &format!("<Part>{checksum}{}<PartNumber>{number}</PartNumber></Part>", Leaf("ETag", Some(&etag)));
         }
-        let reply = self.view.client.send(request.xml("CompleteMultipartUpload", &listed)).await?;
+        let reply = match self.view.client.send(request.xml("CompleteMultipartUpload", &listed)).await {
+            Err(error) => return Err(self.refused(bucket, write, error).await),
+            Ok(reply) => reply,
+        };
         let answer = reply.xml("CompleteMultipartUploadResult")?;
         let mut written = written(&self.view.dialect, &reply, Some(answer.get("ETag").unwrap_or_default()))?;
         // Ceph 16 leaves the ETag out.
@@ -168,6 +195,10 @@ impl Writer for S3 {
             false => request("PutObjectTagging", Method::PUT)?.xml("Tagging", &tag_set(tags)),
         };
         self.view.client.send(request.flag("tagging")).await.map(drop)
+    }
+
+    async fn put_acl(&self, bucket: &Bucket, key: &str, id: &str, acl: &[Grant]) -> Result<()> {
+        acls::put_of_version(&self.view, bucket, key, id, acl).await
     }
 
     async fn put_retention(&self, bucket: &Bucket, key: &str, id: &str, retention: Retention) -> Result<()> {

@@ -113,6 +113,7 @@ mod tests {
                     storage_class: None,
                     identity: Some(Identity { id: uuid::Uuid::new_v4().to_string(), time: memory.time() }),
                     expect: Expect::Anything,
+                    checksum: None,
                 };
                 bundler.put(store.as_ref(), &bucket, write, "body".into()).await.unwrap();
             }

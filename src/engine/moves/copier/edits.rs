@@ -35,7 +35,7 @@ pub fn lacking(route: &Route<'_>, key: &str, version: &Entry, copy: &Entry, now:
 
 /// Whether the target answers this edit by forgetting the version's content type.
 pub fn resets_type(route: &Route<'_>, version: &Entry, edit: &Edit) -> bool {
-    !matches!(edit, Edit::Tags(_))
+    !matches!(edit, Edit::Tags(_) | Edit::Acl(_))
         && route.to.capabilities().types_drift_in(&route.target)
         && version.attributes.as_ref().is_some_and(|own| own.headers.contains_key("content-type"))
 }

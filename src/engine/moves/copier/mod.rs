@@ -1,6 +1,8 @@
 //! Writes entries to the target: stamped, in order, and only if their bytes are the source's.
 
+pub mod acls;
 pub mod bundler;
+mod checksums;
 pub mod describe;
 pub mod edits;
 pub mod encryption;
@@ -102,7 +104,12 @@ pub async fn transfer(
             if let Some(own) = &own_encryption {
                 write.attributes.encryption = Box::pin(encryption::choose(route, own)).await?;
             }
+            let acl = acls::wanted(route, key, entry).await?.filter(|acl| !acl.is_empty());
             let written = send(route, entry, &write, bundler).await?;
+            if let Some(acl) = acl {
+                // Cutover compares the two, and stops for a refusal.
+                drop(route.tracker.wrote(to.put_acl(&route.target, key, &written.id, &acl).await));
+            }
             if own_encryption.is_some() {
                 Box::pin(encryption::confirm(route, key, entry, &written)).await?;
             }
@@ -140,7 +147,7 @@ async fn mark(
     };
     let hiding = Hiding { key: key.to_owned(), etag: top.etag.clone(), time: top.time };
     route.tracker.wrote(to.put_marker_above(&route.target, hiding).await)?;
-    Ok(Written { id: String::new(), etag: String::new(), encryption: None })
+    Ok(Written::default())
 }
 
 /// The entry's own time, if that is above `top` and not in the future: a future time would stay current over clients' writes.
@@ -180,16 +187,27 @@ async fn send(
         _ => first_reading(reader, reader.whole()).await?,
     };
     route.tracker.expect_write(to.write_lifetime(version.size)).await?;
-    let read = reader.body(reader.whole(), md5, &route.task.job.buffers).await;
-    let (body, _piece) = read.during(from, "read this version", &version.id)?;
+    let read = reader.body(reader.whole(), md5, checksums::may_carry(route, version), &route.task.job.buffers).await;
+    let (mut body, _piece) = read.during(from, "read this version", &version.id)?;
+    if body.checksum.take_if(|checksum| checksum.is_composite).is_some() {
+        checksums::note_loss(route, &write.key);
+    }
+    let has_checksum = body.checksum.is_some();
     let bundler = bundler.filter(|bundler| bundler.works() && to.fits_bundle(&route.target, write, version.size));
     let written = match (bundler, &body, &write.identity) {
-        (Some(bundler), Body { content: Content::Whole(bytes), md5: Some(md5) }, Some(Identity { id, .. })) => {
+        (
+            Some(bundler),
+            Body { content: Content::Whole(bytes), md5: Some(md5), checksum: None },
+            Some(Identity { id, .. }),
+        ) => {
             let sent = bundler.put(to, &route.target, write.clone(), bytes.clone()).await;
-            sent.map(|()| Written { id: id.clone(), etag: hex::encode(md5), encryption: None })
+            sent.map(|()| Written { id: id.clone(), etag: hex::encode(md5), ..Written::default() })
         }
         _ => to.put(&route.target, write, body).await,
     };
+    if has_checksum && written.as_ref().is_ok_and(|written| !written.has_checksum) {
+        checksums::note_loss(route, &write.key);
+    }
     outcome(route, written, write, version)
 }
 
@@ -202,6 +220,12 @@ async fn send_parts(
     by_etag: bool,
 ) -> Result<Written, KeyError> {
     let (tracker, version) = (route.tracker, reader.version);
+    let checksum = checksums::of_upload(route, reader, parts.len()).await.during(
+        route.from,
+        "read this version's checksum",
+        &version.id,
+    )?;
+    let write = &Write { checksum, ..write.clone() };
     // Stored first, so that an upload left by a crash is found and aborted.
     tracker.update(|status| status.uploading.push(OwnUpload { key: write.key.clone(), id: None }));
     tracker.save().await?;
@@ -216,7 +240,8 @@ async fn send_parts(
         if failed.load(Ordering::Relaxed) {
             return None;
         }
-        let sent = send_part(route, reader, upload, index, parts[index].clone(), by_etag).await;
+        let sent =
+            send_part(route, reader, upload, index, parts[index].clone(), by_etag, write.checksum.is_some()).await;
         failed.fetch_or(sent.is_err(), Ordering::Relaxed);
         Some(sent)
     });
@@ -237,23 +262,29 @@ async fn send_part(
     index: usize,
     range: Range<u64>,
     by_etag: bool,
+    has_checksum: bool,
 ) -> Result<(Part, Md5), KeyError> {
     let (to, id) = (route.to, &reader.version.id);
     // Under object lock AWS refuses a part with no Content-MD5, and one that is streamed has none from its own reading.
     let needs_md5 = route.target.object_lock && range.end - range.start > MAX_BUFFERED;
     let known = if by_etag && !needs_md5 { None } else { first_reading(reader, range.clone()).await? };
-    let (body, piece) =
-        reader.body(range, known, &route.task.job.buffers).await.during(reader.store, "read this version", id)?;
     let number = index as i32 + 1;
-    let written = to.put_part(&route.target, upload, number, body).await;
+    let checksum = if has_checksum { reader.checksum(Some(number)).await } else { Ok(None) };
+    let checksum = checksum.during(reader.store, "read this version's checksum", id)?;
+    let read = reader.body(range, known, false, &route.task.job.buffers).await;
+    let (body, piece) = read.during(reader.store, "read this version", id)?;
+    let written = to.put_part(&route.target, upload, number, Body { checksum: checksum.clone(), ..body }).await;
     let written = written.during(to, "write a part of this version", id)?;
+    if has_checksum && !written.has_checksum {
+        checksums::note_loss(route, reader.key);
+    }
     let md5 = known.unwrap_or_else(|| piece.md5());
     // A streamed part may have no Content-MD5, so the target's own hash of it stands in.
     let comparable = !etag::hides_md5(written.encryption.as_ref(), to.capabilities().flavor);
     if comparable && matches!(etag::shape(&written.etag), Proof::Whole(theirs) if theirs != md5) {
         return Err(KeyError::corrupt(id, format!("part {number} arrived with another MD5 than was sent")));
     }
-    Ok((Part { number, etag: written.etag }, md5))
+    Ok((Part { number, etag: written.etag, checksum: checksum.filter(|_| written.has_checksum) }, md5))
 }
 
 /// What a write's result means for its key. A target that cannot encrypt is never sent the plain bytes
@@ -287,8 +318,9 @@ pub async fn edit(route: &Route<'_>, key: &str, version: &Entry, copy: &Entry, e
         Edit::Tags(tags) => to.put_tags(bucket, key, &copy.id, tags).await,
         Edit::Retention(retention) => to.put_retention(bucket, key, &copy.id, *retention).await,
         Edit::LegalHold(on) => to.put_legal_hold(bucket, key, &copy.id, *on).await,
+        Edit::Acl(acl) => to.put_acl(bucket, key, &copy.id, acl).await,
     };
-    route.tracker.wrote(edited).during(to, "bring a copy's tags or lock up to date", &copy.id)
+    route.tracker.wrote(edited).during(to, "bring a copy's tags, lock or ACL up to date", &copy.id)
 }
 
 /// For a marker, or a copy that the source has no use for.

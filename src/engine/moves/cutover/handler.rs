@@ -240,7 +240,8 @@ impl<'a> CutoverHandler<'a> {
         }
         let mut plan =
             if is_torn { SyncPlan::rebuild(&pair.source, &pair.target) } else { self.route.plan(&pairing, now)? };
-        let edits = self.pending_edits(&pair, &plan, now);
+        let mut edits = self.pending_edits(&pair, &plan, now);
+        edits.extend(copier::acls::lacking(self.route, &pair, &plan.copies).await?);
         if plan.is_settled() && edits.is_empty() {
             let evidence = self.witness(&pair, plan.copies, None, here);
             return Ok(Need::Nothing(Box::new((adoption::tally(&pairing), evidence))));

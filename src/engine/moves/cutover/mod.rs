@@ -16,7 +16,7 @@ use super::copier::{CLOCK_SLACK, uploads};
 use super::pass::PassRunner;
 use super::pass::answers::{apply_answers, review_conflicts};
 use super::step::{MIN_PAUSE, RECHECK, stop_if_blocked};
-use super::{Route, Step, Stop, Task, adoption, fence};
+use super::{Route, Step, Stop, Task, adoption, fence, settings};
 use crate::api::decommission::{MovePhase, Stage};
 use crate::api::reason::Reason;
 use crate::core::migration::claim::State;
@@ -26,7 +26,7 @@ use crate::engine::deleter::FenceCheck;
 
 pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Stop> {
     let Task { context, tracker, .. } = route.task;
-    let handler = CutoverHandler::new(route, None);
+    let (handler, fitted) = (CutoverHandler::new(route, None), tokio::time::Instant::now());
     let runner = PassRunner { route, handler: &handler };
     fence::enter(route, blockers).await?;
     let _turn = context.cancel.race(context.control.admit()).await?;
@@ -59,6 +59,10 @@ pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Sto
             tally.changed_keys
         );
         return Ok(Step::waiting(MovePhase::CuttingOver, Reason::CuttingOver, message, MIN_PAUSE));
+    }
+    if !route.task.job.spec.identities.are_skipped() || fitted.elapsed() > RECHECK / 3 {
+        settings::catch_up(route).await?;
+        route.task.may_begin(Stage::Cutover)?;
     }
     tracker.recount(&tally);
     uploads::abort_lost(route).await?;

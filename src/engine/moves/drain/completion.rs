@@ -12,7 +12,7 @@ use crate::engine::control::{self, Health};
 use crate::engine::deleter::FenceCheck;
 use crate::engine::moves::claim::Claimant;
 use crate::engine::moves::step::{IDLE, MIN_PAUSE, RECHECK, REST_FACTOR};
-use crate::engine::moves::{Job, Route, Step, Stop, Task, Tier, fence};
+use crate::engine::moves::{Job, Route, Step, Stop, Task, Tier, fence, settings};
 use crate::store::{self, Bucket, ErrorKind, KeyRange, Page, Store, StoreError};
 
 pub fn complete(status: &BucketStatus) -> Step {
@@ -83,6 +83,7 @@ pub async fn finish(route: &Route<'_>) -> Result<Step, Stop> {
         // So that a move back finds a bucket that keeps one entry for each key, as this one did.
         route.from.suspend_versioning(&route.source).await?;
     }
+    Box::pin(settings::conclude(route)).await?;
     Ok(tracker.read(complete))
 }
 

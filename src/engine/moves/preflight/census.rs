@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Survey;
 use crate::api::Flavor;
-use crate::api::decommission::{FindingName, PlanCounts, Stage};
+use crate::api::decommission::{BucketSetting, FindingName, PlanCounts, Stage};
+use crate::core::access::acl;
 use crate::core::history::{Attributes, Doubt, Encryption, Entry, History, Versioning};
 use crate::core::migration::loss;
 use crate::engine::moves::{Job, concurrently, histories};
@@ -201,12 +202,24 @@ impl<'a> Census<'a> {
                 }
             }
         }
-        let read = self.any.ask(store.concurrency(), |key, version| store.extras(bucket, key, version));
-        for (key, version, extras) in read.await {
+        let (from, to) = self.flavors;
+        let drops_checksums = !self.job.target.capabilities().keeps_checksums;
+        let terms = acl::Terms { from, to, blocks_public: false };
+        let carries_acls = terms.carry_for_objects()
+            && self.job.spec.carries(BucketSetting::Acl)
+            && (from == to || to != Flavor::SeaweedFS);
+        let read = self.any.ask(store.concurrency(), |key, version| async move {
+            let checksum = if drops_checksums { store.checksum(bucket, key, version, None).await? } else { None };
+            Ok((checksum, store.acl(bucket, key, &version.id).await?.unwrap_or_default()))
+        });
+        for (key, version, (checksum, acl)) in read.await {
             counts.sampled_versions += 1;
-            let checksum = extras.checksum.then_some(FindingName::ChecksumsNotCopied);
-            let acl = extras.acl.then_some(FindingName::ObjectAclsNotCopied);
-            tally(checksum.into_iter().chain(acl), key, version, counts);
+            let is_kept = acl.is_empty() || (carries_acls && terms.carried(&acl) == acl);
+            let lost = [
+                checksum.map(|_| FindingName::ChecksumsNotCopied),
+                (!is_kept).then_some(FindingName::ObjectAclsNotCopied),
+            ];
+            tally(lost.into_iter().flatten(), key, version, counts);
         }
     }
 

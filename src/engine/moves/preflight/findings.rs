@@ -51,8 +51,13 @@ fn risks(job: &Job, survey: &Survey<'_>, counts: &PlanCounts, found_late: bool) 
             [Some(_), None] => "The source has",
             [None, _] => "The target has",
         };
-        let what = "a lifecycle configuration in the store, which can delete during the move. It is not copied.";
-        stop(NativeLifecycle, Stage::Copy, &format!("{whose} {what}"));
+        let what = "a lifecycle configuration in the store, which can delete during the move.";
+        let then = if native_rules[0].is_some() {
+            " The source's becomes the target's once the move is Complete, unless LifecycleNotCopied says otherwise."
+        } else {
+            ""
+        };
+        stop(NativeLifecycle, Stage::Copy, &format!("{whose} {what}{then}"));
     }
     if source.replicates && from.spares_replica {
         let message = "The source replicates. Its replica keeps what is moved, and gets nothing from the target.";
@@ -128,7 +133,7 @@ fn remarks(Task { context, job, .. }: &Task, survey: &Survey<'_>, counts: &PlanC
 fn unlistable_keys(job: &Job, survey: &Survey<'_>, counts: &PlanCounts) -> Option<Found> {
     let unlisted = (!job.source.capabilities().lists_every_key).then(|| {
         "The SeaweedFS gateway never lists keys under .uploads*/ or *.versions/, nor what it fails to read, \
-             so any such key would stay behind. Name the filer in the source pool's spec.changeLog to move them."
+             so any such key would stay behind, as would the bucket's quota and ACL. Name the filer in the source pool's spec.changeLog to move them."
             .to_owned()
     });
     let blind: Vec<_> = unlisted.into_iter().chain(survey.blind_pool.map(cannot_look)).collect();
@@ -173,13 +178,17 @@ fn meaning(name: FindingName, target: Flavor) -> (Option<Stage>, String) {
             None,
             "Ceph 16 puts - for _ in the names of their metadata. If the target does, Cutover stops until this is accepted.",
         ),
-        ChecksumsNotCopied => (None, "Copies lack their additional checksums, such as CRC32 or SHA-256."),
+        ChecksumsNotCopied => {
+            (None, "The target's store is not known to keep additional checksums, such as CRC32 or SHA-256.")
+        }
         KmsKeyNotCopied => (
             None,
             "Copies get the target bucket's default KMS key. With none they get the target store's; between stores of one \
              kind they keep their own key until this is accepted.",
         ),
-        ObjectAclsNotCopied => (None, "Copies lack the grants in their ACLs."),
+        ObjectAclsNotCopied => {
+            (None, "Their ACLs have grants that are not carried, or that the target's store does not enforce.")
+        }
         StorageClassNotCopied => (
             None,
             "They have another storage class or lie in a tier. Copies are written in the target's standard class, and need room there.",

@@ -9,11 +9,10 @@ mod tests;
 use tracing::{Instrument, info_span};
 
 use super::fence::fence_hash;
-use super::settings::protection;
 use super::step::RECHECK;
 use super::summary::{advice, outstanding};
 use super::tracker::put_finding;
-use super::{Step, Stop, Task, switching};
+use super::{Step, Stop, Task, settings, switching};
 use crate::api::decommission::{FindingName, MovePhase, Pass, PlanCounts, Stage};
 use crate::api::switch::CutoverMode;
 use crate::store::Bucket;
@@ -35,7 +34,15 @@ fn lasts(name: FindingName) -> bool {
     use FindingName::*;
     name.is_of_keys()
         || name.is_of_clients()
-        || matches!(name, BucketConfigNotCopied | EnablesVersioning | ContentTypeReset | TargetDiffers | TargetOnlyKeys)
+        || matches!(
+            name,
+            ChecksumsNotCopied
+                | ObjectAclsNotCopied
+                | EnablesVersioning
+                | ContentTypeReset
+                | TargetDiffers
+                | TargetOnlyKeys
+        )
 }
 
 /// Counts if that is owed, and notes the findings. It gives the step's result at Plan, and fails if a finding stops Copy.
@@ -58,7 +65,7 @@ pub async fn preflight(task: &Task, survey: &Survey<'_>) -> Result<Option<Step>,
     }
     // Once Copy has begun, `fit_target` sees to this at each step.
     if planning || (survey.before_cutover && tracker.read(|status| status.claim.is_none())) {
-        protection::foresee(task, survey.source, survey.target).await?;
+        settings::foresee(task, survey.source, survey.target).await?;
     }
     tracker.update(|status| {
         // A gateway has the writers of a late bucket too.
@@ -66,7 +73,8 @@ pub async fn preflight(task: &Task, survey: &Survey<'_>) -> Result<Option<Step>,
         let claimed = status.claim.is_some();
         status.findings.retain(|finding| {
             (claimed && lasts(finding.name))
-                || matches!(finding.name, FindingName::BucketProtectionNotCopied | FindingName::AnonymousWrites)
+                || finding.name.is_of_settings()
+                || (!claimed && finding.name == FindingName::TargetIsPublic)
         });
         // A whole pass knows the keys better than the count does.
         let has_passed = !planning && status.last_pass.is_some();
@@ -76,6 +84,7 @@ pub async fn preflight(task: &Task, survey: &Survey<'_>) -> Result<Option<Step>,
             }
         }
     });
+    settings::foresee_rules(task, survey.native_rules);
     if survey.before_cutover {
         switching::foresee(task, survey.source, survey.target).await?;
     }

@@ -54,6 +54,7 @@ impl Pair {
             status: self.status.clone(),
             spec: spec(stage, accepted),
             moved_buckets: vec![B.to_owned(); self.buckets].into(),
+            target_names: Default::default(),
             expiry: std::sync::Arc::new(expiry),
             source: Pool::new(self.source.store()),
             target: Pool::new(self.target.store()),
@@ -144,7 +145,7 @@ async fn defaults_are_carried_at_cutover_and_no_sooner() {
 
 #[tokio::test(start_paused = true)]
 async fn a_protection_that_cannot_be_carried_is_foreseen_and_stops_cutover() {
-    for cause in ["KMS key", "no KMS", "COMPLIANCE for 1 days", "spec.bucketConfig"] {
+    for cause in ["KMS key", "no KMS", "COMPLIANCE for 1 days", "has another"] {
         let mut pair = Pair::new(MinIO, MinIO);
         match cause {
             "KMS key" => configure(&pair.source, BucketConfig::Encryption, &encrypting("aws:kms")).await,
@@ -152,7 +153,11 @@ async fn a_protection_that_cannot_be_carried_is_foreseen_and_stops_cutover() {
                 configure(&pair.source, BucketConfig::Encryption, &encrypting("AES256")).await;
                 pair.target.set_can_encrypt(Some(false));
             }
-            "spec.bucketConfig" => configure(&pair.source, BucketConfig::Policy, r#"{"Statement": []}"#).await,
+            "has another" => {
+                pair.target.make_bucket(B, Versioning::Enabled);
+                configure(&pair.source, BucketConfig::Policy, r#"{"Statement": [{"Action": "s3:GetObject"}]}"#).await;
+                configure(&pair.target, BucketConfig::Policy, r#"{"Statement": [{"Action": "s3:PutObject"}]}"#).await;
+            }
             _ => {
                 pair.source.configure(B, |bucket| bucket.object_lock = true);
                 pair.target.make_locked_bucket(B);

@@ -1,13 +1,63 @@
-//! Makes the target bucket fit to take the source's histories, and carries bucket settings over.
+//! Makes the target bucket fit to take the source's histories, and carries settings and identities over.
+//!
+//! All of it is worked out afresh from the two stores each time. What is not carried is a finding.
 
+mod documents;
+mod identities;
+mod lifecycle;
 mod policy;
 pub mod protection;
 
-use self::protection::policy_for_target;
-use super::{Job, Route};
+pub use self::lifecycle::foresee as foresee_rules;
+use super::{Job, Route, Stop, Task};
 use crate::api::decommission::{BucketSetting, FindingName, Stage};
 use crate::core::history::Versioning;
-use crate::store::{self, Bucket, BucketConfig, ErrorKind};
+use crate::store::{self, Bucket, ErrorKind};
+
+/// The two buckets, and what may be written to the target now.
+#[derive(Clone, Copy)]
+struct Fitting<'a> {
+    task: &'a Task,
+    source: &'a Bucket,
+    /// `None` if it is yet to be created.
+    target: Option<&'a Bucket>,
+    writes: bool,
+    /// What binds the clients' writes too: defaults and the quota. Any sooner, they would bind the bulk of the copies.
+    is_due: bool,
+}
+
+impl Fitting<'_> {
+    fn is_ours(&self, setting: BucketSetting) -> bool {
+        self.task.tracker.read(|status| status.copied_config.contains(&setting))
+    }
+
+    /// From now on the target's follows the source's. It is stored first, or a crash would leave it as the target's own.
+    async fn take(&self, setting: BucketSetting) -> Result<(), Stop> {
+        if !self.is_ours(setting) {
+            self.task.tracker.update(|status| status.copied_config.push(setting));
+            self.task.tracker.save().await?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether it has changed the target bucket's defaults.
+    async fn settle(self) -> Result<bool, Stop> {
+        let tracker = &self.task.tracker;
+        let (mut left, block) = documents::carry(self).await?;
+        let grants = identities::carry(self).await?;
+        let lost = policy::carry(self, grants, block, &mut left).await?;
+        tracker.set(FindingName::BucketConfigNotCopied, None, &left);
+        Ok(protection::carry(self, lost).await?)
+    }
+}
+
+/// `None` for a refusal, which `note` is told of. A failure that may pass ends the step.
+fn unless_refused<T>(result: store::Result<T>, note: impl FnOnce(String)) -> store::Result<Option<T>> {
+    match result {
+        Err(error) if error.is_transient() => Err(error),
+        result => Ok(result.map_err(|error| note(error.to_string())).ok()),
+    }
+}
 
 pub async fn create_target(job: &Job, source: &Bucket) -> store::Result<()> {
     let (store, name) = (&job.target, &job.status.target_name);
@@ -30,71 +80,52 @@ pub async fn create_target(job: &Job, source: &Bucket) -> store::Result<()> {
     Ok(())
 }
 
+/// Notes what will not be carried, and writes nothing.
+pub async fn foresee(task: &Task, source: &Bucket, target: Option<&Bucket>) -> Result<(), Stop> {
+    Box::pin(Fitting { task, source, target, writes: false, is_due: false }.settle()).await.map(drop)
+}
+
+fn fitting<'a>(Route { task, source, target, .. }: &'a Route<'_>) -> Fitting<'a> {
+    let is_due = task.job.spec.stage >= Stage::Cutover && task.tracker.read(|status| status.last_pass.is_some());
+    Fitting { task, source, target: Some(target), writes: true, is_due }
+}
+
 /// Only before cutover: after it, the target's settings are the clients' business.
-pub async fn fit_target(route: &mut Route<'_>) -> store::Result<()> {
+pub async fn fit_target(route: &mut Route<'_>) -> Result<(), Stop> {
     let needs_versions = route.source.versioning != Versioning::Unversioned && route.to.capabilities().has_versions;
     if needs_versions && route.target.versioning != Versioning::Enabled {
+        if route.source.versioning == Versioning::Suspended {
+            fitting(route).take(BucketSetting::Versioning).await?;
+        }
         route.to.enable_versioning(&route.target).await?;
         route.target = route.to.bucket(&route.target.name).await?;
     }
-    let mut left = Vec::new();
-    for &setting in &route.task.job.spec.bucket_config {
-        let copied = match setting {
-            BucketSetting::Tags => copy_tags(route).await.map(|()| true),
-            BucketSetting::Cors => copy_document(route, setting, BucketConfig::Cors).await,
-            BucketSetting::Policy => copy_document(route, setting, BucketConfig::Policy).await,
-        };
-        match copied {
-            Ok(true) => {}
-            Ok(false) => left.push(format!("{setting:?}: the target has its own, which is left alone.")),
-            Err(error) if error.is_transient() => return Err(error),
-            Err(error) => left.push(format!("{setting:?}: {error}.")),
-        }
+    if route.source.versioning == Versioning::Enabled && fitting(route).is_ours(BucketSetting::Versioning) {
+        route.tracker.update(|status| status.copied_config.retain(|setting| *setting != BucketSetting::Versioning));
     }
-    match left.is_empty() {
-        true => route.tracker.forget(FindingName::BucketConfigNotCopied),
-        false => route.tracker.note(FindingName::BucketConfigNotCopied, left.join(" ")),
-    }
-    // Defaults are for the clients' writes. Set any sooner, they would lock and encrypt the bulk of the copies.
-    let due = route.task.job.spec.stage >= Stage::Cutover && route.tracker.read(|status| status.last_pass.is_some());
-    if protection::carry(route, due).await? {
+    if catch_up(route).await? {
         route.target = route.to.bucket(&route.target.name).await?;
     }
     Ok(())
 }
 
-async fn copy_tags(route: &Route<'_>) -> store::Result<()> {
-    let mut tags = route.from.bucket_tags(&route.source.name).await?;
-    // AWS keeps the aws: prefix for itself.
-    tags.retain(|name, _| !name.starts_with("sluice.dev/") && !name.starts_with("aws:"));
-    if tags.is_empty() {
-        return Ok(());
-    }
-    let present = route.to.bucket_tags(&route.target.name).await?;
-    tags.extend(present.clone());
-    if tags != present {
-        route.tracker.wrote(route.to.put_bucket_tags(&route.target.name, &tags).await)?;
-    }
-    Ok(())
+/// Carries what has changed since the step began. Returns whether that includes the target bucket's defaults.
+pub async fn catch_up(route: &Route<'_>) -> Result<bool, Stop> {
+    Box::pin(fitting(route).settle()).await
 }
 
-/// Returns false if the target has a document of its own.
-async fn copy_document(route: &Route<'_>, setting: BucketSetting, which: BucketConfig) -> store::Result<bool> {
-    let Some(mut document) = route.from.bucket_config(&route.source.name, which).await? else { return Ok(true) };
-    if which == BucketConfig::Policy {
-        document = policy_for_target(&route.task.job, &document).document;
+/// Once the source is empty: the settings under which the target could lose a copy that Drain has yet to verify.
+pub async fn conclude(route: &Route<'_>) -> Result<(), Stop> {
+    let (fitting, tracker) = (fitting(route), route.tracker);
+    if fitting.is_ours(BucketSetting::Versioning) && route.task.job.spec.carries(BucketSetting::Versioning) {
+        let note = |why| {
+            tracker.note(
+                FindingName::BucketConfigNotCopied,
+                format!("Versioning: it is not suspended, as the source's was: {why}."),
+            )
+        };
+        unless_refused(route.to.suspend_versioning(&route.target).await, note)?;
+        tracker.update(|status| status.copied_config.retain(|setting| *setting != BucketSetting::Versioning));
     }
-    let same =
-        |present: &str| present == document || (which == BucketConfig::Policy && policy::same(present, &document));
-    let present = route.to.bucket_config(&route.target.name, which).await?;
-    if !route.tracker.read(|status| status.copied_config.contains(&setting)) {
-        if let Some(present) = present {
-            return Ok(same(&present));
-        }
-        route.tracker.update(|status| status.copied_config.push(setting));
-    }
-    if !present.as_deref().is_some_and(same) {
-        route.to.put_bucket_config(&route.target.name, which, &document).await?;
-    }
-    Ok(true)
+    lifecycle::arm(route).await
 }

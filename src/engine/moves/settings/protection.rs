@@ -4,11 +4,10 @@
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::policy::{self, Translation};
-use crate::api::Flavor;
-use crate::api::decommission::{BucketSetting, FindingName, Stage};
+use super::Fitting;
+use crate::api::decommission::{FindingName, Stage};
 use crate::core::migration::encryption::DefaultEncryption;
-use crate::engine::moves::{Job, Route, Task};
+use crate::engine::moves::Job;
 use crate::store::{self, Bucket, BucketConfig, ErrorKind, StoreError};
 
 const STORE_KEY: &str = "AES256";
@@ -105,27 +104,13 @@ pub async fn encryption_of(store: &dyn store::Store, bucket: &Bucket) -> store::
     })
 }
 
-/// Notes what will not be carried, and writes nothing. `target` is `None` if it is yet to be created.
-pub async fn foresee(task: &Task, source: &Bucket, target: Option<&Bucket>) -> store::Result<()> {
-    settle(task, source, target, false, None).await.map(drop)
-}
-
-/// The same once the policy has had its turn to be copied. If `due`, it writes the defaults, and says whether it did.
-pub async fn carry(Route { task, source, target, .. }: &Route<'_>, due: bool) -> store::Result<bool> {
-    settle(task, source, Some(target), true, due.then_some(target)).await
-}
-
-async fn settle(
-    task: &Task,
-    source: &Bucket,
-    target: Option<&Bucket>,
-    policy_tried: bool,
-    write_to: Option<&Bucket>,
-) -> store::Result<bool> {
+/// `policy_lost` is why the bucket policy is not carried. It returns whether it has written a default.
+pub(super) async fn carry(fitting: Fitting<'_>, policy_lost: Option<String>) -> store::Result<bool> {
+    let (Fitting { task, source, target, .. }, write_to) = (fitting, fitting.target.filter(|_| fitting.is_due));
     let standings = [
         ("Default retention", BucketConfig::ObjectLock, default_retention(&task.job, source, target).await),
         ("Default encryption", BucketConfig::Encryption, default_encryption(&task.job, source, target).await),
-        ("Bucket policy", BucketConfig::Policy, bucket_policy(task, source, target, policy_tried).await),
+        ("Bucket policy", BucketConfig::Policy, Ok(policy_lost.map_or(Standing::Settled, Standing::Lost))),
     ];
     let (mut lost, mut wrote) = (Vec::new(), false);
     for (name, which, standing) in standings {
@@ -143,10 +128,7 @@ async fn settle(
             Err(error) => lost.push(format!("{name}: {error}.")),
         }
     }
-    match lost.is_empty() {
-        true => task.tracker.forget(FindingName::BucketProtectionNotCopied),
-        false => task.tracker.note_stopping(FindingName::BucketProtectionNotCopied, Stage::Cutover, lost.join(" ")),
-    }
+    task.tracker.set(FindingName::BucketProtectionNotCopied, Some(Stage::Cutover), &lost);
     Ok(wrote)
 }
 
@@ -193,43 +175,4 @@ async fn default_encryption(job: &Job, source: &Bucket, target: Option<&Bucket>)
              </Rule></ServerSideEncryptionConfiguration>"
         )),
     })
-}
-
-async fn bucket_policy(task: &Task, source: &Bucket, target: Option<&Bucket>, tried: bool) -> store::Result<Standing> {
-    let Task { job, tracker, .. } = task;
-    let Some(policy) = job.source.bucket_config(&source.name, BucketConfig::Policy).await? else {
-        tracker.forget(FindingName::AnonymousWrites);
-        return Ok(Standing::Settled);
-    };
-    let Translation { document, caveat } = policy_for_target(job, &policy);
-    let flavors = [&job.source, &job.target].map(|store| store.capabilities().flavor);
-    if flavors[1] == Flavor::SeaweedFS && flavors[0] != flavors[1] && policy::lets_anyone_write(&document) {
-        let message = "The bucket policy lets anyone write. SeaweedFS grants that only if its gateway has an identity named anonymous.";
-        tracker.note(FindingName::AnonymousWrites, message.into());
-    } else {
-        tracker.forget(FindingName::AnonymousWrites);
-    }
-    let present = match target {
-        Some(target) => job.target.bucket_config(&target.name, BucketConfig::Policy).await?,
-        None => None,
-    };
-    let listed = job.spec.bucket_config.contains(&BucketSetting::Policy);
-    let ours = tracker.read(|status| status.copied_config.contains(&BucketSetting::Policy));
-    let why = match (present, caveat) {
-        (Some(present), None) if policy::same(&present, &document) => return Ok(Standing::Settled),
-        (Some(present), _) if !ours && !policy::same(&present, &document) => {
-            "the target has another, which is left alone"
-        }
-        (_, Some(caveat)) => caveat,
-        _ if !listed => "the source has one. Add Policy to spec.bucketConfig to carry it",
-        _ if tried => "the target did not take it",
-        _ => return Ok(Standing::Settled),
-    };
-    Ok(Standing::Lost(why.into()))
-}
-
-pub fn policy_for_target(job: &Job, document: &str) -> Translation {
-    let names = &job.status;
-    let from = (job.source.capabilities().flavor, names.name.as_str());
-    policy::translate(document, from, (job.target.capabilities().flavor, &names.target_name))
 }

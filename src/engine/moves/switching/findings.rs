@@ -29,13 +29,7 @@ pub fn has_way_back(job: &Job, source: &Bucket, target: Option<&Bucket>) -> bool
 }
 
 pub fn set(task: &Task, name: FindingName, message: Option<String>) {
-    let shown =
-        task.tracker.read(|status| status.findings.iter().find(|it| it.name == name).map(|it| it.message.clone()));
-    match message {
-        _ if shown == message => {}
-        Some(message) => task.tracker.note_stopping(name, Stage::Cutover, message),
-        None => task.tracker.forget(name),
-    }
+    task.tracker.set(name, Some(Stage::Cutover), message.as_slice());
 }
 
 pub fn quoted<'k>(keys: impl IntoIterator<Item = &'k String>) -> String {
@@ -121,7 +115,7 @@ impl Watcher {
         let refused: Vec<_> = refused.iter().map(String::as_str).collect();
         let message = || {
             format!(
-                "Pool {pool} would refuse access keys that clients use: {}. Create each there with the same secret. If it cannot \
+                "Pool {pool} would refuse access keys that clients use: {}. Create each there with the same secret, or set spec.identities to Copy. If it cannot \
                  hold them: {OR_FENCE}",
                 some_of(&refused)
             )

@@ -23,9 +23,9 @@ use crate::engine::blockers::Blockers;
 use crate::engine::control::{Health, State, Turn};
 use crate::engine::moves::cutover::handler::CutoverHandler;
 use crate::engine::moves::cutover::rehearsal;
-use crate::engine::moves::step::{MIN_PAUSE, RECHECK, blocked_health};
+use crate::engine::moves::step::{MIN_PAUSE, RECHECK, REST_FACTOR, blocked_health};
 use crate::engine::moves::summary::{advice, outstanding};
-use crate::engine::moves::{Route, Step, Stop, Task, fence};
+use crate::engine::moves::{Route, Step, Stop, Task, fence, settings};
 use crate::engine::retry::backoff;
 
 /// Between rounds while a client waits for an upload, or a switch for the lag to shrink.
@@ -48,6 +48,8 @@ pub struct Pilot<'a> {
     /// No pass begins before then, and no switch.
     not_before: Instant,
     given_up: (i32, String),
+    /// When the identities are next carried over.
+    refit_at: Instant,
 }
 
 fn waiting(reason: Reason, message: impl Into<String>, pause: Duration) -> ControlFlow<Step, Wait> {
@@ -87,7 +89,15 @@ impl Pilot<'_> {
             carried: Default::default(),
         };
         let (watcher, check, given_up) = Default::default();
-        let mut pilot = Pilot { own, follower, watcher, check, not_before: Instant::now(), given_up };
+        let mut pilot = Pilot {
+            own,
+            follower,
+            watcher,
+            check,
+            not_before: Instant::now(),
+            given_up,
+            refit_at: Instant::now() + 2 * MIN_PAUSE,
+        };
         if wants_switch || fence::is_stopped(own) {
             fence::enter(own, blockers).await?;
         }
@@ -110,6 +120,7 @@ impl Pilot<'_> {
     }
 
     async fn turn(&mut self, wants_switch: bool, blockers: &mut Blockers) -> Result<ControlFlow<Step, Wait>, Stop> {
+        self.carry_identities(wants_switch).await?;
         let round = self.follower.round(blockers).await?;
         self.show_lag(&round);
         let (revision, reports) = (self.follower.routing.revision, &self.follower.replicas.reports);
@@ -143,6 +154,17 @@ impl Pilot<'_> {
                 MIN_PAUSE
             })),
         }
+    }
+
+    /// No replica reports a change of identities, since it is in no bucket.
+    async fn carry_identities(&mut self, wants_switch: bool) -> Result<(), Stop> {
+        let (spec, began) = (&self.own.task.job.spec, Instant::now());
+        if !spec.identities.are_skipped() && self.follower.routing.clients == Side::Source && began >= self.refit_at {
+            settings::catch_up(self.own).await?;
+            let gap = if wants_switch { Duration::ZERO } else { spec.catch_up_interval.duration() };
+            self.refit_at = Instant::now() + gap.max(2 * MIN_PAUSE).max(began.elapsed() * REST_FACTOR);
+        }
+        Ok(())
     }
 
     /// Begins or concludes a pass, if one is owed. `None` if there is nothing to wait for.

@@ -89,6 +89,11 @@ impl Client {
         &self.shared.signer.region
     }
 
+    /// The pool's own access key and secret, unless they come and go.
+    pub fn keys(&self) -> Option<(&str, &str)> {
+        self.shared.signer.keys()
+    }
+
     /// How many requests one call may have waiting or running.
     pub fn fan_out(&self) -> usize {
         self.limiter.concurrency()

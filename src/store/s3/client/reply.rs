@@ -95,6 +95,27 @@ impl Reply {
         error
     }
 
+    /// The code in a refusal of an admin API, which answers in JSON.
+    pub fn admin_code(&self) -> Option<String> {
+        let error: serde_json::Value = serde_json::from_slice(&self.body).ok().filter(|_| !self.is_success())?;
+        error["Code"].as_str().map(str::to_owned)
+    }
+
+    /// Fails unless it is an admin API's success. A proxy that keeps that API from us is no passing fault.
+    pub fn check_admin(&self) -> Result<()> {
+        match self.admin_code() {
+            None if self.is_success() || self.status >= 500 => self.check(),
+            code => Err(self.refused(Refusal { status: self.status, code: code.as_deref(), message: "" })),
+        }
+    }
+
+    pub fn json<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
+        self.check_admin()?;
+        // The parser's own message could quote a secret.
+        serde_json::from_slice(&self.body)
+            .map_err(|_| rejected(format!("{} got an answer in an unknown form", self.operation)))
+    }
+
     /// Fails unless it is a success. A proxy's bare 404 proves nothing, so it is never `NotFound`.
     pub fn check(&self) -> Result<()> {
         if let Some(region) = self.other_region() {

@@ -36,6 +36,11 @@ impl Signer {
         Self { credentials, region: region.to_owned(), last_key: Mutex::default() }
     }
 
+    pub fn keys(&self) -> Option<(&str, &str)> {
+        let Credentials::Keys { access_key_id, secret_access_key, .. } = &self.credentials else { return None };
+        Some((access_key_id, secret_access_key))
+    }
+
     /// Signs every header that is text, and changes none. The request must have its `Host` and its `PAYLOAD_HASH`,
     /// and a URL that is escaped as `encode` does. `None` if there are no keys, or no header can carry them.
     pub fn sign<B>(&self, request: &mut Request<B>, time: Timestamp, spaces: Spaces) -> Option<()> {

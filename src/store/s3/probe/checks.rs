@@ -94,7 +94,7 @@ impl<'a> Checks<'a> {
 
     async fn put(&self, write: Write, md5: Option<[u8; 16]>) -> Result<Written> {
         let content = Content::Whole(uuid::Uuid::new_v4().to_string().into());
-        self.store.put(&self.bucket, &write, Body { content, md5 }).await
+        self.store.put(&self.bucket, &write, Body::new(content, md5)).await
     }
 
     /// Keys that cannot find and remove what they write must write nothing. False if the store has no such listing.

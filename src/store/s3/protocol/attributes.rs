@@ -153,6 +153,7 @@ pub fn written(dialect: &Dialect, reply: &Reply, etag: Option<&str>) -> Result<W
         id: reply.header("x-amz-version-id").filter(|_| dialect.has_versions).unwrap_or(NULL_ID).to_owned(),
         etag: unquote(etag.ok_or_else(|| reply.garbled())?),
         encryption: encryption(reply.header(ENCRYPTION), reply.header(KMS_KEY)),
+        has_checksum: super::checksums::named_in(reply, false).is_some(),
     })
 }
 

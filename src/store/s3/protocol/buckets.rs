@@ -1,5 +1,7 @@
 //! Reads a bucket's settings.
 
+use http::Method;
+
 use super::View;
 use crate::core::history::Versioning;
 use crate::store::dialect::Replicas;
@@ -9,6 +11,10 @@ use crate::store::{Bucket, ErrorKind, Result, bad_response, optional};
 
 pub fn get<'a>(operation: &'static str, bucket: &'a str, setting: &str) -> Request<'a> {
     Request::get(operation, Resource::Bucket(bucket)).flag(setting)
+}
+
+pub fn put<'a>(operation: &'static str, bucket: &'a str, setting: &str) -> Request<'a> {
+    Request::new(operation, Method::PUT, Resource::Bucket(bucket)).flag(setting)
 }
 
 /// With no word of object lock or replication.

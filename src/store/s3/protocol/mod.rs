@@ -1,7 +1,10 @@
 //! Plain S3: requests in a store's dialect, and their answers as it gave them. Vendors build their corrections on these.
 
+pub mod acls;
 pub mod attributes;
 pub mod buckets;
+pub mod checksums;
+pub mod configs;
 pub mod deletes;
 pub mod objects;
 pub mod ordered;

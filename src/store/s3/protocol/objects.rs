@@ -2,17 +2,15 @@
 
 use http::Method;
 
-use super::View;
 use super::attributes::{from_headers, read_tag_set, retention, storage_class, unquote};
+use super::{View, checksums};
 use crate::core::history::{Attributes, Entry, EntryKind, NULL_ID, Tags, Versioning};
 use crate::store::lifetime::WRITE_TIMEOUT;
 use crate::store::s3::client::Reply;
-use crate::store::s3::xml::Element;
-use crate::store::{Bucket, ErrorKind, Extras, Result, StoreError, optional};
+use crate::store::{Bucket, Checksum, ErrorKind, Result, StoreError, optional};
 
 /// MinIO's, and read from any store, since a proxy can hide what kind it is.
 pub const PURGE_STATUS: &str = "x-minio-replication-delete-status";
-const CHECKSUM_PREFIX: &str = "x-amz-checksum-";
 const MAX_PARTS: usize = 10_000;
 
 /// The answer, of any status, for the entry with this id or the current one.
@@ -100,24 +98,17 @@ fn if_told<T>(answer: Result<T>) -> Result<Option<T>> {
     }
 }
 
-fn grants_to_others(policy: &Element) -> bool {
-    let owner = policy.child("Owner").and_then(|owner| owner.get("ID"));
-    let mut grantees =
-        policy.all("AccessControlList").flat_map(|list| list.all("Grant")).flat_map(|grant| grant.all("Grantee"));
-    grantees.any(|grantee| grantee.get("URI").is_some() || grantee.get("ID") != owner)
-}
-
-pub async fn extras(view: &View, bucket: &Bucket, key: &str, id: &str) -> Result<Extras> {
-    let request = view.request("HeadObject", Method::HEAD, bucket, key, Some(id))?;
-    let reply = if_told(view.client.send(request.header("x-amz-checksum-mode", "ENABLED")).await)?;
-    let checksum = reply.is_some_and(|reply| reply.headers().any(|(name, _)| name.starts_with(CHECKSUM_PREFIX)));
-    if !view.dialect.has_acls {
-        return Ok(Extras { checksum, acl: false });
-    }
-    let request = view.request("GetObjectAcl", Method::GET, bucket, key, Some(id))?;
-    let reply = if_told(view.client.send(request.flag("acl")).await)?;
-    let policy = reply.and_then(|reply| reply.xml("AccessControlPolicy").ok());
-    Ok(Extras { checksum, acl: policy.as_ref().is_some_and(grants_to_others) })
+pub async fn checksum(
+    view: &View,
+    bucket: &Bucket,
+    key: &str,
+    version: &Entry,
+    part: Option<i32>,
+) -> Result<Option<Checksum>> {
+    let request = view.request("HeadObject", Method::HEAD, bucket, key, Some(&version.id))?;
+    let request = checksums::asking(request).query("partNumber", part.map(|number| number.to_string()).as_deref());
+    let reply = if_told(view.client.send(request).await)?;
+    Ok(reply.and_then(|reply| checksums::named_in(&reply, part.is_none() && version.etag.contains('-'))))
 }
 
 pub async fn part_sizes(view: &View, bucket: &Bucket, key: &str, version: &Entry) -> Result<Option<Vec<u64>>> {

@@ -43,7 +43,7 @@ async fn copies_in_both_directions_share_one_slot() {
     let copy = async |from: usize| {
         let ((version, source, bucket), (_, target, other)) = (&sides[from], &sides[1 - from]);
         let stream = source.store.read(bucket, "big", version, None).await.unwrap();
-        let body = Body { content: Content::Streamed { size: version.size, stream }, md5: None };
+        let body = Body::new(Content::Streamed { size: version.size, stream }, None);
         assert_eq!(target.store.put(other, &plain("copy"), body).await.unwrap().etag, version.etag);
     };
     timeout(PATIENCE, futures::future::join_all([0, 1, 0, 1].map(copy))).await.unwrap();
@@ -96,6 +96,7 @@ async fn a_slow_write_that_ends_last_is_current() {
         let (overtaken, go_on) = tokio::sync::oneshot::channel();
         let rest = stream::once(go_on).map(|_| Ok("ow".into()));
         let slow = Body {
+            checksum: None,
             content: Content::Streamed { size: 4, stream: stream::iter([Ok("sl".into())]).chain(rest).boxed() },
             md5: None,
         };
@@ -176,20 +177,21 @@ async fn seaweedfs_without_a_kms_is_found_out_and_takes_a_default_encryption() {
 #[tokio::test]
 async fn a_checksum_and_a_grant_are_seen() {
     let checksum = ("x-amz-checksum-crc32", "26gLsg==");
-    for (real, header, expected) in [
-        (minio().await, checksum, Extras { checksum: true, acl: false }),
-        (seaweedfs().await, ("x-amz-acl", "public-read"), Extras { checksum: false, acl: true }),
-    ] {
+    for (real, header, expected) in
+        [(minio().await, checksum, (true, false)), (seaweedfs().await, ("x-amz-acl", "public-read"), (false, true))]
+    {
         let subject = real.subject();
         let bucket = subject.bucket(Versioning::Enabled).await;
         subject.write(&bucket, "plain", "body").await;
         real.send(put(&bucket.name, "k", "body").header(header.0, header.1)).await;
-        if expected.acl {
+        if expected.1 {
             real.send(put(&bucket.name, "k", "").flag("acl").header(header.0, header.1)).await;
         }
-        for (key, expected) in [("plain", Extras::default()), ("k", expected)] {
+        for (key, expected) in [("plain", (false, false)), ("k", expected)] {
             let version = subject.entries(&bucket, key).await.remove(0);
-            assert_eq!(subject.store.extras(&bucket, key, &version).await, Ok(expected), "{key}");
+            let checksum = subject.store.checksum(&bucket, key, &version, None).await.unwrap();
+            let acl = subject.store.acl(&bucket, key, &version.id).await.unwrap().unwrap_or_default();
+            assert_eq!((checksum.is_some(), !acl.is_empty()), expected, "{key}");
         }
     }
 }

@@ -126,10 +126,11 @@ async fn put_back(run: &Run<'_>, store: &dyn Store, it: &mut Exposed) -> store::
         storage_class: version.storage_class.clone(),
         identity: in_place.then(|| Identity { id: version.id.clone(), time: version.time }),
         expect: current.map_or(Expect::NoVersion, |current| Expect::Etag(current.etag.clone())),
+        checksum: None,
     };
     let (principal, act) = (&run.local.principal, Act { audit: "PutBack", ..run.deleter().act(&it.step.due) });
     principal.audit.intend(std::slice::from_ref(&act));
-    let result = store.put(bucket, &write, Body { content: Content::Whole(bytes.clone()), md5: None }).await;
+    let result = store.put(bucket, &write, Body::new(Content::Whole(bytes.clone()), None)).await;
     principal.in_doubt.heed(&result);
     result.map(|_| principal.audit.record(&act))
 }
