@@ -169,6 +169,12 @@ spec:
                   - CopiesBetweenBuckets
                   - SettingsChanged
                   - QuarantinedKeys
+                  - TargetIsPublic
+                  - LifecycleNotCopied
+                  - IdentitiesNotCopied
+                  - RightsNotCopied
+                  - AdminRightsNotCopied
+                  - RightsOnOtherBuckets
                   type: string
                 type: array
               adoptedTime:
@@ -257,6 +263,11 @@ spec:
                   - Tags
                   - Cors
                   - Policy
+                  - Website
+                  - Quota
+                  - Acl
+                  - Versioning
+                  - Lifecycle
                   type: string
                 type: array
               cutoverTime:
@@ -340,6 +351,12 @@ spec:
                       - CopiesBetweenBuckets
                       - SettingsChanged
                       - QuarantinedKeys
+                      - TargetIsPublic
+                      - LifecycleNotCopied
+                      - IdentitiesNotCopied
+                      - RightsNotCopied
+                      - AdminRightsNotCopied
+                      - RightsOnOtherBuckets
                       type: string
                     stops:
                       description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -397,6 +414,18 @@ spec:
                   last look.
                 format: int64
                 type: integer
+              lifecyclePolicy:
+                description: >-
+                  The source's own lifecycle rules as a LifecyclePolicy for the target, in JSON,
+                  for a person to apply. Only the BucketMove has it.
+                nullable: true
+                type: string
+              lifecycleToCarry:
+                description: >-
+                  A hash of the source's lifecycle configuration at cutover, if it is to become
+                  the target's own.
+                nullable: true
+                type: string
               message:
                 default: ""
                 description: Why, in full.
@@ -665,6 +694,12 @@ spec:
                           - CopiesBetweenBuckets
                           - SettingsChanged
                           - QuarantinedKeys
+                          - TargetIsPublic
+                          - LifecycleNotCopied
+                          - IdentitiesNotCopied
+                          - RightsNotCopied
+                          - AdminRightsNotCopied
+                          - RightsOnOtherBuckets
                           type: string
                         versions:
                           description: The versions that Plan saw it on.
@@ -1003,6 +1038,9 @@ spec:
                 description: >-
                   Drain switched the source's versioning on, and suspends it when the source is
                   empty.
+                type: boolean
+              targetHasOwnKeys:
+                description: A pass before cutover has found keys that only the target has.
                 type: boolean
               targetName:
                 description: The target bucket.

@@ -125,6 +125,12 @@ spec:
                       - CopiesBetweenBuckets
                       - SettingsChanged
                       - QuarantinedKeys
+                      - TargetIsPublic
+                      - LifecycleNotCopied
+                      - IdentitiesNotCopied
+                      - RightsNotCopied
+                      - AdminRightsNotCopied
+                      - RightsOnOtherBuckets
                       type: string
                   required:
                   - bucket
@@ -139,14 +145,28 @@ spec:
               bucketConfig:
                 default:
                 - Tags
-                description: "The bucket settings to carry over: any of Tags, Cors and Policy. What the target has of its own is left alone."
+                - Cors
+                - Policy
+                - Website
+                - Quota
+                - Acl
+                - Versioning
+                - Lifecycle
+                description: >-
+                  The bucket settings to carry over; left out, all of them. Acl is for objects
+                  too. What the target has of its own is left alone.
                 items:
                   enum:
                   - Tags
                   - Cors
                   - Policy
+                  - Website
+                  - Quota
+                  - Acl
+                  - Versioning
+                  - Lifecycle
                   type: string
-                maxItems: 3
+                maxItems: 16
                 type: array
                 x-kubernetes-list-type: set
               bucketStages:
@@ -233,6 +253,14 @@ spec:
                     - Fence
                     type: string
                 type: object
+              identities:
+                description: |-
+                  Copy gives the target a MinIO source's users, service accounts, groups and policies, with the same keys and no more
+                  rights than they had. It needs admin keys on both pools.
+                enum:
+                - Skip
+                - Copy
+                type: string
               onPolicyChange:
                 default: Block
                 description: >-
@@ -470,6 +498,12 @@ spec:
                         - CopiesBetweenBuckets
                         - SettingsChanged
                         - QuarantinedKeys
+                        - TargetIsPublic
+                        - LifecycleNotCopied
+                        - IdentitiesNotCopied
+                        - RightsNotCopied
+                        - AdminRightsNotCopied
+                        - RightsOnOtherBuckets
                         type: string
                       type: array
                     adoptedTime:
@@ -507,6 +541,11 @@ spec:
                         - Tags
                         - Cors
                         - Policy
+                        - Website
+                        - Quota
+                        - Acl
+                        - Versioning
+                        - Lifecycle
                         type: string
                       type: array
                     cutoverTime:
@@ -590,6 +629,12 @@ spec:
                             - CopiesBetweenBuckets
                             - SettingsChanged
                             - QuarantinedKeys
+                            - TargetIsPublic
+                            - LifecycleNotCopied
+                            - IdentitiesNotCopied
+                            - RightsNotCopied
+                            - AdminRightsNotCopied
+                            - RightsOnOtherBuckets
                             type: string
                           stops:
                             description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -647,6 +692,18 @@ spec:
                         last look.
                       format: int64
                       type: integer
+                    lifecyclePolicy:
+                      description: >-
+                        The source's own lifecycle rules as a LifecyclePolicy for the target, in JSON,
+                        for a person to apply. Only the BucketMove has it.
+                      nullable: true
+                      type: string
+                    lifecycleToCarry:
+                      description: >-
+                        A hash of the source's lifecycle configuration at cutover, if it is to become
+                        the target's own.
+                      nullable: true
+                      type: string
                     message:
                       default: ""
                       description: Why, in full.
@@ -908,6 +965,12 @@ spec:
                                 - CopiesBetweenBuckets
                                 - SettingsChanged
                                 - QuarantinedKeys
+                                - TargetIsPublic
+                                - LifecycleNotCopied
+                                - IdentitiesNotCopied
+                                - RightsNotCopied
+                                - AdminRightsNotCopied
+                                - RightsOnOtherBuckets
                                 type: string
                               versions:
                                 description: The versions that Plan saw it on.
@@ -1237,6 +1300,9 @@ spec:
                         Drain switched the source's versioning on, and suspends it when the source is
                         empty.
                       type: boolean
+                    targetHasOwnKeys:
+                      description: A pass before cutover has found keys that only the target has.
+                      type: boolean
                     targetName:
                       description: The target bucket.
                       type: string
@@ -1422,6 +1488,12 @@ spec:
                       - CopiesBetweenBuckets
                       - SettingsChanged
                       - QuarantinedKeys
+                      - TargetIsPublic
+                      - LifecycleNotCopied
+                      - IdentitiesNotCopied
+                      - RightsNotCopied
+                      - AdminRightsNotCopied
+                      - RightsOnOtherBuckets
                       type: string
                     stops:
                       description: The stage that it stops until it is fixed or accepted. Absent, it only informs.
@@ -1570,6 +1642,12 @@ spec:
                           - CopiesBetweenBuckets
                           - SettingsChanged
                           - QuarantinedKeys
+                          - TargetIsPublic
+                          - LifecycleNotCopied
+                          - IdentitiesNotCopied
+                          - RightsNotCopied
+                          - AdminRightsNotCopied
+                          - RightsOnOtherBuckets
                           type: string
                         versions:
                           description: The versions that Plan saw it on.

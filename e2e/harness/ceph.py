@@ -92,7 +92,11 @@ class Ceph(Store):
             self._spawn("ceph-mon", "--id=a", f"--public-addrv={self._monitor}")
             self._run("ceph-osd", "--id=0", "--mkfs")
             self._spawn("ceph-osd", "--id=0")
-            keys = [f"--access-key={self.root.access_key}", f"--secret={self.root.secret_key}"]
+            keys = [
+                f"--access-key={self.root.access_key}",
+                f"--secret={self.root.secret_key}",
+                "--caps=users=*;buckets=*",
+            ]
             self._run("radosgw-admin", "user", "create", "--uid=root", "--display-name=root", "--max-buckets=0", *keys)
         super().launch()
 

@@ -12,7 +12,7 @@ from .namespace import Watched
 from .operator import audit_lines
 from .process import Server, run
 from .proxy import Proxy
-from .stores import Store
+from .stores import Store, unique
 
 NO_CLUSTER = {"KUBECONFIG": os.devnull}
 KEYS = NO_CLUSTER | Store.root.variables("SLUICE_FROM") | Store.root.variables("SLUICE_TO") | Store.root.variables()
@@ -37,7 +37,9 @@ class Standalone(Server):
         self.launch()
 
     def launch(self) -> None:
-        self.stdout_path.unlink(missing_ok=True)
+        if self.stdout_path.exists():
+            # The check for secrets reads it too.
+            self.stdout_path.rename(self.folder / unique("earlier"))
         super().launch()
 
     def is_ready(self) -> bool:

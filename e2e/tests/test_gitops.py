@@ -108,8 +108,7 @@ def test_applying_in_any_order_converges_and_applying_again_changes_nothing(ns, 
         *pool("old", minio),
         *pool("new", minio2),
         policy("old", expiring.name, EXPIRE),
-        # It can see the new bucket just before versioning is switched on, and would then stall until its next scan.
-        policy("new", moving.name, rule(expiration={"days": 30}), allowUnconditionalDelete=True),
+        policy("new", moving.name, rule(expiration={"days": 30})),
         manifest("PoolDecommission", "move", spec=move | {"stage": "Drain", "settleTime": "1s"}),
     ]
     resources = []

@@ -1,6 +1,5 @@
 """Targets that are not empty: filled by a mirroring tool, or the source of an earlier move."""
 
-import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -101,9 +100,6 @@ def test_a_bucket_with_locked_versions_comes_back(route, across):
     source.put("a", "v2", **lock)
     source.write("a", "M,v3")
     source.put("b", "v1", **lock)
-    # SeaweedFS dates a copy to the second. One from its original's own second looks older, and finds no place on the
-    # way back, so that MinIO too would keep the locked version under a whole new history.
-    time.sleep(1)
     r = route(source, across[1])
     out = r.move("Drain", catchUpInterval="1s")
     out.wait_phase("Retained")

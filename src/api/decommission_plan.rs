@@ -127,6 +127,7 @@ impl FindingName {
             BucketConfigNotCopied
                 | BucketProtectionNotCopied
                 | AnonymousWrites
+                | TargetIsPublic
                 | LifecycleNotCopied
                 | IdentitiesNotCopied
                 | RightsNotCopied

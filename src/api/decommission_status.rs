@@ -234,6 +234,12 @@ pub struct BucketStatus {
     /// The source's own lifecycle rules as a LifecyclePolicy for the target, in JSON, for a person to apply. Only the BucketMove has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lifecycle_policy: Option<String>,
+    /// A hash of the source's lifecycle configuration at cutover, if it is to become the target's own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lifecycle_to_carry: Option<String>,
+    /// A pass before cutover has found keys that only the target has.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub target_has_own_keys: bool,
     /// How many `copied-` objects Cutover wrote in the report.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub report_parts: i64,

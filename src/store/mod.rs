@@ -257,12 +257,17 @@ pub trait Identities: Send + Sync {
         Err(lacking(NO_ADMIN))
     }
 
+    /// What tells this store from any other, under whatever address.
+    async fn deployment(&self) -> Result<String> {
+        Err(lacking(NO_ADMIN))
+    }
+
     /// Whether a request with this access key would get as far as its signature.
     async fn knows_key(&self, _key: &str) -> Result<bool> {
         Ok(true)
     }
 
-    /// Creates it, or changes it from what is `present`. A new key never works before it is as it should be.
+    /// Creates it, or changes it from what is `present`.
     async fn put_identity(
         &self,
         _: &Name,

@@ -58,7 +58,7 @@ impl Report {
             let head = format!("Finding {:?} ({effect}): bucket {}", finding.name, finding.bucket);
             text += &format!("\n{}\n  {}\n", printable(&head), printable(&finding.message));
         }
-        if buckets.iter().any(|bucket| bucket.lifecycle_policy.is_some()) {
+        if buckets.iter().any(|bucket| bucket.lifecycle_policy.is_some() && bucket.lifecycle_to_carry.is_none()) {
             text += &format!(
                 "\nThe source's lifecycle rules, as policies for `sluice expire`: {:?}\n",
                 self.state_dir.join("lifecycle")

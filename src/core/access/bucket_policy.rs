@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::grants::{GUARD_SID, Grant, KEY_SID, Place, only_visitors};
 use super::operation::SEAWEEDFS_ONLY;
-use super::rights::{Caller, Rights};
+use super::rights::{Caller, Rights, is_portable};
 use super::statement::{ARN, Statement, is_everyone, items, texts};
 use crate::api::Flavor;
 
@@ -53,6 +53,9 @@ pub fn translate(statements: &[Value], from: (Flavor, &str), to: Place<'_>) -> T
             continue;
         }
         let binds_visitors = from.0 == Flavor::MinIO || take_visitors_condition(&mut statement, from.0);
+        if let Some(why) = hazard(&statement, from.0, to.store, binds_visitors) {
+            return Translation { statements: Vec::new(), caveat: Some(format!("it is left out, since {why}")) };
+        }
         let tests = only_visitors(to.store);
         if binds_visitors {
             for (operator, key, values) in
@@ -75,6 +78,21 @@ pub fn translate(statements: &[Value], from: (Flavor, &str), to: Place<'_>) -> T
         translated.push(statement);
     }
     Translation { statements: translated, caveat: caveat.map(str::to_owned) }
+}
+
+/// Why the statement could let in more on the other store, or lock the move itself out.
+fn hazard(statement: &Value, from: Flavor, to: Flavor, binds_visitors: bool) -> Option<&'static str> {
+    let policy = json!({"Statement": statement});
+    let tests: Vec<_> = Statement::all_in(&policy, "").iter().flat_map(Statement::conditions).collect();
+    if !tests.iter().all(|(operator, key, _)| is_portable(operator, key)) {
+        Some("it has a condition that stores test differently")
+    } else if statement["Effect"] == "Deny" && !tests.is_empty() && !binds_visitors && to != Flavor::MinIO {
+        Some("its Deny could refuse the move's own requests")
+    } else if from == Flavor::SeaweedFS && !binds_visitors && lets_anyone_write(statement) {
+        Some("SeaweedFS may have let only signed requests write, and the target would let anyone")
+    } else {
+        None
+    }
 }
 
 /// MinIO asks a bucket policy only about requests with no key.

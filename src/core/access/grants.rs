@@ -84,15 +84,20 @@ impl Place<'_> {
         [self.arn(), format!("{}/*", self.arn())].into()
     }
 
-    /// The resources and conditions that a scope comes to. SeaweedFS takes a listing's prefix for an object's key.
-    fn reach(&self, level: Level, Scope { pattern, conditions, .. }: &Scope) -> (BTreeSet<String>, Conditions) {
+    /// The resources and conditions that a scope comes to. SeaweedFS takes a signed listing's prefix for an object's key.
+    fn reach(
+        &self,
+        rights: &Rights,
+        level: Level,
+        Scope { pattern, conditions, .. }: &Scope,
+    ) -> (BTreeSet<String>, Conditions) {
         let (bucket, tests) = (BTreeSet::from([self.arn()]), conditions.clone());
-        match (level, self.store, pattern.as_str()) {
-            (Level::Listing, Flavor::SeaweedFS, ALL) => (self.everything(), tests),
-            (Level::Bucket, ..) | (Level::Listing, Flavor::SeaweedFS, "") | (Level::Listing, _, ALL) => (bucket, tests),
-            (Level::Object, ..) | (Level::Listing, Flavor::SeaweedFS, _) => (self.objects([pattern.as_str()]), tests),
-            (Level::Listing, _, "") => (bucket, both(tests, condition("Null", "s3:prefix", ["true"]))),
-            (Level::Listing, ..) => (bucket, both(tests, condition("StringLike", "s3:prefix", [pattern]))),
+        match (level, self.store == Flavor::SeaweedFS && !rights.are_a_visitors, pattern.as_str()) {
+            (Level::Listing, true, ALL) => (self.everything(), tests),
+            (Level::Bucket, ..) | (Level::Listing, true, "") | (Level::Listing, false, ALL) => (bucket, tests),
+            (Level::Object, ..) | (Level::Listing, true, _) => (self.objects([pattern.as_str()]), tests),
+            (Level::Listing, false, "") => (bucket, both(tests, condition("Null", "s3:prefix", ["true"]))),
+            (Level::Listing, false, _) => (bucket, both(tests, condition("StringLike", "s3:prefix", [pattern]))),
         }
     }
 }
@@ -104,7 +109,7 @@ impl Grant {
         let mut lacking = BTreeMap::<_, BTreeSet<_>>::new();
         for right in &rights.each {
             if right.operation.actions_on(place.store).next().is_some() {
-                grant.add_right(place, right);
+                grant.add_right(place, rights, right);
             } else {
                 right
                     .allowed
@@ -116,11 +121,15 @@ impl Grant {
             let why = format!("{} cannot be granted", Vec::from_iter(names).join(", "));
             grant.gaps.insert(Gap { origin: origin.clone(), why, is_of_data: false });
         }
-        if place.store == Flavor::SeaweedFS {
+        if place.store == Flavor::SeaweedFS && !grant.clauses.is_empty() {
+            grant.guard_paths(place, rights);
             grant.add_batch_deletes(place, rights);
             if !rights.to("PutObject").allowed.is_empty() {
                 grant.guard_writes(place, rights, readable);
             }
+        } else if !rights.to("DeleteObject").allowed.is_empty() {
+            // Ceph checks a batch of deletes against the bucket, and then against each key.
+            grant.allow([place.arn()].into(), ["DeleteObject", "DeleteObjectVersion"]);
         }
         grant
     }
@@ -160,14 +169,9 @@ impl Grant {
 
     /// All that there is, for the owner of a Ceph bucket. Without it, that user cannot read what others write there.
     pub fn for_owner(place: Place<'_>) -> Self {
-        let clause = Clause {
-            denies: false,
-            is_guard: false,
-            field: "Resource",
-            resources: place.everything(),
-            conditions: Conditions::new(),
-        };
-        Self { clauses: [(clause, [ALL].into())].into(), ..Self::default() }
+        let mut grant = Self::default();
+        grant.allow(place.everything(), [ALL]);
+        grant
     }
 
     fn add(&mut self, clause: Clause, actions: impl IntoIterator<Item = &'static str>) {
@@ -175,6 +179,13 @@ impl Grant {
         if actions.peek().is_some() {
             self.clauses.entry(clause).or_default().extend(actions);
         }
+    }
+
+    fn allow(&mut self, resources: BTreeSet<String>, actions: impl IntoIterator<Item = &'static str>) {
+        self.add(
+            Clause { denies: false, is_guard: false, field: "Resource", resources, conditions: Conditions::new() },
+            actions,
+        );
     }
 
     fn deny(
@@ -195,11 +206,12 @@ impl Grant {
         conditions: Conditions,
     ) {
         let (actions, all) = (Vec::from_iter(actions), place.objects([ALL]));
-        let held =
+        let mut held =
             place.objects(right.allowed.iter().filter(|it| it.conditions.is_empty()).map(|it| it.pattern.as_str()));
         if held.is_empty() {
             self.deny(all, actions, conditions);
         } else if !held.is_superset(&all) {
+            held.extend((place.store == Flavor::Ceph).then(|| place.arn()));
             self.add(
                 Clause { denies: true, is_guard: true, field: "NotResource", resources: held, conditions },
                 actions,
@@ -207,10 +219,11 @@ impl Grant {
         }
     }
 
-    fn add_right(&mut self, place: Place<'_>, right: &Right) {
+    fn add_right(&mut self, place: Place<'_>, rights: &Rights, right: &Right) {
         for (denies, scopes) in [(false, &right.allowed), (true, &right.denied)] {
             let mut by_conditions = BTreeMap::<_, BTreeSet<_>>::new();
-            for (resources, conditions) in scopes.iter().map(|scope| place.reach(right.operation.level, scope)) {
+            for (resources, conditions) in scopes.iter().map(|scope| place.reach(rights, right.operation.level, scope))
+            {
                 by_conditions.entry(conditions).or_default().extend(resources);
             }
             for (conditions, resources) in by_conditions {
@@ -220,17 +233,31 @@ impl Grant {
         }
     }
 
+    /// SeaweedFS matches a key before it resolves dots in it, and checks a request about the bucket that has a prefix
+    /// as one about an object.
+    fn guard_paths(&mut self, place: Place<'_>, rights: &Rights) {
+        let of_objects =
+            rights.each.iter().filter(|right| right.operation.level == Level::Object && !right.allowed.is_empty());
+        let actions: Vec<_> = of_objects.flat_map(|right| right.operation.actions_on(place.store)).collect();
+        self.deny(place.objects([ALL]), actions, condition("Null", "s3:prefix", ["false"]));
+        self.deny(place.objects(["..", "../*", "*/..", "*/../*", "./*", "*/./*"]), [ALL], Conditions::new());
+        for (name, why) in [
+            ("ListBucketMultipartUploads", "a listing of uploads with a prefix is refused"),
+            ("PutObject", "an upload by a browser's POST form is refused"),
+        ] {
+            let first = rights.to(name).allowed.first().filter(|_| !rights.are_a_visitors);
+            self.gaps.extend(first.map(|scope| Gap {
+                origin: scope.origin.clone(),
+                why: why.into(),
+                is_of_data: false,
+            }));
+        }
+    }
+
     /// SeaweedFS checks a batch of deletes against the bucket, and not against its keys.
     fn add_batch_deletes(&mut self, place: Place<'_>, rights: &Rights) {
         if rights.to("DeleteObjectVersion").is_whole() {
-            let clause = Clause {
-                denies: false,
-                is_guard: false,
-                field: "Resource",
-                resources: place.everything(),
-                conditions: Conditions::new(),
-            };
-            return self.add(clause, ["DeleteObject"]);
+            return self.allow(place.everything(), ["DeleteObject"]);
         }
         let why =
             "DeleteObjects is refused, since SeaweedFS can only allow it for the whole bucket; single deletes work";
@@ -266,6 +293,8 @@ impl Grant {
         let is_other =
             if sources.is_empty() { Conditions::new() } else { condition("StringNotLike", COPY_SOURCE, sources) };
         self.deny(place.objects([ALL]), writes(), both(is_sent(COPY_SOURCE), is_other));
+        let dots = ["*../*", "*..\\*", "*..%*", "*%2e*", "*%2E*"];
+        self.deny(place.objects([ALL]), writes(), condition("StringLike", COPY_SOURCE, dots));
         for (name, header) in [("PutObjectRetention", "mode"), ("PutObjectLegalHold", "legal-hold")]
             .into_iter()
             .filter(|_| place.object_lock)

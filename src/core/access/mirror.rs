@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::bucket_policy::rename_buckets;
 use super::rights::Rights;
-use super::tenant::{Identity, Kind, Name, ROOT, Tenant, tidied};
+use super::tenant::{Identity, Kind, Name, ROOT, Secret, Tenant, tidied};
 
 /// Why a key is not given to the target.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,6 +23,10 @@ pub enum Withheld {
 pub struct Mirror {
     pub wanted: BTreeMap<Name, Identity>,
     pub withheld: BTreeMap<String, Withheld>,
+    /// What a key that is in use rests on, while it would reach too far. It stays as the target has it.
+    pub frozen: BTreeSet<Name>,
+    /// Those keys, each with such a bucket.
+    pub reaching: BTreeMap<String, String>,
     /// The keys whose rights do not follow a bucket to its new name, each with that bucket.
     pub left_behind: BTreeSet<(String, String)>,
 }
@@ -34,6 +38,8 @@ pub struct Terms<'a> {
     pub others: Option<&'a [String]>,
     /// What the target has of its own.
     pub foreign: &'a BTreeMap<Name, Identity>,
+    /// What moves have made there.
+    pub made: &'a BTreeSet<Name>,
     pub target_knows_root: bool,
     pub now: Timestamp,
 }
@@ -76,6 +82,10 @@ pub fn as_they_are(source: &Tenant, terms: &Terms<'_>) -> Mirror {
                 gained = gained.or(Some(to));
             }
         }
+        if let Some(bucket) = gained.take_if(|_| terms.made.contains(name)) {
+            mirror.frozen.extend(source.sources_of(name).into_iter().chain([name.clone()]));
+            mirror.reaching.insert(name.1.clone(), bucket.clone());
+        }
         let why = match source.sources_of(name).into_iter().chain([name.clone()]).find(is_taken) {
             _ if source.is_orphan(name) => Some(Withheld::Orphan(source.owner(name).to_owned())),
             _ if source.owner(name) == ROOT && !terms.target_knows_root => Some(Withheld::NoRoot),
@@ -94,10 +104,32 @@ pub fn as_they_are(source: &Tenant, terms: &Terms<'_>) -> Mirror {
                 identity.members.iter().filter(|user| !mirror.withheld.contains_key(*user)).cloned().collect();
             let policies =
                 identity.policies.iter().filter(|it| source.get(Kind::Policy, it).is_some()).cloned().collect();
-            mirror.wanted.insert(name.clone(), Identity { members, policies, ..identity.clone() });
+            // A disabled user is enabled while it is written, and its service accounts must not work meanwhile.
+            let is_disabled = if is_key { !source.works(name, terms.now) } else { identity.is_disabled };
+            mirror.wanted.insert(name.clone(), Identity { members, policies, is_disabled, ..identity.clone() });
         }
     }
     mirror
+}
+
+/// MinIO gives no policy and no service account to a disabled user. So a user that is not yet in use is first enabled
+/// with a secret that nobody has, and gets its own secret and state last, once its groups restrict it.
+pub fn in_safe_order(changes: Vec<(Name, Identity)>, mirror: &Mirror, target: &Tenant) -> Vec<(Name, Identity)> {
+    let (mut first, mut last): (BTreeMap<_, _>, _) = (BTreeMap::new(), Vec::new());
+    let is_new = |name: &Name| !target.identities.contains_key(name);
+    let parents: BTreeSet<_> =
+        changes.iter().filter(|(name, _)| is_new(name)).filter_map(|(_, it)| it.parent.as_ref()).collect();
+    for (name, user) in mirror.wanted.iter().filter(|(name, _)| name.0 == Kind::User) {
+        let is_idle =
+            target.identities.get(name).is_none_or(|present| present.is_disabled || present.secret != user.secret);
+        if is_idle && (parents.contains(&name.1) || changes.iter().any(|(changed, _)| changed == name)) {
+            let secret = Secret(uuid::Uuid::new_v4().simple().to_string());
+            first.insert(name.clone(), Identity { secret, is_disabled: false, ..user.clone() });
+            last.push((name.clone(), user.clone()));
+        }
+    }
+    changes.into_iter().for_each(|(name, wanted)| _ = first.entry(name).or_insert(wanted));
+    first.into_iter().chain(last).collect()
 }
 
 /// What becomes of a copy whose original is gone. Nothing is deleted: a key is disabled, and a group emptied.

@@ -16,6 +16,15 @@ const TLS: &str = "aws:SecureTransport";
 /// What MinIO, SeaweedFS and Ceph all test alike.
 const OF_VISITORS: [&str; 4] = [TLS, "aws:SourceIp", "aws:Referer", "aws:UserAgent"];
 
+/// SeaweedFS takes any other operator for one that holds.
+const OPERATORS: [&str; 7] =
+    ["StringEquals", "StringNotEquals", "StringLike", "StringNotLike", "Bool", "IpAddress", "NotIpAddress"];
+
+/// Whether a test of a visitor's request means the same on every store.
+pub fn is_portable(operator: &str, key: &str) -> bool {
+    OPERATORS.contains(&operator) && (OF_VISITORS.contains(&key) || [PREFIX, DELIMITER].contains(&key))
+}
+
 /// By operator and key.
 pub type Conditions = BTreeMap<String, BTreeMap<String, BTreeSet<String>>>;
 
@@ -59,6 +68,7 @@ pub struct Gap {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rights {
+    pub are_a_visitors: bool,
     pub each: Vec<Right>,
     pub gaps: BTreeSet<Gap>,
 }
@@ -67,7 +77,7 @@ impl Rights {
     pub fn of(caller: &Caller<'_>, bucket: &str) -> Self {
         let mut reading = Reading { user: caller.user, bucket, gaps: BTreeSet::new() };
         let each = OPERATIONS.iter().map(|operation| reading.right(&caller.statements, operation)).collect();
-        Self { each, gaps: reading.gaps }
+        Self { are_a_visitors: caller.user.is_none(), each, gaps: reading.gaps }
     }
 
     /// The right to read objects, alone.
@@ -223,7 +233,7 @@ impl Reading<'_> {
                 {
                     return Err(format!("the target cannot test {key} for these values"));
                 }
-            } else if is_kept || (is_of_listing && key == DELIMITER) {
+            } else if (is_kept && is_portable(operator, key)) || (is_of_listing && key == DELIMITER) {
                 let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
                 let tests = conditions.entry(operator.to_owned()).or_default();
                 tests.insert(key.to_owned(), items(values).iter().map(text).collect());

@@ -172,6 +172,7 @@ fn another_minio_gets_no_key_that_would_gain_there() {
             buckets: &buckets,
             others: Some(&others),
             foreign: &foreign,
+            made: &Default::default(),
             target_knows_root: true,
             now: Timestamp::UNIX_EPOCH,
         };
@@ -239,6 +240,30 @@ fn what_would_give_other_access_has_a_caveat() {
     assert!(caveat("Deny", json!("*"), SeaweedFS, MinIO));
     assert!(caveat("Deny", json!("*"), MinIO, Flavor::Generic));
     assert!(!caveat("Deny", json!("*"), Aws, SeaweedFS));
+}
+
+#[test]
+fn a_policy_that_could_let_in_more_on_the_other_store_is_left_out() {
+    let for_all = |statement| with(statement, "Principal", json!("*"));
+    let tested = |operator: &str, key: &str| {
+        with(for_all(say("Allow", "GetObject", "a/*")), "Condition", json!({operator: {key: "x"}}))
+    };
+    for (statement, from, to) in [
+        (tested("StringEqualsIgnoreCase", "aws:Referer"), MinIO, SeaweedFS),
+        (tested("StringNotEquals", "aws:SourceVpce"), Aws, Ceph),
+        (for_all(say("Allow", "PutObject", "a/*")), SeaweedFS, MinIO),
+    ] {
+        let there = translate(&[statement], (from, "a"), place(to, "a"));
+        assert_eq!((there.statements, there.caveat.is_some()), (Vec::new(), true));
+    }
+}
+
+#[test]
+fn a_key_with_dots_in_its_path_is_refused_on_seaweedfs_as_on_minio() {
+    let grant = grant(&tenant(&[say("Allow", "*", "b/*")], &[]), SeaweedFS);
+    let written = for_users(SeaweedFS, [("u".to_owned(), &grant)].into_iter());
+    let denied = ["../c/k", "a/../k", "./k", "a..b/.k"].map(|key| applies(&written, "Deny", "GetObject", key));
+    assert_eq!(denied, [true, true, true, false]);
 }
 
 #[test]

@@ -377,3 +377,14 @@ fn a_copy_may_have_either_spelling_once_renamed_metadata_is_accepted() {
     assert_eq!(["user_id", "user-id", "userid"].map(|name| is_same(&unasked, name)), [true, false, false]);
     assert_eq!(["user_id", "user-id", "userid"].map(|name| is_same(&accepted, name)), [true, true, false]);
 }
+
+#[test]
+fn an_entry_that_is_dated_before_the_copy_below_it_still_finds_its_place() {
+    let source = History { entries: ["v5", "v3", "v4"].map(entry).into(), ..History::empty(KEY, Versioning::Enabled) };
+    let copy = Entry { id: copy_id(KEY, &source.entries[0]), time: at(5), ..stamped(KEY, "move", &source.entries[0]) };
+    let target = History { entries: vec![copy, entry("v9")], ..source.clone() };
+    let terms = terms(true);
+    let places = place_missing(&[1, 2], &[Some(0), None, None], &Pairing::new(&source, &target, &[], &terms), Some(1));
+    let after = |ticks| Place::At(at(5) + super::drain::TICK * ticks);
+    assert_eq!(places, Some(vec![(1, after(1)), (2, after(2))]));
+}

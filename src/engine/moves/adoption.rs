@@ -35,6 +35,7 @@ pub fn adopt(tracker: &Tracker, Pass { tally, target_time, .. }: &Pass) -> bool 
 pub fn note_target_only_keys(tracker: &Tracker, tally: &Tally) {
     let (adopted, is_settled) = tracker.update(|status| {
         status.adopted_versions = status.adopted_versions.max(tally.adopted_versions);
+        status.target_has_own_keys = tally.foreign_keys > 0;
         (status.adopted_versions, status.adopted_time.is_some())
     });
     if adopted > 0 && tally.foreign_keys > 0 && !is_settled {

@@ -121,8 +121,9 @@ impl Tracker {
         if is_cut {
             message.replace_range(message.floor_char_boundary(MAX_FINDING_BYTES).., "... The log has the rest.");
         }
-        let is_shown = |status: &BucketStatus| {
-            status.findings.iter().find(|it| it.name == name).map_or("", |it| &it.message) == message
+        let is_shown = |status: &BucketStatus| match status.findings.iter().find(|it| it.name == name) {
+            Some(shown) => shown.message == message && shown.stops == stops,
+            None => sentences.is_empty(),
         };
         if self.read(is_shown) {
             return;

@@ -54,7 +54,7 @@ impl Book {
     }
 
     pub async fn routing(&self, bucket: &str) -> store::Result<Option<Routing>> {
-        self.read(&format!("{}{ROUTES}{bucket}", self.prefix)).await
+        self.record(&format!("{ROUTES}{bucket}")).await
     }
 
     /// The routes that this store has for a bucket of this name, as any gateway's source or target.
@@ -75,7 +75,7 @@ impl Book {
     }
 
     pub async fn registration(&self, id: &str) -> store::Result<Option<Registration>> {
-        self.read(&format!("{}{REPLICAS}{id}", self.prefix)).await
+        self.record(&format!("{REPLICAS}{id}")).await
     }
 
     pub async fn register(&self, replica: &Registration) -> store::Result<()> {
@@ -87,7 +87,7 @@ impl Book {
     }
 
     pub async fn forget_replica(&self, id: &str) -> store::Result<()> {
-        self.store.remove_document(self.bucket()?, &format!("{}{REPLICAS}{id}", self.prefix)).await
+        self.forget(&format!("{REPLICAS}{id}")).await
     }
 
     pub async fn beat(&self, heartbeat: &Heartbeat) -> store::Result<()> {
@@ -103,29 +103,25 @@ impl Book {
     }
 
     pub async fn forget_heartbeat(&self, id: &str) -> store::Result<()> {
-        self.store.remove_document(self.bucket()?, &format!("{}{HEARTBEATS}{id}", self.prefix)).await
+        self.forget(&format!("{HEARTBEATS}{id}")).await
     }
 
-    pub async fn identities(&self) -> store::Result<Vec<String>> {
-        let prefix = format!("{}{IDENTITIES}", self.prefix);
-        Ok(self
-            .list(&prefix)
-            .await?
-            .iter()
-            .filter_map(|(key, _)| key.strip_prefix(&prefix).map(str::to_owned))
-            .collect())
+    /// The same store's record of the identities that came from one MinIO.
+    pub fn of_identities(&self, deployment: &str) -> Self {
+        Self { prefix: format!("{IDENTITIES}{deployment}/"), ..self.clone() }
     }
 
-    pub async fn identity<T: DeserializeOwned>(&self, path: &str) -> store::Result<Option<T>> {
-        self.read(&format!("{}{IDENTITIES}{path}", self.prefix)).await
+    pub async fn paths(&self) -> store::Result<Vec<String>> {
+        let listed = self.list(&self.prefix).await?;
+        Ok(listed.iter().filter_map(|(key, _)| key.strip_prefix(&self.prefix).map(str::to_owned)).collect())
     }
 
-    pub async fn put_identity(&self, path: &str, record: &impl Serialize) -> store::Result<()> {
-        self.write(&format!("{IDENTITIES}{path}"), record).await
+    pub async fn record<T: DeserializeOwned>(&self, path: &str) -> store::Result<Option<T>> {
+        self.read(&format!("{}{path}", self.prefix)).await
     }
 
-    pub async fn forget_identity(&self, path: &str) -> store::Result<()> {
-        self.store.remove_document(self.bucket()?, &format!("{}{IDENTITIES}{path}", self.prefix)).await
+    pub async fn forget(&self, path: &str) -> store::Result<()> {
+        self.store.remove_document(self.bucket()?, &format!("{}{path}", self.prefix)).await
     }
 
     fn about(&self, error: StoreError) -> StoreError {
@@ -144,7 +140,7 @@ impl Book {
         document.map(|document| serde_json::from_slice(&document).map_err(unreadable)).transpose()
     }
 
-    async fn write(&self, name: &str, value: &impl Serialize) -> store::Result<()> {
+    pub async fn write(&self, name: &str, value: &impl Serialize) -> store::Result<()> {
         let (bucket, name) = (self.bucket()?, format!("{}{name}", self.prefix));
         let put = || self.store.put_document(bucket, &name, serde_json::json!(value).to_string().into());
         let written = match put().await {

@@ -23,6 +23,10 @@ impl Identities for S3 {
         self.admin()?.tenant(&self.view, keys).await
     }
 
+    async fn deployment(&self) -> Result<String> {
+        self.admin()?.deployment(&self.view).await
+    }
+
     async fn knows_key(&self, key: &str) -> Result<bool> {
         Ok(self.objection_to_key(key, self.view.client.region()).await?.is_none())
     }

@@ -71,11 +71,7 @@ pub async fn preflight(task: &Task, survey: &Survey<'_>) -> Result<Option<Step>,
         // A gateway has the writers of a late bucket too.
         status.found_late &= stage >= Stage::Cutover && task.job.spec.mode() != CutoverMode::Gateway;
         let claimed = status.claim.is_some();
-        status.findings.retain(|finding| {
-            (claimed && lasts(finding.name))
-                || finding.name.is_of_settings()
-                || (!claimed && finding.name == FindingName::TargetIsPublic)
-        });
+        status.findings.retain(|finding| (claimed && lasts(finding.name)) || finding.name.is_of_settings());
         // A whole pass knows the keys better than the count does.
         let has_passed = !planning && status.last_pass.is_some();
         for (name, stops, message) in findings::findings(task, survey, status) {
@@ -84,7 +80,7 @@ pub async fn preflight(task: &Task, survey: &Survey<'_>) -> Result<Option<Step>,
             }
         }
     });
-    settings::foresee_rules(task, survey.native_rules);
+    settings::foresee_rules(task, survey.native_rules, survey.before_cutover.then_some((survey.source, survey.target)));
     if survey.before_cutover {
         switching::foresee(task, survey.source, survey.target).await?;
     }

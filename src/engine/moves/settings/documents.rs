@@ -7,7 +7,7 @@ use crate::api::Flavor;
 use crate::api::decommission::{BucketSetting, FindingName, Stage};
 use crate::core::access::acl::{self, Acl};
 use crate::engine::moves::Stop;
-use crate::store::{self, BucketConfig, ErrorKind, Quota};
+use crate::store::{self, BucketConfig, ErrorKind, Quota, StoreError};
 
 /// Each with its name in `bucketConfig`, if it can be carried. The others name things that belong to the source's store.
 const DOCUMENTS: [(BucketConfig, Option<BucketSetting>); 13] = [
@@ -43,7 +43,23 @@ pub async fn carry(fitting: Fitting<'_>) -> Result<(Vec<String>, Blocked), Stop>
         let mut note = |why: String| left.push(format!("{which:?}: {why}."));
         // SeaweedFS tells of a quota only through its filer, and a move from it with none has a finding that says so.
         let found = found.or_else(|error| if error.kind == ErrorKind::NotImplemented { Ok(None) } else { Err(error) });
-        let Some(found) = unless_refused(found, |why| note(format!("the source's cannot be read: {why}")))? else {
+        // A setting that is only named must not hold the move up.
+        let is_needed = match which {
+            BucketConfig::PublicAccessBlock => {
+                job.spec.carries(BucketSetting::Policy) || job.spec.carries(BucketSetting::Acl)
+            }
+            _ => setting.is_some_and(|setting| job.spec.carries(setting)),
+        };
+        let for_good = |error: StoreError| {
+            if is_needed || error.kind == ErrorKind::Cancelled {
+                error
+            } else {
+                StoreError { kind: ErrorKind::Rejected, ..error }
+            }
+        };
+        let Some(found) =
+            unless_refused(found.map_err(for_good), |why| note(format!("the source's cannot be read: {why}")))?
+        else {
             continue;
         };
         match (setting.filter(|setting| job.spec.carries(*setting)), found) {
@@ -142,10 +158,13 @@ async fn copy_tags(Fitting { task, source, target, .. }: Fitting<'_>) -> store::
     Ok(differs.then_some("the target has other values for some, which are left alone"))
 }
 
-/// Before the first copy: whether the target would show the source's data to more people than the source does.
+/// Notes whether the target would show the source's data to more people than the source does.
 pub async fn check_privacy(fitting: Fitting<'_>, has_public_policy: bool) -> store::Result<()> {
     let (job, mut open) = (&fitting.task.job, Vec::from_iter(has_public_policy.then_some("policy")));
-    if let Some(target) = fitting.target.filter(|_| job.target.capabilities().may_have(BucketConfig::Acl)) {
+    if let Some(target) = fitting
+        .target
+        .filter(|_| job.target.capabilities().may_have(BucketConfig::Acl) && !fitting.is_ours(BucketSetting::Acl))
+    {
         let theirs = unless_refused(job.target.bucket_config(&target.name, BucketConfig::Acl).await, drop)?.flatten();
         let acl: Acl = theirs.as_deref().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
         if acl.iter().any(acl::Grant::is_public) {
@@ -154,15 +173,12 @@ pub async fn check_privacy(fitting: Fitting<'_>, has_public_policy: bool) -> sto
             open.extend((ours != theirs).then_some("ACL"));
         }
     }
+    let stops = if fitting.task.tracker.read(|status| status.claim.is_none()) { Stage::Copy } else { Stage::Cutover };
     let say = |what| {
         format!(
             "The target bucket's own {what} lets anyone in, and is not the source's. Copies would be open to them too."
         )
     };
-    fitting.task.tracker.set(
-        FindingName::TargetIsPublic,
-        Some(Stage::Copy),
-        &Vec::from_iter(open.into_iter().map(say)),
-    );
+    fitting.task.tracker.set(FindingName::TargetIsPublic, Some(stops), &Vec::from_iter(open.into_iter().map(say)));
     Ok(())
 }

@@ -62,9 +62,7 @@ pub async fn carry(
     };
     let is_own = !present.statements.is_empty() && !fitting.is_ours(BucketSetting::Policy);
     let is_other = is_own && !is_alike(&present.statements);
-    if tracker.read(|status| status.claim.is_none()) {
-        check_privacy(fitting, is_other && present.statements.iter().any(is_public)).await?;
-    }
+    check_privacy(fitting, is_other && present.statements.iter().any(is_public)).await?;
     let follows = job.spec.carries(BucketSetting::Policy) && !is_own;
     if !original.statements.is_empty() {
         let is_missing = !follows && !is_alike(&present.statements);

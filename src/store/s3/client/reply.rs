@@ -104,6 +104,7 @@ impl Reply {
     /// Fails unless it is an admin API's success. A proxy that keeps that API from us is no passing fault.
     pub fn check_admin(&self) -> Result<()> {
         match self.admin_code() {
+            _ if (300..400).contains(&self.status) => Err(rejected(format!("{} was redirected", self.operation))),
             None if self.is_success() || self.status >= 500 => self.check(),
             code => Err(self.refused(Refusal { status: self.status, code: code.as_deref(), message: "" })),
         }

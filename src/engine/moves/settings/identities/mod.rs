@@ -87,13 +87,13 @@ async fn copy(fitting: Fitting<'_>, remarks: &mut Remarks) -> store::Result<Opti
         let why = format!("they go from MinIO to MinIO, SeaweedFS or Ceph, and this move is from {from} to {to}");
         return Err(StoreError::new(ErrorKind::NotImplemented, why));
     }
-    let ledger = Ledger::open(fitting).await?;
+    let ledger = Ledger::open(fitting, &job.source.deployment().await.map_err(on_pool(job.source.name()))?).await?;
     let read_source = || async { job.source.tenant(&[]).await.map_err(on_pool(job.source.name())) };
     let source = read_source().await?;
     let keys: BTreeSet<_> =
         source.keys().map(|(name, _)| name).chain(&ledger.names).map(|name| name.1.clone()).collect();
     let keys: Vec<_> = keys.iter().map(String::as_str).collect();
-    let target = job.target.tenant(&keys).await.map_err(on_pool(job.target.name()))?;
+    let mut target = job.target.tenant(&keys).await.map_err(on_pool(job.target.name()))?;
     let is_foreign = |name: &Name| !ledger.names.contains(name);
     let mut foreign: BTreeMap<_, _> =
         target.identities.clone().into_iter().filter(|(name, _)| is_foreign(name)).collect();
@@ -111,6 +111,7 @@ async fn copy(fitting: Fitting<'_>, remarks: &mut Remarks) -> store::Result<Opti
         buckets: &ledger.buckets,
         others: (!task.accepts(FindingName::RightsOnOtherBuckets)).then_some(&others),
         foreign: &foreign,
+        made: &ledger.names,
         target_knows_root: target.knows_root,
         now: task.context.control.now(),
     };
@@ -127,24 +128,52 @@ async fn copy(fitting: Fitting<'_>, remarks: &mut Remarks) -> store::Result<Opti
             ));
         }
     }
-    for (name, wanted) in ledger.changes(&mirror, &target) {
-        let present = target.identities.get(&name);
-        let mut note =
-            |why| remarks.not_copied.push(format!("The {} {:?} is not copied as it now is: {why}.", name.0, name.1));
-        let refusal = match unless_refused(ledger.write(&name, &wanted, present).await, &mut note)? {
-            Some(None) => continue,
-            refusal => refusal.flatten(),
-        };
-        refusal.map(str::to_owned).into_iter().for_each(note);
-        if present.is_none() {
-            mirror.wanted.remove(&name);
-        }
-    }
+    write_all(&ledger, to == Flavor::MinIO, &source, &mut target, &mut mirror, remarks).await?;
+    target.coarse.retain(|key, _| {
+        let name = (Kind::User, key.clone());
+        ledger.names.contains(&name) || mirror.wanted.contains_key(&name)
+    });
     remarks.of_mirror(&source, &mirror, &fitting.source.name);
     if to == Flavor::MinIO {
         return Ok(None);
     }
     rights(fitting, &source, &target, &mirror, &ledger.buckets, remarks).await.map(Some)
+}
+
+/// A key gets its secret only if all that restricts it is there.
+async fn write_all(
+    ledger: &Ledger<'_>,
+    is_to_minio: bool,
+    source: &Tenant,
+    target: &mut Tenant,
+    mirror: &mut Mirror,
+    remarks: &mut Remarks,
+) -> store::Result<()> {
+    let (mut failed, changes) = (BTreeSet::new(), ledger.changes(mirror, target));
+    let changes = if is_to_minio { mirror::in_safe_order(changes, mirror, target) } else { changes };
+    for (name, wanted) in changes {
+        let present = target.identities.get(&name);
+        let is_key = matches!(name.0, Kind::User | Kind::ServiceAccount) && !wanted.is_disabled;
+        let refusal = match source.sources_of(&name).iter().find(|it| is_key && failed.contains(*it)) {
+            _ if present == Some(&wanted) => continue,
+            Some((kind, other)) => Err(format!("the {kind} {other:?} is not")),
+            None => match ledger.write(&name, &wanted, present).await {
+                Err(error) if error.is_transient() => return Err(error),
+                written => written
+                    .map_err(|error| error.to_string())
+                    .and_then(|left| left.map_or(Ok(()), |why| Err(why.to_owned()))),
+            },
+        };
+        match refusal {
+            Ok(()) => drop(target.identities.insert(name, wanted)),
+            Err(why) => {
+                remarks.not_copied.push(format!("The {} {:?} is not copied as it now is: {why}.", name.0, name.1));
+                mirror.wanted.retain(|other, _| *other != name || present.is_some());
+                failed.insert(name);
+            }
+        }
+    }
+    Ok(())
 }
 
 async fn rights(

@@ -51,6 +51,12 @@ impl Remarks {
             };
             list.push(format!("{}: not copied, since {why}.", keys(&names)));
         }
+        let say = |(key, bucket)| {
+            format!(
+                "Key {key:?}: its rights on the source would reach into the target's bucket {bucket}, so changes to it wait. Accept this to copy them."
+            )
+        };
+        self.reaching.extend(mirror.reaching.iter().map(say));
         if source.has_federated_users {
             self.not_copied.push("Users from LDAP or OpenID have policies on the source, and are not copied.".into());
         }
