@@ -38,7 +38,7 @@ def test_the_plan_is_fixed_and_its_moves_follow_the_stage_until_a_person_takes_t
     buckets = fill(old, reports=48, media=20, logs=12, small=2) | fill(new, other=10)
     ns.pool(old, "old", capacity="100Ki")
     ns.pool(new, "new", capacity="100Ki")
-    old.mc("anonymous", "set", "download", "store/media")
+    old.mc("ilm", "rule", "add", "--expire-days", "365", "store/media")
     rebalance = rebalance_of(ns, excludeBuckets=["reports"])
 
     assert rebalance.wait_condition("Ready", "True", "Planned")["message"].endswith("accepted there: even-out-media.")
@@ -54,6 +54,7 @@ def test_the_plan_is_fixed_and_its_moves_follow_the_stage_until_a_person_takes_t
     media, logs = (Resource(ns, "PoolDecommission", name) for name, *_ in planned)
     assert media.get()["metadata"]["ownerReferences"][0]["uid"] == rebalance.get()["metadata"]["uid"]
 
+    media.patch(acceptFindings=[{"name": "NativeLifecycle", "bucket": "media"}])
     fill(old, late=90)
     operator.restart()
     rebalance.patch(stage="Copy")
@@ -62,7 +63,7 @@ def test_the_plan_is_fixed_and_its_moves_follow_the_stage_until_a_person_takes_t
     assert [move.status["phase"] for move in (media, logs)] == ["InSync", "InSync"]
 
     written = buckets["media"].shapes()
-    media.patch(stage="Cutover", settleTime="1s", bucketConfig=["Tags", "Policy"])
+    media.patch(stage="Cutover", settleTime="1s")
     rebalance.patch(stage="Plan")
     rebalance.wait_condition("Ready")
     assert (media.spec["stage"], logs.spec["stage"]) == ("Cutover", "Plan")

@@ -6,13 +6,14 @@ use serde::Serialize;
 
 use super::bytes::{VersionBytes, same_bytes};
 use super::moves::report::Report;
-use super::moves::{KeyError, concurrently, histories, read_attributes, target_history};
+use super::moves::{KeyError, histories, read_attributes, target_history};
 use crate::api::decommission::Verify;
 use crate::core::history::{Entry, History, Retention};
 use crate::core::migration::drain::find_copies;
 use crate::core::migration::etag::{self, Proof};
 use crate::core::migration::pairing::{Pairing, Terms};
 use crate::core::migration::record::{Outcome, Record};
+use crate::engine::concurrently;
 use crate::store::{Bucket, KeyRange, Store};
 
 /// Differences past this many are counted and not listed.

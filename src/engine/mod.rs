@@ -19,8 +19,11 @@ pub mod retry;
 pub mod routing;
 pub mod status_sink;
 pub mod supervisor;
+pub mod transfer;
 
 use std::time::Duration;
+
+use futures::{StreamExt, stream};
 
 use self::control::ControlError;
 use crate::cancel::Cancelled;
@@ -57,4 +60,20 @@ impl From<StoreError> for TaskError {
             _ => Self::Store(error),
         }
     }
+}
+
+/// Runs `work` on `limit` items at once, and gives the results in their order.
+/// It never drops work that has begun: a write's reply must be awaited.
+pub async fn concurrently<I, T, F: Future<Output = T>>(
+    items: impl IntoIterator<Item = I>,
+    limit: usize,
+    work: impl Fn(I) -> F,
+) -> Vec<T> {
+    let numbered = stream::iter(items.into_iter().enumerate()).map(|(index, item)| {
+        let work = work(item);
+        async move { (index, work.await) }
+    });
+    let mut results: Vec<_> = numbered.buffer_unordered(limit.max(1)).collect().await;
+    results.sort_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
 }

@@ -38,7 +38,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::Instant;
 use tracing::{Instrument, info_span};
@@ -214,20 +213,4 @@ fn explain(error: &TaskError) -> Option<Health> {
     };
     let message = format!("{error}. Nothing is removed meanwhile; the move goes on by itself once this is fixed.");
     Some(Health::new(state, reason, message))
-}
-
-/// Runs `work` on `limit` items at once, and gives the results in their order.
-/// It never drops work that has begun: a write's reply must be awaited.
-pub async fn concurrently<I, T, F: Future<Output = T>>(
-    items: impl IntoIterator<Item = I>,
-    limit: usize,
-    work: impl Fn(I) -> F,
-) -> Vec<T> {
-    let numbered = stream::iter(items.into_iter().enumerate()).map(|(index, item)| {
-        let work = work(item);
-        async move { (index, work.await) }
-    });
-    let mut results: Vec<_> = numbered.buffer_unordered(limit.max(1)).collect().await;
-    results.sort_by_key(|(index, _)| *index);
-    results.into_iter().map(|(_, result)| result).collect()
 }

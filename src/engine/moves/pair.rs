@@ -1,12 +1,13 @@
 //! Both sides of one key, and the reads that complete a history.
 
-use super::{During, KeyError, concurrently};
+use super::{During, KeyError};
 use crate::api::blocker::BlockerReason;
 use crate::api::decommission::KeySpan;
 use crate::core::history::{Doubt, Entry, History, NULL_ID, Versioning};
 use crate::core::lifecycle::is_shield;
 use crate::core::migration::encoded_word::is_plain;
 use crate::core::migration::pairing::{Equal, copy_id};
+use crate::engine::concurrently;
 use crate::store::{self, Bucket, KeyRange, Store};
 
 /// Requests at once for the versions of one key.

@@ -5,7 +5,7 @@ use tokio::sync::OnceCell;
 
 use super::pair::with_unlisted_copies;
 use super::report::Report;
-use super::{During, KeyError, KeyPair, Task, Tracker, concurrently};
+use super::{During, KeyError, KeyPair, Task, Tracker};
 use crate::api::blocker::BlockerReason;
 use crate::api::decommission::{BucketStatus, DecommissionSpec, FindingName};
 use crate::core::access::acl;
@@ -16,6 +16,7 @@ use crate::core::migration::pairing::{Pairing, Switched, Terms};
 use crate::core::migration::sync::{self, Conflict, SyncPlan};
 use crate::core::migration::verified::CutoverRecord;
 use crate::engine::bytes::VersionBytes;
+use crate::engine::concurrently;
 use crate::store::{self, Bucket, Store};
 
 pub struct Route<'a> {

@@ -14,7 +14,8 @@ use crate::api::decommission::{
 use crate::api::names;
 use crate::api::reason::Reason;
 use crate::cancel::Cancellation;
-use crate::engine::moves::{Listing, concurrently};
+use crate::engine::concurrently;
+use crate::engine::moves::Listing;
 use crate::operator::cache::Name;
 use crate::operator::cluster::{ApiError, Cluster, owned_by, subject_of, unchanged};
 use crate::operator::move_spec::was_listed;

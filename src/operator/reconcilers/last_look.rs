@@ -2,7 +2,8 @@
 
 use crate::api::bucket_move::BucketMove;
 use crate::cancel::Cancellation;
-use crate::engine::moves::{concurrently, is_refilled};
+use crate::engine::concurrently;
+use crate::engine::moves::is_refilled;
 use crate::operator::cluster::{ApiError, Cluster};
 use crate::operator::status::update_bucket;
 use crate::store::{self, Store};

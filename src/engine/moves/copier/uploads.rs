@@ -1,12 +1,12 @@
 //! The multipart uploads that a move opens on its target and does not complete.
 
-use super::MAX_PUT;
 use crate::core::history::{Entry, Upload};
 use crate::core::migration::etag::{self, Proof};
 use crate::engine::TaskError;
 use crate::engine::deleter::OwnCopy;
 use crate::engine::executor::Local;
 use crate::engine::moves::{Route, fence};
+use crate::engine::transfer::MAX_PUT;
 use crate::store::Write;
 
 /// Whether an upload that is begun on the target shows on the source, so that the two are one bucket.

@@ -7,12 +7,12 @@ use jiff::Timestamp;
 use crate::api::decommission::{Pass, Stage, Tally};
 use crate::core::history::History;
 use crate::core::migration::sync;
-use crate::engine::TaskError;
 use crate::engine::deleter::FenceCheck;
 use crate::engine::moves::copier::bundler::{BUNDLE, Bundler};
 use crate::engine::moves::expirer::Expirer;
 use crate::engine::moves::pass::{Handler, Outcome};
-use crate::engine::moves::{KeyError, KeyPair, Route, adoption, concurrently, copier, read_attributes, reader};
+use crate::engine::moves::{KeyError, KeyPair, Route, adoption, copier, read_attributes, reader};
+use crate::engine::{TaskError, concurrently};
 use crate::store::MAX_BUNDLED_BYTES;
 
 /// A key's versions go one after the other, so a longer history would wait for many bundles to fill.

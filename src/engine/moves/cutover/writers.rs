@@ -7,9 +7,10 @@ use jiff::Timestamp;
 use crate::api::decommission::{KeySpan, Stage};
 use crate::api::switch::Side;
 use crate::core::migration::ranges;
+use crate::engine::concurrently;
 use crate::engine::moves::pass::pages::Pages;
 use crate::engine::moves::step::MIN_PAUSE;
-use crate::engine::moves::{KeyPair, Route, Stop, concurrently};
+use crate::engine::moves::{KeyPair, Route, Stop};
 
 /// Where writers would go on, in each range: at the newest write, and at the last key that lost something.
 #[derive(Debug, Default)]

@@ -10,7 +10,8 @@ use crate::api::decommission::{BucketSetting, FindingName, PlanCounts, Stage};
 use crate::core::access::acl;
 use crate::core::history::{Attributes, Doubt, Encryption, Entry, History, Versioning};
 use crate::core::migration::loss;
-use crate::engine::moves::{Job, concurrently, histories};
+use crate::engine::concurrently;
+use crate::engine::moves::{Job, histories};
 use crate::store::{self, Bucket, Write, in_reserved_folder};
 
 /// How many versions are asked for what no listing shows: at stage Plan, and on the way to a later stage

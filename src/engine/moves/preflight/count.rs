@@ -9,8 +9,8 @@ use super::census::Census;
 use crate::api::decommission::{KeySpan, MovePhase, Pass, Progress};
 use crate::core::history::{Entry, History, Versioning};
 use crate::core::migration::ranges::Sampler;
-use crate::engine::TaskError;
-use crate::engine::moves::{KeyError, Task, concurrently, read_attributes};
+use crate::engine::moves::{KeyError, Task, read_attributes};
+use crate::engine::{TaskError, concurrently};
 use crate::store::{Bucket, KeyRange, Store};
 
 /// Uploads are only counted for a finding, so the count may stop short.
