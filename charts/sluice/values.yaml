@@ -29,6 +29,10 @@ allowedEndpoints: []
 # Whoever can write a pool in a watched namespace then has that identity's rights over S3.
 allowPodIdentity: false
 
+# Let the operator write the policies of LifecyclePolicySets. A ValidatingAdmissionPolicy keeps it from writing others.
+# That is cluster-wide, so a release with watchNamespace has it only if it has executors.
+allowPolicySets: true
+
 serviceAccount:
   # For IRSA, eks.amazonaws.com/role-arn. Executors do not get these.
   annotations: {}

@@ -8,6 +8,7 @@ configMapGenerator:
     files:
       - resource.customizations.health.sluice.dev_StoragePool=health.lua
       - resource.customizations.health.sluice.dev_LifecyclePolicy=health.lua
+      - resource.customizations.health.sluice.dev_LifecyclePolicySet=health.lua
       - resource.customizations.health.sluice.dev_LifecycleBlocker=health.lua
       - resource.customizations.health.sluice.dev_PoolDecommission=health.lua
       - resource.customizations.health.sluice.dev_PoolRebalance=health.lua

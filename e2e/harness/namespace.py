@@ -157,7 +157,7 @@ class Resource(Watched["Resource"]):
         return token
 
     def scan(self, timeout: float = PATIENCE) -> Json:
-        """Asks a policy for a scan, and returns its status once that scan is over."""
+        """Asks a policy for a scan, or a set for a listing, and returns its status once that is over."""
         __tracebackhide__ = True
         return self.wait_scan(self.request_scan(), timeout)
 
@@ -216,6 +216,12 @@ class Namespace:
     def policy(self, pool: Resource, bucket: Bucket, *rules: Json, name: str | None = None, **spec: object) -> Resource:
         name = name or unique("policy")
         return self.create("LifecyclePolicy", name, poolRef=pool.ref, bucket=bucket.name, rules=rules, **spec)
+
+    def policy_set(
+        self, pool: Resource, selector: Json, *rules: Json, name: str | None = None, **template: object
+    ) -> Resource:
+        spec = {"poolRef": pool.ref, "selector": selector, "template": {"rules": rules, **template}}
+        return self.create("LifecyclePolicySet", name or unique("set"), **spec)
 
     def move(
         self, source: Resource, target: Resource, buckets: Sequence[Bucket], /, name: str | None = None, **spec: object

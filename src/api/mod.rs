@@ -12,6 +12,7 @@ mod decommission_plan;
 mod decommission_status;
 pub mod names;
 pub mod policy;
+pub mod policy_set;
 pub mod policy_status;
 pub mod pool;
 pub mod probe;

@@ -6,8 +6,11 @@ use super::blocker::SubjectRef;
 
 pub const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", "sluice");
 
-/// On a LifecyclePolicy: a new value asks for a scan.
+/// On a LifecyclePolicy: a new value asks for a scan. On a LifecyclePolicySet: for a listing of the buckets.
 pub const REQUESTED_AT: &str = "sluice.dev/requested-at";
+
+/// Label on a LifecyclePolicy: the name of the LifecyclePolicySet that wrote it.
+pub const POLICY_SET: &str = "sluice.dev/policy-set";
 
 /// Label on a Lease: `replica` or `bucket`.
 pub const LEASE: &str = "sluice.dev/lease";
@@ -37,6 +40,11 @@ pub fn is_replica_lease(name: &str) -> bool {
 
 pub fn bucket_move(of: &SubjectRef, bucket: &str) -> String {
     hashed(&format!("{}/{bucket}", of.name), &format!("{}/{bucket}", of.uid))
+}
+
+/// The policy that a set gives a bucket. It has at most 63 characters.
+pub fn set_policy(set: &str, bucket: &str) -> String {
+    derived(&format!("{set}/{bucket}"))
 }
 
 /// A valid resource name that starts like `text` and differs wherever `text` does.

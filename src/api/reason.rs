@@ -113,6 +113,16 @@ pub enum Reason {
     /// Stalled. The store cannot protect a write that races a delete.
     UnconditionalDelete,
 
+    // LifecyclePolicySet
+    /// Ready. The selector matches no bucket.
+    NoBuckets,
+    /// Reconciling. The policy that the message names is not Ready yet.
+    WaitingForPolicies,
+    /// Stalled. The policy that the message names needs you.
+    PolicyStalled,
+    /// Stalled. The API server refuses to create, change or delete a policy.
+    PolicyRefused,
+
     // PoolDecommission and BucketMove
     /// Ready. The plan is in status. Also of a rebalance.
     Planned,
@@ -198,7 +208,7 @@ pub enum Reason {
     NoCapacity,
     /// Stalled. The move that the message names needs you, or is suspended.
     MoveStalled,
-    /// In the message of `MoveStalled`: a PoolDecommission of that name is someone else's.
+    /// In the message of `MoveStalled`: a PoolDecommission of that name is someone else's. Of a set, Stalled: a LifecyclePolicy is.
     NotOwned,
     /// Stalled. The API server refuses to create or change a move.
     MoveRefused,

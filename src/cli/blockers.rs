@@ -11,6 +11,7 @@ use super::cluster::ScopeArgs;
 use super::input::variant;
 use super::output::{self, OutputArgs};
 use crate::api::blocker::{BlockerReason, LifecycleBlocker, Phase, Resolution};
+use crate::api::names;
 use crate::standalone::blockers::BlockerFile;
 
 #[derive(clap::Subcommand)]
@@ -33,7 +34,7 @@ pub enum Command {
 #[command(group = clap::ArgGroup::new("which").required(true).multiple(true))]
 pub struct Args {
     /// The blockers' names
-    #[arg(value_name = "NAME", group = "which", conflicts_with_all = ["all", "policy", "move", "bucket", "reason", "all_namespaces"])]
+    #[arg(value_name = "NAME", group = "which", conflicts_with_all = ["all", "policy", "set", "move", "bucket", "reason", "all_namespaces"])]
     names: Vec<String>,
     /// Select every open blocker
     #[arg(long, group = "which")]
@@ -41,6 +42,9 @@ pub struct Args {
     /// Select the open blockers of this LifecyclePolicy
     #[arg(long, value_name = "NAME", group = "which", conflicts_with = "move")]
     policy: Option<String>,
+    /// Select the open blockers of every policy of this LifecyclePolicySet
+    #[arg(long, value_name = "NAME", group = "which", conflicts_with_all = ["policy", "move"])]
+    set: Option<String>,
     /// Select the open blockers of this PoolDecommission
     #[arg(long, value_name = "NAME", group = "which")]
     r#move: Option<String>,
@@ -70,6 +74,7 @@ impl Args {
         };
         blocker.phase() == Phase::Open
             && is_of("LifecyclePolicy", &self.policy)
+            && is_of("LifecyclePolicy", &self.set.as_ref().map(|set| names::set_policy(set, &spec.bucket)))
             && is_of("PoolDecommission", &self.r#move)
             && self.bucket.as_ref().is_none_or(|bucket| *bucket == spec.bucket)
             && self.reason.is_none_or(|reason| reason == spec.reason)

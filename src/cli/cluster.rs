@@ -98,12 +98,24 @@ impl Session {
 
     /// Undecoded, so that one resource that this version cannot read does not hide the others.
     pub async fn list<K: Kind>(&self, all_namespaces: bool) -> anyhow::Result<Vec<DynamicObject>> {
-        let api = self.cluster.raw::<K>((!all_namespaces).then_some(&self.namespace));
-        match self.cluster.call(api.list(&ListParams::default())).await {
-            Ok(list) => Ok(list.items),
+        match self.items::<K>(all_namespaces).await {
+            Ok(items) => Ok(items),
             Err(ApiError::Gone) => Err(anyhow!("the cluster does not know {}; install Sluice first", K::kind(&()))),
             Err(error) => Err(error).with_context(|| format!("cannot list {}", K::plural(&()))),
         }
+    }
+
+    /// For a kind that the cluster's Sluice may be too old to have, or to grant.
+    pub async fn list_if_known<K: Kind>(&self, all_namespaces: bool) -> anyhow::Result<Vec<DynamicObject>> {
+        match self.items::<K>(all_namespaces).await {
+            Err(ApiError::Gone | ApiError::Forbidden(_)) => Ok(Vec::new()),
+            items => items.with_context(|| format!("cannot list {}", K::plural(&()))),
+        }
+    }
+
+    async fn items<K: Kind>(&self, all_namespaces: bool) -> Result<Vec<DynamicObject>, ApiError> {
+        let api = self.cluster.raw::<K>((!all_namespaces).then_some(&self.namespace));
+        Ok(self.cluster.call(api.list(&ListParams::default())).await?.items)
     }
 
     /// Those that decode.

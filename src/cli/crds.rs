@@ -11,6 +11,7 @@ use crate::api::blocker::LifecycleBlocker;
 use crate::api::bucket_move::BucketMove;
 use crate::api::decommission::PoolDecommission;
 use crate::api::policy::LifecyclePolicy;
+use crate::api::policy_set::LifecyclePolicySet;
 use crate::api::pool::StoragePool;
 use crate::api::rebalance::PoolRebalance;
 
@@ -41,6 +42,7 @@ pub fn definitions() -> Vec<CustomResourceDefinition> {
     vec![
         StoragePool::crd(),
         LifecyclePolicy::crd(),
+        LifecyclePolicySet::crd(),
         with_editable_status(LifecycleBlocker::crd()),
         PoolDecommission::crd(),
         with_editable_status(BucketMove::crd()),

@@ -1,8 +1,9 @@
-//! `sluice status`: shows pools, policies, moves, rebalances and unresolved blockers on one screen.
+//! `sluice status`: shows pools, sets, policies, moves, rebalances and unresolved blockers on one screen.
 
 use std::io::IsTerminal;
 use std::time::Duration;
 
+use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::{Map, Value, json};
 
@@ -10,7 +11,9 @@ use super::cluster::{ScopeArgs, Session};
 use super::output::{self, OutputArgs, printable, table};
 use crate::api::blocker::LifecycleBlocker;
 use crate::api::decommission::PoolDecommission;
+use crate::api::names;
 use crate::api::policy::LifecyclePolicy;
+use crate::api::policy_set::LifecyclePolicySet;
 use crate::api::pool::StoragePool;
 use crate::api::rebalance::PoolRebalance;
 
@@ -37,6 +40,14 @@ const READY: Column = ("READY", "ready", "/ready/status", plain);
 const REASON: Column = ("REASON", "reason", "/ready/reason", plain);
 const POOLS: &[Column] =
     &[("ENDPOINT", "endpoint", "/spec/endpoint", plain), ("FLAVOR", "flavor", "/status/flavor", plain), READY, REASON];
+const SETS: &[Column] = &[
+    ("POOL", "pool", "/spec/poolRef/name", plain),
+    ("POLICIES", "policies", "/status/policies", plain),
+    ("STALLED", "stalledPolicies", "/status/stalledPolicies", plain),
+    READY,
+    REASON,
+    ("BACKLOG", "backlogVersions", "/status/backlog/versions", plain),
+];
 const POLICIES: &[Column] = &[
     ("POOL", "pool", "/spec/poolRef/name", plain),
     ("BUCKET", "bucket", "/spec/bucket", plain),
@@ -95,18 +106,21 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
 
 async fn look(args: &Args, session: &Session) -> anyhow::Result<String> {
     let everywhere = args.scope.all_namespaces;
-    let (pools, policies, moves, rebalances, mut blockers) = tokio::try_join!(
+    let (pools, sets, mut policies, moves, rebalances, mut blockers) = tokio::try_join!(
         session.list::<StoragePool>(everywhere),
+        session.list_if_known::<LifecyclePolicySet>(everywhere),
         session.list::<LifecyclePolicy>(everywhere),
         session.list::<PoolDecommission>(everywhere),
         session.list::<PoolRebalance>(everywhere),
         session.list::<LifecycleBlocker>(everywhere),
     )?;
+    policies.retain(|policy| args.output.is_json() || !is_summed_up(policy, &sets));
     blockers.retain(|blocker| blocker.data["status"]["phase"] != "Resolved");
     let blocker_names: Vec<_> = blockers.iter().filter_map(|blocker| blocker.metadata.name.clone()).collect();
     let (mut all, mut shown) = (Map::new(), Vec::new());
     for (heading, name, columns, resources) in [
         ("POOL", "pools", POOLS, pools),
+        ("SET", "policySets", SETS, sets),
         ("POLICY", "policies", POLICIES, policies),
         ("MOVE", "moves", MOVES, moves),
         ("REBALANCE", "rebalances", REBALANCES, rebalances),
@@ -128,6 +142,16 @@ async fn look(args: &Args, session: &Session) -> anyhow::Result<String> {
         return Ok(format!("No Sluice resources in {place}.\n"));
     }
     Ok(shown.join("\n"))
+}
+
+/// A set's row stands for those of its policies that need nobody, which may be thousands.
+fn is_summed_up(policy: &DynamicObject, sets: &[DynamicObject]) -> bool {
+    let bucket = policy.data["spec"]["bucket"].as_str().unwrap_or_default();
+    let is_its = |set: &DynamicObject| {
+        set.namespace() == policy.namespace() && names::set_policy(&set.name_any(), bucket) == policy.name_any()
+    };
+    let mut conditions = policy.data["status"]["conditions"].as_array().into_iter().flatten();
+    sets.iter().any(is_its) && conditions.all(|condition| condition["type"] != "Stalled")
 }
 
 fn summary(resource: DynamicObject, columns: &[Column]) -> Value {

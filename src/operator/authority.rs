@@ -12,10 +12,12 @@ use tokio::time::Instant;
 
 use super::cluster::{ApiError, Cluster, Kind, is_live, metadata, subject_of, version_of};
 use super::connection::{Entries, filer_addresses, refused, resolve_with};
+use super::policy_sets::{Selector, set_of};
 use super::pools::divide;
 use super::quarantines;
 use crate::api::blocker::{LifecycleBlocker, SubjectRef};
-use crate::api::policy::LifecyclePolicy;
+use crate::api::policy::{LifecyclePolicy, PolicySpec};
+use crate::api::policy_set::LifecyclePolicySet;
 use crate::api::pool::{ACCESS_KEY_ID_KEY, SECRET_ACCESS_KEY_KEY, StoragePool};
 use crate::api::probe::Answers;
 use crate::engine::deleter::Pool;
@@ -85,6 +87,19 @@ impl LiveAuthority {
         }
     }
 
+    /// The operator writes a set's policies, so they count only as far as the set, which it cannot write, says the same.
+    async fn objection(&self, set: &str, policy: &PolicySpec) -> Result<Option<&'static str>, String> {
+        let Some(set) = self.get::<LifecyclePolicySet>(set).await? else { return Ok(Some("its set does not exist")) };
+        if set.spec.policy_for(&policy.bucket) != *policy {
+            return Ok(Some("it differs from its set's template"));
+        }
+        let Ok(selector) = Selector::new(&set.spec.selector) else { return Ok(Some("its set's selector is invalid")) };
+        let is_selected = selector.matches(&*self.store().await?, &policy.bucket).await;
+        let is_selected =
+            is_selected.map_err(|error| format!("the executor cannot read the bucket's tags: {error}"))?;
+        Ok((!is_selected).then_some("its set does not select its bucket"))
+    }
+
     /// A quarantine whose blocker was deleted counts until the operator brings that back.
     async fn blockers(&self, subject: &SubjectRef, bucket: &BucketId) -> Result<Vec<LifecycleBlocker>, ApiError> {
         let mut blockers = self.cluster.blockers_of(&subject.uid, bucket).await?;
@@ -126,6 +141,13 @@ impl Authority for LiveAuthority {
 
     async fn policy(&self, name: &str) -> Result<Option<Grant>, String> {
         let Some(policy) = self.get::<LifecyclePolicy>(name).await? else { return Ok(None) };
+        // The server refuses a policy of another pool in any case.
+        if let Some(set) = set_of(&policy.metadata).filter(|_| policy.spec.pool_ref.name == self.pool)
+            && let Some(why) = self.objection(set, &policy.spec).await?
+        {
+            tracing::warn!(policy = name, set, "refused a policy: {why}");
+            return Ok(None);
+        }
         let subject = subject_of::<LifecyclePolicy>(&policy.metadata);
         let bucket = BucketId::new(&self.namespace, &self.pool, &policy.spec.bucket);
         let (blockers, policies, pool) =

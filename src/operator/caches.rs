@@ -7,22 +7,25 @@ use kube::ResourceExt;
 use tokio::task::JoinSet;
 
 use super::Settings;
-use super::cache::{Cache, name_of};
+use super::cache::{Cache, Name, name_of};
 use super::cluster::{Cluster, Seen, metadata};
+use super::policy_sets::fleet::manager_of;
 use super::startup::RunError;
 use crate::api::blocker::LifecycleBlocker;
 use crate::api::bucket_move::BucketMove;
 use crate::api::decommission::PoolDecommission;
 use crate::api::names;
 use crate::api::policy::LifecyclePolicy;
+use crate::api::policy_set::LifecyclePolicySet;
 use crate::api::pool::StoragePool;
 use crate::api::rebalance::PoolRebalance;
 use crate::engine::supervisor::BucketId;
 
 pub struct Caches {
     pub pools: Arc<Cache<StoragePool>>,
-    /// By bucket.
+    /// By bucket, and `in_set`.
     pub policies: Arc<Cache<LifecyclePolicy>>,
+    pub policy_sets: Arc<Cache<LifecyclePolicySet>>,
     /// By each bucket that its status lists, on both pools.
     pub moves: Arc<Cache<PoolDecommission>>,
     /// By its move's uid, by its source bucket, and by `arriving_at` its target bucket.
@@ -41,7 +44,8 @@ impl Caches {
         let own = (Some(&*settings.own_namespace), Some(&*of_buckets));
         Ok(Self {
             pools: Cache::start(tasks, cluster, watched, false, |_| Vec::new()).await?,
-            policies: Cache::start(tasks, cluster, watched, false, |seen| vec![bucket_of(seen).to_string()]).await?,
+            policies: Cache::start(tasks, cluster, watched, false, policy_keys).await?,
+            policy_sets: Cache::start(tasks, cluster, watched, false, |_| Vec::new()).await?,
             moves: Cache::start(tasks, cluster, watched, true, listed_buckets).await?,
             bucket_moves: Cache::start(tasks, cluster, watched, true, bucket_move_keys).await?,
             rebalances: Cache::start(tasks, cluster, watched, true, |_| Vec::new()).await?,
@@ -62,6 +66,15 @@ fn field<'a, K>(seen: &'a Seen<K>, decoded: impl FnOnce(&'a K) -> &'a String, pa
 pub fn bucket_of(policy: &Seen<LifecyclePolicy>) -> BucketId {
     let pool = field(policy, |it| &it.spec.pool_ref.name, "/spec/poolRef/name");
     BucketId::new(&name_of(metadata(policy)).0, pool, field(policy, |it| &it.spec.bucket, "/spec/bucket"))
+}
+
+pub fn in_set((namespace, name): &Name) -> String {
+    format!("@{namespace}/{name}")
+}
+
+fn policy_keys(seen: &Seen<LifecyclePolicy>) -> Vec<String> {
+    let set = seen.iter().filter_map(|policy| Some(in_set(&(policy.namespace()?, manager_of(policy)?.clone()))));
+    set.chain([bucket_of(seen).to_string()]).collect()
 }
 
 /// The source bucket and the target bucket.

@@ -19,6 +19,7 @@ mod live_spec;
 mod metrics;
 mod move_spec;
 mod options;
+pub mod policy_sets;
 pub mod pools;
 mod quarantines;
 mod reconcilers;
@@ -76,6 +77,7 @@ pub struct Operator {
     outlines: move_spec::Outlines,
     live_specs: live_spec::LiveSpecs,
     pools: Pools,
+    selections: tasks::selection::Selections,
     supervisor: Supervisor<tasks::Task>,
     events: Events,
     audit: Arc<metrics::CountingAudit>,
@@ -100,7 +102,7 @@ pub async fn run(
     let (caches, scope) = (caches?, settings.watched_namespace.clone());
     startup::check_selectors(&cluster, scope.as_deref()).await?;
     let membership = Membership { replica: settings.replica.clone(), scope, lease_duration: settings.lease_duration };
-    let (outlines, live_specs, pools, audit, buffers, turns) = Default::default();
+    let (outlines, live_specs, pools, selections, audit, buffers, turns) = Default::default();
     let (events, supervisor) =
         (Events::start(&mut background, cluster.clone(), &settings.replica), Supervisor::new(membership));
     let operator = Arc::new(Operator {
@@ -111,6 +113,7 @@ pub async fn run(
         outlines,
         live_specs,
         pools,
+        selections,
         supervisor,
         events,
         audit,

@@ -1,11 +1,11 @@
 //! Runs the tasks of a file's policies: for one scan, or until it is stopped.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::join_all;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, watch};
 
@@ -75,6 +75,9 @@ impl Policy {
     }
 }
 
+/// The policies that should run now. A set's come and go with its buckets.
+pub type Policies = Vec<Arc<Policy>>;
+
 pub struct Expiry<'a> {
     pub folder: &'a Folder,
     pub store: &'a Pool,
@@ -83,17 +86,53 @@ pub struct Expiry<'a> {
     pub keeps_going: bool,
 }
 
+struct Started {
+    cancel: Cancellation,
+    has_ended: bool,
+    has_left: bool,
+}
+
 impl Expiry<'_> {
     /// Returns once each policy has had its scan or needs a person; or `cancel` has fired, and no request is on its way.
-    pub async fn run(&self, policies: &[Policy], cancel: &Cancellation) -> anyhow::Result<()> {
+    pub async fn run(&self, mut wanted: watch::Receiver<Policies>, cancel: &Cancellation) -> anyhow::Result<()> {
         let (room, mut buckets) = (Room::Turns(Semaphore::new(TURNS_AT_ONCE).into()), BTreeMap::new());
-        let mut tasks = Vec::new();
-        for policy in policies {
-            // There is no Lease to lose, so what a task must finish after a stop is always finished.
-            let new = || TaskContext { cancel: cancel.clone(), ..TaskContext::under(Cancellation::default()) };
-            tasks.push(self.expire(policy, buckets.entry(policy.bucket()).or_insert_with(new).child(), room.clone()));
+        let (mut started, mut tasks) = (BTreeMap::<String, Started>::new(), FuturesUnordered::new());
+        let mut policies = wanted.borrow_and_update().clone();
+        let mut outcome = Ok(());
+        loop {
+            // One that has left and is back starts only once its last task has ended.
+            let has_work = |policy: &&Arc<Policy>| !started.contains_key(&policy.name) && cancel.check().is_ok();
+            for policy in policies.iter().filter(has_work).cloned().collect::<Vec<_>>() {
+                // There is no Lease to lose, so what a task must finish after a stop is always finished.
+                let new = || TaskContext { cancel: cancel.clone(), ..TaskContext::under(Cancellation::default()) };
+                let task = buckets.entry(policy.bucket().to_owned()).or_insert_with(new).child();
+                started.insert(
+                    policy.name.clone(),
+                    Started { cancel: task.cancel.clone(), has_ended: false, has_left: false },
+                );
+                let room = room.clone();
+                tasks.push(async move { (self.expire(&policy, task, room).await, policy.name.clone()) });
+            }
+            if tasks.is_empty() && (!self.keeps_going || outcome.is_err() || cancel.check().is_err()) {
+                return outcome;
+            }
+            tokio::select! {
+                Some((ended, name)) = tasks.next() => {
+                    outcome = outcome.and(ended);
+                    started.entry(name).and_modify(|task| task.has_ended = true);
+                }
+                Ok(()) = wanted.changed() => {
+                    policies = wanted.borrow_and_update().clone();
+                    let names: BTreeSet<_> = policies.iter().map(|policy| &policy.name).collect();
+                    for (_, task) in started.iter_mut().filter(|(name, _)| !names.contains(name)) {
+                        task.has_left = true;
+                        task.cancel.cancel();
+                    }
+                }
+                () = cancel.wait(), if tasks.is_empty() => {}
+            }
+            started.retain(|_, task| !(task.has_left && task.has_ended));
         }
-        join_all(tasks).await.into_iter().collect()
     }
 
     async fn expire(&self, policy: &Policy, task: TaskContext, room: Room) -> anyhow::Result<()> {

@@ -15,9 +15,11 @@ groups:
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.namespace }}/{{ $labels.name }} waits for a person: {{ $labels.reason }}."
           description: "See `kubectl get lifecycleblockers -n {{ $labels.namespace }} -o wide`."
+      # A set leaves the troubles of its policies to their own alerts.
       - alert: SluiceResourceStalled
         expr: >-
-          max by (namespace, kind, name, reason) (sluice_resource_state{state="Stalled", reason!="Suspended"})
+          max by (namespace, kind, name, reason) (sluice_resource_state{state="Stalled", reason!~"Suspended|PolicyStalled"})
+          unless on (namespace, kind, name) sluice_resource_state{kind="LifecyclePolicySet", reason="GuardExceeded"}
           unless on (namespace, kind, name) sluice_blockers{phase="Open"}
         for: 15m
         labels: {severity: warning}
@@ -27,7 +29,7 @@ groups:
       - alert: SluiceResourceWaiting
         expr: >-
           max by (namespace, kind, name, reason) (sluice_resource_state{state="Reconciling",
-          reason!~"Scanning|Planning|Copying|CuttingOver|RollingBack|UploadsUnderWay|Draining|Settling|Resuming|Measuring|WaitingForMoves|HeldByMove|OutsideWindow"})
+          reason!~"Scanning|Planning|Copying|CuttingOver|RollingBack|UploadsUnderWay|Draining|Settling|Resuming|Measuring|WaitingForMoves|WaitingForPolicies|HeldByMove|OutsideWindow"})
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -47,6 +47,11 @@ labels:
   namespace: {{ .Release.Namespace | quote }}
 {{- end }}
 
+{{/* Empty if not. Values that are reused from a release before this one lack the key. */}}
+{{- define "sluice.allowsPolicySets" -}}
+{{- if ne (toString .Values.allowPolicySets) "false" }}true{{ end -}}
+{{- end }}
+
 {{/* Gives the operator the rights of pool-access.yaml. */}}
 {{- define "sluice.poolBinding" -}}
 roleRef:

@@ -16,6 +16,10 @@ rules:
   - apiGroups: [sluice.dev]
     resources: [lifecyclepolicies]
     verbs: [get, list]
+  # Hold a policy that the operator wrote to what its set says.
+  - apiGroups: [sluice.dev]
+    resources: [lifecyclepolicysets]
+    verbs: [get]
   # Obey quarantines and open blockers.
   - apiGroups: [sluice.dev]
     resources: [lifecycleblockers]

@@ -14,11 +14,16 @@ metadata:
 rules:
   # Watch what users ask for, and read it afresh before each batch of deletes.
   - apiGroups: [sluice.dev]
-    resources: [storagepools, lifecyclepolicies, pooldecommissions, poolrebalances]
+    resources: [storagepools, lifecyclepolicies, lifecyclepolicysets, pooldecommissions, poolrebalances]
     verbs: [get, list, watch]
   # Report conditions and progress.
   - apiGroups: [sluice.dev]
-    resources: [storagepools/status, lifecyclepolicies/status, pooldecommissions/status, poolrebalances/status]
+    resources:
+      - storagepools/status
+      - lifecyclepolicies/status
+      - lifecyclepolicysets/status
+      - pooldecommissions/status
+      - poolrebalances/status
     verbs: [update]
   # Open blockers, watch for answers and act on them (there is no status subresource), and remove those long resolved.
   - apiGroups: [sluice.dev]
@@ -32,6 +37,12 @@ rules:
   - apiGroups: [sluice.dev]
     resources: [pooldecommissions]
     verbs: [create, patch]
+  {{- if include "sluice.allowsPolicySets" . }}
+  # A LifecyclePolicySet owns one LifecyclePolicy for each bucket.
+  - apiGroups: [sluice.dev]
+    resources: [lifecyclepolicies]
+    verbs: [create, update, delete]
+  {{- end }}
   # Record transitions.
   - apiGroups: [events.k8s.io]
     resources: [events]

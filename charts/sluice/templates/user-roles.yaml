@@ -8,12 +8,12 @@ metadata:
 rules:
   # See what Sluice is doing.
   - apiGroups: [sluice.dev]
-    resources: [storagepools, lifecyclepolicies, lifecycleblockers, pooldecommissions, bucketmoves, poolrebalances]
+    resources: [storagepools, lifecyclepolicies, lifecyclepolicysets, lifecycleblockers, pooldecommissions, bucketmoves, poolrebalances]
     verbs: [get, list, watch]
   {{- if ne $role "viewer" }}
   # Expire and move data on the pools that an admin has set up.
   - apiGroups: [sluice.dev]
-    resources: [lifecyclepolicies, pooldecommissions, poolrebalances]
+    resources: [lifecyclepolicies, lifecyclepolicysets, pooldecommissions, poolrebalances]
     verbs: [create, update, patch, delete]
   # Resolve blockers.
   - apiGroups: [sluice.dev]

@@ -1,12 +1,15 @@
-//! Takes YAML or JSON manifests, and gives the LifecyclePolicies among them, read as strictly as `kubectl apply` does.
+//! Takes YAML or JSON manifests, and gives the policies and sets among them, read as strictly as `kubectl apply` does.
 
 use std::path::Path;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use kube::{Resource, ResourceExt};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::SetManifest;
 use crate::api::policy::{LifecyclePolicy, PolicySpec};
+use crate::api::policy_set::LifecyclePolicySet;
 use crate::api::policy_status::PolicyStatus;
 use crate::cli::{crds, input};
 use crate::core::lifecycle::Policy;
@@ -35,7 +38,19 @@ impl TryFrom<LifecyclePolicy> for Manifest {
     }
 }
 
-pub fn read(path: &Path) -> anyhow::Result<Vec<Manifest>> {
+#[derive(Default)]
+pub struct Manifests {
+    pub policies: Vec<Manifest>,
+    pub sets: Vec<SetManifest>,
+}
+
+impl Manifests {
+    pub fn is_empty(&self) -> bool {
+        self.policies.is_empty() && self.sets.is_empty()
+    }
+}
+
+pub fn read(path: &Path) -> anyhow::Result<Manifests> {
     parse(&input::read(path)?).with_context(|| input::name(path))
 }
 
@@ -50,13 +65,13 @@ fn documents(text: &str) -> anyhow::Result<Vec<Value>> {
         .map_err(|error| anyhow!("it is not valid YAML: {}", error.without_snippet()))
 }
 
-pub fn parse(text: &str) -> anyhow::Result<Vec<Manifest>> {
+pub fn parse(text: &str) -> anyhow::Result<Manifests> {
     let documents = documents(text)?;
     let resources = documents.iter().flat_map(|document| match document["items"].as_array() {
         Some(items) => items.as_slice(),
         None => std::slice::from_ref(document),
     });
-    let mut manifests = Vec::new();
+    let mut manifests = Manifests::default();
     for resource in resources.filter(|resource| !resource.is_null()) {
         let kind = resource["kind"].as_str().context(
             "it has a document with no kind; to make a LifecyclePolicy of an S3 configuration, use `sluice import`",
@@ -65,15 +80,22 @@ pub fn parse(text: &str) -> anyhow::Result<Vec<Manifest>> {
         let is_ours = resource["apiVersion"].as_str().is_some_and(|version| version.starts_with("sluice.dev/"));
         let is_known = || crds::definitions().iter().any(|crd| crd.spec.names.kind == kind);
         ensure!(kind == LifecyclePolicy::kind(&()) || !is_ours || is_known(), "sluice.dev has no kind {kind:?}");
+        let name = resource["metadata"]["name"].as_str().with_context(|| format!("a {kind} has no metadata.name"));
+        let namespace = resource["metadata"]["namespace"].as_str().map(str::to_owned);
         if kind == LifecyclePolicy::kind(&()) {
-            let name = resource["metadata"]["name"].as_str().context("a LifecyclePolicy has no metadata.name")?;
-            manifests.push(decode(name, resource).with_context(|| format!("policy {name}"))?);
+            let name = name?;
+            let policy = decode(resource).and_then(|spec| Manifest::try_from(LifecyclePolicy::new(name, spec)));
+            manifests.policies.push(Manifest { namespace, ..policy.with_context(|| format!("policy {name}"))? });
+        } else if kind == LifecyclePolicySet::kind(&()) {
+            let name = name?;
+            let set = decode(resource).and_then(|spec| SetManifest::new(name, namespace, spec));
+            manifests.sets.push(set.with_context(|| format!("set {name}"))?);
         }
     }
     Ok(manifests)
 }
 
-fn decode(name: &str, resource: &Value) -> anyhow::Result<Manifest> {
+fn decode<Spec: DeserializeOwned>(resource: &Value) -> anyhow::Result<Spec> {
     let version = LifecyclePolicy::api_version(&());
     ensure!(resource["apiVersion"] == *version, "apiVersion must be {version}");
     let known = ["apiVersion", "kind", "metadata", "spec", "status"];
@@ -88,10 +110,7 @@ fn decode(name: &str, resource: &Value) -> anyhow::Result<Manifest> {
     if let Some(field) = unknown {
         bail!("{field}: unknown field");
     }
-    let spec: PolicySpec = decoded
-        .map_err(|error| anyhow!("{}: {}", format!("spec.{}", error.path()).trim_end_matches('.'), error.inner()))?;
-    let namespace = resource["metadata"]["namespace"].as_str().map(str::to_owned);
-    Ok(Manifest { namespace, ..Manifest::try_from(LifecyclePolicy::new(name, spec))? })
+    decoded.map_err(|error| anyhow!("{}: {}", format!("spec.{}", error.path()).trim_end_matches('.'), error.inner()))
 }
 
 /// The API server treats a null field as one that is left out. A tag with no value stays, to be refused:
@@ -150,7 +169,7 @@ spec:
             "---\n# none\n---\nkind: Secret\n---\n{POOL}\n---\n{}---\n{listed}",
             POLICY.replace('\n', "\r\n")
         ));
-        let specs: Vec<_> = found.unwrap().into_iter().map(|manifest| manifest.spec).collect();
+        let specs: Vec<_> = found.unwrap().policies.into_iter().map(|manifest| manifest.spec).collect();
         assert!(specs.len() == 2 && specs[0] == specs[1] && specs[0].dry_run);
     }
 
@@ -169,6 +188,27 @@ spec:
             ("kind: LifecyclePolicy", "Rules: []", "sluice import"),
         ] {
             let error = error(&POLICY.replace(right, wrong));
+            assert!(error.contains(message), "{error}");
+        }
+    }
+
+    #[test]
+    fn rejects_a_set_that_kubectl_would_and_names_the_field() {
+        let set = "{apiVersion: sluice.dev/v1alpha1, kind: LifecyclePolicySet, metadata: {name: all}, spec: {
+            poolRef: {name: old}, selector: {names: ['logs-*']},
+            template: {rules: [{id: old, filter: {prefix: ''}, expiration: {days: 1}}]}}}";
+        assert_eq!(parse(set).unwrap().sets[0].policy_for("logs-1").unwrap().spec.bucket, "logs-1");
+        for (right, wrong, message) in [
+            ("days: 1", "days: 0", "set all: spec.template.rules[0].expiration.days: must be"),
+            ("{rules:", "{bucket: logs, rules:", "spec.template.bucket: unknown field"),
+            ("names:", "excludeNames:", "spec.selector: set names or tags"),
+            ("names: ['logs-*']", "names: [], tags: {a: b}", "spec.selector.names: must have at least"),
+            ("names: ['logs-*']", "names: ['*'], tags: {}", "spec.selector.tags: must have from 1"),
+            ("names: ['logs-*']", "tags: {a: b, c: null}", "spec.selector.tags.c: invalid type: null"),
+            ("'logs-*']", "'*'], excludeNames: ['a-[0-9]']", "spec.selector.excludeNames: \"a-[0-9]\" must be"),
+            ("name: all", &format!("name: {}", "a".repeat(64)), "at most 63 characters"),
+        ] {
+            let error = error(&set.replace(right, wrong));
             assert!(error.contains(message), "{error}");
         }
     }

@@ -2,6 +2,7 @@
 
 pub mod manifest;
 mod report;
+mod set;
 mod survey;
 mod text;
 
@@ -14,19 +15,22 @@ use jiff::tz::TimeZone;
 use serde_json::json;
 
 pub use self::manifest::Manifest;
+use self::manifest::Manifests;
 use self::report::{Comparison, Report};
+pub use self::set::SetManifest;
 use self::survey::Survey;
 use super::output::{OutputArgs, plural};
 use super::pool::{PoolArgs, patiently};
 use super::{CheckFailed, input};
 use crate::api::Span;
 use crate::api::policy::LifecyclePolicy;
+use crate::engine::deleter::Pool;
 use crate::engine::executor::Marks;
 use crate::store::ErrorKind;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Manifests with one or more LifecyclePolicies, up to 4 MiB; `-` is standard input
+    /// Manifests with one or more LifecyclePolicies or LifecyclePolicySets, up to 4 MiB; `-` is standard input
     #[arg(short, long, value_name = "FILE")]
     filename: PathBuf,
     /// Plan for this time: 2027-01-31, 2027-01-31T12:00:00Z, or +30d [default: the store's now]
@@ -121,11 +125,15 @@ impl Threshold {
 
 pub async fn run(args: &Args) -> anyhow::Result<()> {
     let manifests = manifest::read(&args.filename)?;
-    ensure!(!manifests.is_empty(), "{}: it has no LifecyclePolicy", input::name(&args.filename));
+    ensure!(!manifests.is_empty(), "{}: it has no LifecyclePolicy or LifecyclePolicySet", input::name(&args.filename));
     let earlier = args.against.as_deref().map(manifest::read).transpose()?.unwrap_or_default();
     let mut reports = Vec::new();
-    for manifest in &manifests {
-        reports.push(plan(args, manifest, &earlier).await.with_context(|| format!("policy {}", manifest.name))?);
+    for manifest in &manifests.policies {
+        let report = plan(args, manifest, &earlier.policies, None).await;
+        reports.push(report.with_context(|| format!("policy {}", manifest.name))?);
+    }
+    for set in &manifests.sets {
+        reports.extend(plan_set(args, set, &earlier).await?);
     }
     let as_text = |_: &_| reports.iter().map(text::render).collect::<Vec<_>>().join("\n---\n\n");
     let printed = args.output.show(&json!({"policies": reports}), as_text);
@@ -136,10 +144,35 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     printed
 }
 
-async fn plan(args: &Args, manifest: &Manifest, earlier: &[Manifest]) -> anyhow::Result<Report> {
+/// A report for each bucket that it selects.
+async fn plan_set(args: &Args, set: &SetManifest, earlier: &Manifests) -> anyhow::Result<Vec<Report>> {
+    let store = args.access.store(set.namespace.as_deref(), &set.spec.pool_ref.name).await;
+    let store = store.with_context(|| format!("set {}", set.name))?;
+    let before = earlier.sets.iter().find(|old| (&old.name, &old.namespace) == (&set.name, &set.namespace));
+    let mut reports = Vec::new();
+    for bucket in set.buckets(&*store).await? {
+        let planning = async {
+            let old = match before {
+                Some(old) if patiently(|| old.selector.matches(&*store, &bucket)).await? => {
+                    Some(old.policy_for(&bucket)?)
+                }
+                _ => None,
+            };
+            plan(args, &set.policy_for(&bucket)?, old.as_slice(), Some(store.clone())).await
+        };
+        reports.push(planning.await.with_context(|| format!("set {}, bucket {bucket}", set.name))?);
+    }
+    Ok(reports)
+}
+
+/// `store` is the policy's pool, if that is connected already.
+async fn plan(args: &Args, manifest: &Manifest, earlier: &[Manifest], store: Option<Pool>) -> anyhow::Result<Report> {
     let spec = &manifest.spec;
     let (compared_with, old) = baseline(args, manifest, earlier).await?;
-    let store = args.access.store(manifest.namespace.as_deref(), &spec.pool_ref.name).await?;
+    let store = match store {
+        Some(store) => store,
+        None => args.access.store(manifest.namespace.as_deref(), &spec.pool_ref.name).await?,
+    };
     let bucket = patiently(|| store.bucket(&spec.bucket)).await;
     let bucket = bucket.with_context(|| format!("cannot read bucket {}", spec.bucket))?;
     let now = patiently(|| store.now(&bucket.name)).await?;

@@ -9,6 +9,7 @@ use super::Sample::{Counter, Gauge};
 use super::{Labels, Scrape, with};
 use crate::api::blocker::{LifecycleBlocker, Phase};
 use crate::api::decommission::DecommissionStatus;
+use crate::api::policy_set::PolicySetStatus;
 use crate::api::policy_status::PolicyStatus;
 use crate::api::reason::Reason;
 use crate::engine::control::{Health, State};
@@ -20,11 +21,15 @@ use crate::operator::conditions;
 pub fn gather(caches: &Caches, scrape: &mut Scrape) {
     states(scrape, &caches.pools.read(), |pool| Some(&pool.status.as_ref()?.conditions));
     states(scrape, &caches.policies.read(), |policy| Some(&policy.status.as_ref()?.conditions));
+    states(scrape, &caches.policy_sets.read(), |set| Some(&set.status.as_ref()?.conditions));
     states(scrape, &caches.moves.read(), |one| Some(&one.status.as_ref()?.conditions));
     states(scrape, &caches.rebalances.read(), |rebalance| Some(&rebalance.status.as_ref()?.conditions));
     let now = Timestamp::now();
     for one in caches.policies.read().decoded() {
         one.status.iter().for_each(|status| policy(scrape, &labels(&one.metadata), status, now));
+    }
+    for one in caches.policy_sets.read().decoded() {
+        one.status.iter().for_each(|status| policy_set(scrape, &labels(&one.metadata), status));
     }
     for one in caches.moves.read().decoded() {
         one.status.iter().for_each(|status| decommission(scrape, &labels(&one.metadata), status));
@@ -81,6 +86,16 @@ fn policy(scrape: &mut Scrape, labels: &Labels, status: &PolicyStatus, now: Time
         }
         let help = "The size of what has expired.";
         scrape.add("policy_expired_bytes", help, labels, Counter(action.expired_bytes as f64));
+    }
+}
+
+fn policy_set(scrape: &mut Scrape, labels: &Labels, status: &PolicySetStatus) {
+    let known =
+        [("Ready", status.ready_policies), ("Held", status.held_policies), ("Stalled", status.stalled_policies)];
+    let rest = known.iter().fold(status.policies, |rest, (_, count)| rest.saturating_sub(*count));
+    for (state, count) in known.into_iter().chain([("Reconciling", rest)]) {
+        let labels = with(labels, &[("state", state)]);
+        scrape.add("policy_set_policies", "The set's policies, one for each bucket.", labels, Gauge(count as f64));
     }
 }
 

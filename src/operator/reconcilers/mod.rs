@@ -10,6 +10,7 @@ mod desired;
 mod discovery;
 mod last_look;
 mod policy;
+mod policy_set;
 mod pool;
 mod rebalance;
 
@@ -73,11 +74,13 @@ pub fn start(tasks: &mut JoinSet<()>, operator: &Arc<Operator>) {
     let both = || stream::select(pools(), leader()).boxed();
     let owners = caches.bucket_moves.changes().flat_map(|change| stream::iter(decommission::woken_by(&change)));
     let rebalances = caches.moves.changes().flat_map(|change| stream::iter(rebalance::woken_by(&change)));
+    let listed = stream::select(both(), changes(operator.selections.subscribe()));
     let shared = operator.clone();
     let buckets = caches.moves.changes().flat_map(move |change| stream::iter(bucket_move::woken_by(&shared, &change)));
 
     tasks.spawn(control(&context, &caches.pools, none(), both(), pool::reconcile));
     tasks.spawn(control(&context, &caches.policies, none(), pools(), policy::reconcile));
+    tasks.spawn(control(&context, &caches.policy_sets, none(), listed.boxed(), policy_set::reconcile));
     tasks.spawn(control(&context, &caches.moves, owners.boxed(), both(), decommission::reconcile));
     tasks.spawn(control(&context, &caches.bucket_moves, buckets.boxed(), pools(), bucket_move::reconcile));
     tasks.spawn(control(&context, &caches.rebalances, rebalances.boxed(), both(), rebalance::reconcile));

@@ -4,6 +4,7 @@ pub mod bucket_move;
 pub mod late_writes;
 mod measure;
 pub mod policy;
+pub mod selection;
 pub mod survey;
 
 use std::collections::BTreeMap;
@@ -23,6 +24,7 @@ pub enum Task {
     Policy(policy::PolicyTask),
     BucketMove(Box<bucket_move::MoveTask>),
     LateWrites(late_writes::LateWritesTask),
+    Selection(selection::SelectionTask),
     Survey(Box<survey::SurveyTask>),
 }
 
@@ -36,6 +38,7 @@ impl supervisor::Task for Task {
             Self::Policy(task) => task.links(),
             Self::BucketMove(task) => task.links(),
             Self::Survey(task) => task.links(),
+            Self::Selection(task) => vec![&task.link],
             Self::LateWrites(_) => Vec::new(),
         };
         links.into_iter().map(|link| &link.pool).collect()
@@ -55,6 +58,7 @@ impl Host for Operator {
             Task::Policy(task) => task.run(&self, context).boxed(),
             Task::BucketMove(task) => task.run(&self, context).boxed(),
             Task::LateWrites(task) => task.run(&self, context).boxed(),
+            Task::Selection(task) => task.run(&self, context).boxed(),
             Task::Survey(task) => task.run(&self, context).boxed(),
         };
         running.await

@@ -1,4 +1,6 @@
-//! `sluice expire`: enforces the LifecyclePolicies in a file, with no cluster.
+//! `sluice expire`: enforces the policies and sets in a file, with no cluster.
+
+mod roster;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -7,13 +9,17 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use serde::Serialize;
+use tokio::sync::watch;
 
+use self::roster::Roster;
 use super::output::{self, OutputArgs, count, printable, table};
-use super::plan::{Manifest, manifest};
+use super::plan::manifest::{self, Manifests};
+use super::plan::{Manifest, SetManifest};
 use super::remote::{self, Overrides};
 use super::run::start_process;
 use super::standalone::{self, Blocker, describe_blockers, reworded};
 use super::{CheckFailed, input};
+use crate::api::names;
 use crate::api::policy_status::PolicyStatus;
 use crate::api::reason::Reason;
 use crate::engine::control::State;
@@ -26,7 +32,7 @@ const POLL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Manifests with one or more LifecyclePolicies of one pool, up to 4 MiB; `-` is standard input
+    /// Manifests with one or more LifecyclePolicies or LifecyclePolicySets of one pool, up to 4 MiB; `-` is standard input
     #[arg(short, long, value_name = "FILE")]
     filename: PathBuf,
     /// The store: mc:ALIAS, rclone:REMOTE, aws:PROFILE, or a URL with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY
@@ -77,17 +83,17 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let (mut manifests, mut is_current) = read(&args.filename)?;
     let folder = args.common.folder("expire", &format!("expiry on {}", connection.endpoint))?;
     let filers = args.filer.clone().map(|address| Filers { addresses: vec![address], tls: None });
-    let will_write = args.watch || manifests.iter().any(|manifest| !manifest.spec.dry_run);
+    let will_write = args.watch
+        || manifests.policies.iter().any(|policy| !policy.spec.dry_run)
+        || manifests.sets.iter().any(|set| !set.spec.template.dry_run);
     let store = args.common.connect(Connection { filers, ..connection }, will_write).await?;
     loop {
-        let applied = manifests.into_iter().map(|manifest| Policy::apply(&folder, &manifest.name, manifest.spec));
-        let (policies, cancel) = (applied.collect::<anyhow::Result<Vec<_>>>()?, stop.child());
+        let roster = stop.race(Roster::of(&folder, &*store, &manifests)).await.context("stopped")??;
+        let (policies, cancel) = (watch::Sender::new(roster.policies()), stop.child());
         let expiry = Expiry { folder: &folder, store: &store, is_current: is_current.clone(), keeps_going: args.watch };
         let expiring = async {
-            let outcome = expiry.run(&policies, &cancel).await;
-            if outcome.is_err() || !args.watch {
-                cancel.cancel();
-            }
+            let outcome = expiry.run(policies.subscribe(), &cancel).await;
+            cancel.cancel();
             outcome
         };
         let watching = async {
@@ -96,7 +102,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
                 if !is_current() {
                     cancel.cancel();
                 } else if args.watch
-                    && let Ok(text) = Report::of(&folder, &policies).and_then(|report| report.text(args))
+                    && let Ok(text) = Report::of(&folder, &policies.borrow()).and_then(|report| report.text(args))
                     && text != shown
                 {
                     drop(output::print(&text));
@@ -104,9 +110,15 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
                 }
             }
         };
-        tokio::join!(expiring, watching).0?;
+        let following = async {
+            let failure = cancel.race(roster.follow(&policies)).await.ok().and_then(Result::err);
+            cancel.cancel();
+            failure.map_or(Ok(()), Err)
+        };
+        let (expired, followed, ()) = tokio::join!(expiring, following, watching);
+        expired.and(followed)?;
         if is_current() || stop.sleep(POLL).await.is_err() {
-            return conclude(args, &Report::of(&folder, &policies)?, stop.check().is_err());
+            return conclude(args, &Report::of(&folder, &policies.borrow())?, stop.check().is_err());
         }
         ensure!(args.watch, "{} has changed, so nothing more was deleted; run again", input::name(&args.filename));
         (manifests, is_current) = read(&args.filename)?;
@@ -114,15 +126,21 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 /// A file is read again before each batch of deletes. A pipe cannot be, and cannot change.
-fn read(path: &Path) -> anyhow::Result<(Vec<Manifest>, IsCurrent)> {
+fn read(path: &Path) -> anyhow::Result<(Manifests, IsCurrent)> {
     let text = input::read(path)?;
     let manifests = manifest::parse(&text).with_context(|| input::name(path))?;
-    ensure!(!manifests.is_empty(), "{} has no LifecyclePolicy", input::name(path));
-    let pools: BTreeSet<_> = manifests.iter().map(|it| (&it.namespace, &it.spec.pool_ref.name)).collect();
+    ensure!(!manifests.is_empty(), "{} has no LifecyclePolicy or LifecyclePolicySet", input::name(path));
+    let Manifests { policies, sets } = &manifests;
+    let mut pools: BTreeSet<_> = policies.iter().map(|it| (&it.namespace, &it.spec.pool_ref.name)).collect();
+    pools.extend(sets.iter().map(|it| (&it.namespace, &it.spec.pool_ref.name)));
     ensure!(pools.len() == 1, "the policies name several pools or namespaces, and --endpoint is one store");
-    let mut names = BTreeSet::new();
-    if let Some(repeated) = manifests.iter().find(|manifest| !names.insert(&manifest.name)) {
-        bail!("two policies have the name {:?}", repeated.name);
+    let (mut of_policies, mut of_sets) = (BTreeSet::new(), BTreeSet::new());
+    for Manifest { name, spec, .. } in policies {
+        let is_a_sets = sets.iter().any(|set| names::set_policy(&set.name, &spec.bucket) == *name);
+        ensure!(of_policies.insert(name) && !is_a_sets, "two policies have the name {name:?}");
+    }
+    for SetManifest { name, .. } in sets {
+        ensure!(of_sets.insert(name), "two sets have the name {name:?}");
     }
     let file = Some(path.to_owned()).filter(|path| path != Path::new("-") && path.is_file());
     Ok((manifests, Arc::new(move || file.as_ref().is_none_or(|file| input::read(file).is_ok_and(|now| now == text)))))
@@ -139,8 +157,8 @@ fn conclude(args: &Args, report: &Report, was_stopped: bool) -> anyhow::Result<(
 }
 
 impl Report {
-    fn of(folder: &Folder, policies: &[Policy]) -> anyhow::Result<Self> {
-        let row = |policy: &Policy| {
+    fn of(folder: &Folder, policies: &[Arc<Policy>]) -> anyhow::Result<Self> {
+        let row = |policy: &Arc<Policy>| {
             let (status, health) = policy.latest();
             Row {
                 name: policy.name.clone(),
