@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .. import ROOT, build
 from ..process import running
-from . import buckets, change_log, gateway, memory, policies, replicas, stop, takeover
+from . import buckets, change_log, gateway, memory, policies, policy_set, replicas, stop, takeover
 from .races import RACES
 
 
@@ -24,6 +24,7 @@ BENCHMARKS: dict[str, Callable[[Path], bool]] = {
     "replicas": replicas.measure,
     "takeover": takeover.measure,
     "policies": policies.measure,
+    "policy-set": policy_set.measure,
     "buckets": buckets.measure,
     "stop": stop.measure,
     "gateway": gateway.cost,
