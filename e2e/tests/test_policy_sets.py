@@ -119,6 +119,7 @@ def test_one_answer_approves_the_guard_for_a_set_and_for_no_other_policy(ns, cli
     assert [name in shown for name in (owner.name, own.name, policy_of(ns, buckets[0]).name)] == [True, True, False]
 
 
+@pytest.mark.slow
 def test_a_set_repairs_its_own_policies_and_spares_tiers_and_other_peoples_policies(ns, minio):
     fleet, pool = Fleet(minio), ns.pool(minio)
     edited, taken, tier = fleet.add("edited"), fleet.add("taken"), fleet.add("tier")

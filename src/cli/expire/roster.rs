@@ -30,7 +30,7 @@ impl<'a> Roster<'a> {
         for set in &manifests.sets {
             let mut members = BTreeMap::new();
             for bucket in set.buckets(store).await? {
-                members.insert(bucket.clone(), apply(folder, set.policy_for(&bucket)?)?);
+                members.insert(bucket.clone(), apply(folder, set.policy_for(&bucket).try_into()?)?);
             }
             roster.sets.push((set, members));
         }
@@ -59,7 +59,7 @@ impl<'a> Roster<'a> {
                 members.retain(|bucket, _| matching.contains(bucket) || unread.contains_key(bucket));
                 for bucket in matching {
                     if let Entry::Vacant(place) = members.entry(bucket) {
-                        let policy = apply(self.folder, set.policy_for(place.key())?)?;
+                        let policy = apply(self.folder, set.policy_for(place.key()).try_into()?)?;
                         place.insert(policy);
                     }
                 }

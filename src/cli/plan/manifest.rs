@@ -197,7 +197,7 @@ spec:
         let set = "{apiVersion: sluice.dev/v1alpha1, kind: LifecyclePolicySet, metadata: {name: all}, spec: {
             poolRef: {name: old}, selector: {names: ['logs-*']},
             template: {rules: [{id: old, filter: {prefix: ''}, expiration: {days: 1}}]}}}";
-        assert_eq!(parse(set).unwrap().sets[0].policy_for("logs-1").unwrap().spec.bucket, "logs-1");
+        assert_eq!(parse(set).unwrap().sets[0].policy_for("logs-1").spec.bucket, "logs-1");
         for (right, wrong, message) in [
             ("days: 1", "days: 0", "set all: spec.template.rules[0].expiration.days: must be"),
             ("{rules:", "{bucket: logs, rules:", "spec.template.bucket: unknown field"),

@@ -154,11 +154,11 @@ async fn plan_set(args: &Args, set: &SetManifest, earlier: &Manifests) -> anyhow
         let planning = async {
             let old = match before {
                 Some(old) if patiently(|| old.selector.matches(&*store, &bucket)).await? => {
-                    Some(old.policy_for(&bucket)?)
+                    Some(old.policy_for(&bucket).try_into()?)
                 }
                 _ => None,
             };
-            plan(args, &set.policy_for(&bucket)?, old.as_slice(), Some(store.clone())).await
+            plan(args, &set.policy_for(&bucket).try_into()?, old.as_slice(), Some(store.clone())).await
         };
         reports.push(planning.await.with_context(|| format!("set {}, bucket {bucket}", set.name))?);
     }

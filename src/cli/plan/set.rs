@@ -2,7 +2,6 @@
 
 use anyhow::{Context, bail, ensure};
 
-use super::Manifest;
 use crate::api::names;
 use crate::api::policy::LifecyclePolicy;
 use crate::api::policy_set::{MAX_NAME_CHARS, PolicySetSpec};
@@ -31,9 +30,10 @@ impl SetManifest {
     }
 
     /// The policy that the operator would give this bucket.
-    pub fn policy_for(&self, bucket: &str) -> anyhow::Result<Manifest> {
-        let policy = LifecyclePolicy::new(&names::set_policy(&self.name, bucket), self.spec.policy_for(bucket));
-        Ok(Manifest { namespace: self.namespace.clone(), ..Manifest::try_from(policy)? })
+    pub fn policy_for(&self, bucket: &str) -> LifecyclePolicy {
+        let mut policy = LifecyclePolicy::new(&names::set_policy(&self.name, bucket), self.spec.policy_for(bucket));
+        policy.metadata.namespace.clone_from(&self.namespace);
+        policy
     }
 
     /// The buckets that match now. It fails unless that is known of each.
