@@ -114,9 +114,12 @@ pub struct PolicyTemplate {
 }
 
 fn template_schema(generator: &mut SchemaGenerator) -> Schema {
-    let (mut schema, own) = (PolicySpec::json_schema(generator), ["poolRef", "bucket"]);
+    let (mut schema, own) = (PolicySpec::json_schema(generator), ["poolRef", "bucket", "bucketClaimRef"]);
     if let Some(Value::Object(fields)) = schema.get_mut("properties") {
         fields.retain(|name, _| !own.contains(&name.as_str()));
+    }
+    if let Some(Value::Array(rules)) = schema.get_mut("x-kubernetes-validations") {
+        rules.retain(|rule| !rule["rule"].as_str().is_some_and(|rule| rule.contains("bucketClaimRef")));
     }
     if let Some(Value::Array(required)) = schema.get_mut("required") {
         required.retain(|name| own.iter().all(|own| name != own));
@@ -131,6 +134,7 @@ impl PolicySetSpec {
         PolicySpec {
             pool_ref: self.pool_ref.clone(),
             bucket: bucket.to_owned(),
+            bucket_claim_ref: None,
             dry_run: template.dry_run,
             suspend: template.suspend,
             allow_unconditional_delete: template.allow_unconditional_delete,

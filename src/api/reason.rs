@@ -112,6 +112,14 @@ pub enum Reason {
     InvalidRule,
     /// Stalled. The store cannot protect a write that races a delete.
     UnconditionalDelete,
+    /// `Bound=True`. The policy has the bucket of its ObjectBucketClaim.
+    ClaimBound,
+    /// Reconciling. The ObjectBucketClaim does not exist, or has no bucket yet.
+    ClaimNotBound,
+    /// Stalled if the operator has no right to read the ObjectBucketClaim or its ConfigMap. Else Reconciling.
+    ClaimUnreadable,
+    /// Stalled. The ObjectBucketClaim has another bucket than the one that the policy was bound to.
+    ClaimChanged,
 
     // LifecyclePolicySet
     /// Ready. The selector matches no bucket.
@@ -261,6 +269,7 @@ impl Reason {
                 | SecretNotFound
                 | ConfigMapNotFound
                 | BucketNotFound
+                | ClaimUnreadable
                 | SecretUnreadable
                 | ConfigMapUnreadable
                 | FenceUnreadable

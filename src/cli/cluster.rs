@@ -76,7 +76,7 @@ pub struct Session {
 
 impl Session {
     pub async fn find<K: Kind>(&self, name: &str) -> anyhow::Result<Option<K>> {
-        let found = self.cluster.call(self.cluster.api::<K>(&self.namespace).get_opt(&resource_name(name)?)).await;
+        let found = self.cluster.find(&self.namespace, &resource_name(name)?).await;
         found.with_context(|| format!("cannot read {} {name}", K::kind(&())))
     }
 

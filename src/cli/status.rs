@@ -16,6 +16,7 @@ use crate::api::policy::LifecyclePolicy;
 use crate::api::policy_set::LifecyclePolicySet;
 use crate::api::pool::StoragePool;
 use crate::api::rebalance::PoolRebalance;
+use crate::operator::claimed_bucket::with_claimed_bucket;
 
 /// The operator writes progress no more often than this.
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
@@ -155,7 +156,7 @@ fn is_summed_up(policy: &DynamicObject, sets: &[DynamicObject]) -> bool {
 }
 
 fn summary(resource: DynamicObject, columns: &[Column]) -> Value {
-    let DynamicObject { metadata, mut data, .. } = resource;
+    let DynamicObject { metadata, mut data, .. } = with_claimed_bucket(resource);
     let status = &data["status"];
     let condition = |name: &str| status["conditions"].as_array()?.iter().find(|condition| condition["type"] == name);
     // An old Ready says nothing about the spec as it is now.

@@ -14,7 +14,7 @@ use super::cluster::{ApiError, Cluster, Kind, is_live, metadata, subject_of, ver
 use super::connection::{Entries, filer_addresses, refused, resolve_with};
 use super::policy_sets::{Selector, set_of};
 use super::pools::divide;
-use super::quarantines;
+use super::{claims, quarantines};
 use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::api::policy::{LifecyclePolicy, PolicySpec};
 use crate::api::policy_set::LifecyclePolicySet;
@@ -70,7 +70,7 @@ impl LiveAuthority {
     }
 
     async fn get<K: Kind>(&self, name: &str) -> Result<Option<K>, String> {
-        let found = self.cluster.call(self.cluster.api::<K>(&self.namespace).get_opt(name)).await;
+        let found = self.cluster.find::<K>(&self.namespace, name).await;
         let found = found.map_err(|error| format!("the executor cannot read {} {name}: {error}", K::kind(&())))?;
         Ok(found.filter(|resource| is_live(resource.meta())))
     }
@@ -141,6 +141,19 @@ impl Authority for LiveAuthority {
 
     async fn policy(&self, name: &str) -> Result<Option<Grant>, String> {
         let Some(policy) = self.get::<LifecyclePolicy>(name).await? else { return Ok(None) };
+        // Its bucket is from its status, which the operator writes.
+        if let Some(claim) = &policy.spec.bucket_claim_ref {
+            let claimed = claims::bucket_of(&self.cluster, &self.namespace, &claim.name).await;
+            let claimed = claimed.map_err(|error| format!("the executor cannot read the policy's claim: {error}"))?;
+            if claimed.as_ref() != Ok(&policy.spec.bucket) {
+                tracing::warn!(
+                    policy = name,
+                    claim = claim.name,
+                    "refused a policy: its claim does not have its bucket"
+                );
+                return Ok(None);
+            }
+        }
         // The server refuses a policy of another pool in any case.
         if let Some(set) = set_of(&policy.metadata).filter(|_| policy.spec.pool_ref.name == self.pool)
             && let Some(why) = self.objection(set, &policy.spec).await?

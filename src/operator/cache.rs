@@ -68,7 +68,7 @@ pub struct Change<K> {
 pub struct Cache<K> {
     table: watch::Sender<Table<K>>,
     listeners: Mutex<Vec<UnboundedSender<Arc<Change<K>>>>>,
-    /// Whether a change to status alone is passed on. The table takes it either way.
+    /// Whether a change to status alone is passed on even if the keys stay the same. The table takes it either way.
     heeds_status: bool,
     /// The keys under which a resource can be looked up.
     keys: fn(&Seen<K>) -> Vec<String>,
@@ -142,7 +142,9 @@ impl<K: Kind> Cache<K> {
         let (listeners, mut changes) = (self.listeners.lock(), Vec::new());
         self.table.send_if_modified(|table| {
             changes.extend(updates.into_iter().map(|(name, new)| self.replace(table, name, new)));
-            changes.retain(|change| self.heeds_status || !change.is_of_status_alone());
+            let is_refiled =
+                |change: &Change<K>| change.old.as_ref().map(self.keys) != change.new.as_ref().map(self.keys);
+            changes.retain(|change| self.heeds_status || !change.is_of_status_alone() || is_refiled(change));
             !changes.is_empty()
         });
         for change in changes.into_iter().map(Arc::new) {

@@ -21,9 +21,12 @@ use crate::api::pool::StoragePool;
 use crate::api::rebalance::PoolRebalance;
 use crate::engine::supervisor::BucketId;
 
+/// The key of every policy that names an ObjectBucketClaim.
+pub const BY_CLAIM: &str = "claim";
+
 pub struct Caches {
     pub pools: Arc<Cache<StoragePool>>,
-    /// By bucket, and `in_set`.
+    /// By bucket, `in_set` and `BY_CLAIM`.
     pub policies: Arc<Cache<LifecyclePolicy>>,
     pub policy_sets: Arc<Cache<LifecyclePolicySet>>,
     /// By each bucket that its status lists, on both pools.
@@ -74,7 +77,11 @@ pub fn in_set((namespace, name): &Name) -> String {
 
 fn policy_keys(seen: &Seen<LifecyclePolicy>) -> Vec<String> {
     let set = seen.iter().filter_map(|policy| Some(in_set(&(policy.namespace()?, manager_of(policy)?.clone()))));
-    set.chain([bucket_of(seen).to_string()]).collect()
+    let by_claim = match seen {
+        Ok(policy) => policy.spec.bucket_claim_ref.is_some(),
+        Err(undecodable) => undecodable.object.data["spec"]["bucketClaimRef"].is_object(),
+    };
+    set.chain(by_claim.then(|| BY_CLAIM.to_owned())).chain([bucket_of(seen).to_string()]).collect()
 }
 
 /// The source bucket and the target bucket.

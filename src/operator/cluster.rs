@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures::{FutureExt, TryFutureExt};
@@ -16,6 +17,7 @@ use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::Settings;
+use super::claimed_bucket::with_claimed_bucket;
 use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::api::bucket_move::BucketMove;
 use crate::api::policy::LifecyclePolicy;
@@ -70,16 +72,28 @@ pub struct Cluster {
     answered: Arc<parking_lot::Mutex<Instant>>,
     /// The operator's, whose rights are granted by namespace. The commands have none.
     settings: Option<Arc<Settings>>,
+    /// Whether policies that name a claim are looked for. That doubles the cost of a fence, so an operator waits for one.
+    heeds_claims: Arc<AtomicBool>,
 }
 
 impl Cluster {
     pub fn new(client: Client) -> Self {
         let answered = Arc::new(Instant::now().into());
-        Self { client, slots: Arc::new(Semaphore::new(MAX_CALLS)), answered, settings: None }
+        Self {
+            client,
+            slots: Arc::new(Semaphore::new(MAX_CALLS)),
+            answered,
+            settings: None,
+            heeds_claims: Arc::new(true.into()),
+        }
     }
 
     pub(super) fn under(self, settings: Arc<Settings>) -> Self {
-        Self { settings: Some(settings), ..self }
+        Self { settings: Some(settings), heeds_claims: Arc::default(), ..self }
+    }
+
+    pub(super) fn heed_claims(&self) {
+        self.heeds_claims.store(true, Ordering::SeqCst);
     }
 
     pub fn client(&self) -> Client {
@@ -143,10 +157,35 @@ impl Cluster {
 
     /// The bucket's policies in order of name, read live.
     pub async fn policies_of(&self, bucket: &BucketId) -> Result<Vec<Seen<LifecyclePolicy>>, ApiError> {
-        let selector = selecting(&[("spec.poolRef.name", &bucket.pool), ("spec.bucket", &bucket.bucket)]);
-        let mut policies = self.call(self.raw::<LifecyclePolicy>(Some(&bucket.namespace)).list(&selector)).await?.items;
+        let mut policies = self.policies_on(Some(&bucket.namespace), Some(&bucket.pool), &bucket.bucket).await?;
         policies.sort_by_key(ResourceExt::name_any);
         Ok(policies.into_iter().filter(|policy| is_live(&policy.metadata)).map(decode).collect())
+    }
+
+    /// Those that name a bucket themselves or by a claim, in one namespace and pool or in all.
+    pub async fn policies_on(
+        &self,
+        namespace: Option<&str>,
+        pool: Option<&str>,
+        bucket: &str,
+    ) -> Result<Vec<DynamicObject>, ApiError> {
+        let (api, mut policies) = (self.raw::<LifecyclePolicy>(namespace), Vec::new());
+        let by_claim = self.heeds_claims.load(Ordering::SeqCst).then_some("status.bucket");
+        for field in [Some("spec.bucket"), by_claim].into_iter().flatten() {
+            let terms: Vec<_> =
+                pool.map(|pool| ("spec.poolRef.name", pool)).into_iter().chain([(field, bucket)]).collect();
+            let listed = self.call(api.list(&selecting(&terms))).await?.items.into_iter();
+            let is_by_field = |it: &DynamicObject| it.data["spec"]["bucket"].is_string() == (field == "spec.bucket");
+            policies.extend(listed.filter(is_by_field).map(with_claimed_bucket));
+        }
+        policies.retain(|policy| policy.data["spec"]["bucket"] == bucket);
+        Ok(policies)
+    }
+
+    /// A live read, in which a policy has the bucket of its claim.
+    pub async fn find<K: Kind>(&self, namespace: &str, name: &str) -> Result<Option<K>, ApiError> {
+        let found = self.call(self.raw::<K>(Some(namespace)).get_opt(name)).await?.map(with_claimed_bucket);
+        Ok(found.map(|object| serde_json::to_value(object).and_then(serde_json::from_value)).transpose()?)
     }
 
     /// A live read. One that does not decode fails the call: it may be a quarantine.
@@ -210,7 +249,8 @@ pub struct Undecodable {
 
 pub type Seen<K> = Result<Arc<K>, Arc<Undecodable>>;
 
-pub fn decode<K: Kind>(mut object: DynamicObject) -> Seen<K> {
+pub fn decode<K: Kind>(object: DynamicObject) -> Seen<K> {
+    let mut object = with_claimed_bucket(object);
     // Both are large, and nothing here reads them.
     object.metadata.managed_fields = None;
     if let Some(annotations) = &mut object.metadata.annotations {

@@ -6,6 +6,8 @@
 mod authority;
 mod cache;
 mod caches;
+pub mod claimed_bucket;
+pub mod claims;
 pub mod cluster;
 mod conditions;
 pub mod connection;

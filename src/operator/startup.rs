@@ -48,6 +48,7 @@ pub async fn check_listable<K: Kind>(
 
 /// The fence and the blockers are read through field selectors.
 pub async fn check_selectors(cluster: &Cluster, namespace: Option<&str>) -> Result<(), RunError> {
-    check_listable::<LifecyclePolicy>(cluster, namespace, selecting(&[("spec.bucket", "")])).await?;
+    check_listable::<LifecyclePolicy>(cluster, namespace, selecting(&[("spec.bucket", ""), ("status.bucket", "")]))
+        .await?;
     check_listable::<LifecycleBlocker>(cluster, namespace, selecting(&[("spec.bucket", "")])).await
 }

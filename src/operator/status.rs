@@ -108,6 +108,16 @@ impl StatusWriter {
         Err(ApiError::Conflict)
     }
 
+    /// The same, with no request if `edit` leaves the cached status as it is.
+    pub async fn update_unless<S>(&self, cached: &Option<S>, edit: impl Fn(&mut S)) -> Result<(), ApiError>
+    where
+        S: Clone + Default + PartialEq + Serialize + DeserializeOwned,
+    {
+        let mut edited = cached.clone();
+        edit(edited.get_or_insert_default());
+        if edited == *cached { Ok(()) } else { self.update(edit).await }
+    }
+
     /// Sets the conditions and the observed generation, and nothing else.
     pub async fn show(&self, health: &Health, generation: i64) -> Result<(), ApiError> {
         self.update(|status: &mut Outline| {

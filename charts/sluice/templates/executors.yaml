@@ -20,6 +20,10 @@ rules:
   - apiGroups: [sluice.dev]
     resources: [lifecyclepolicysets]
     verbs: [get]
+  # Check the bucket of a policy that names a claim.
+  - apiGroups: [objectbucket.io]
+    resources: [objectbucketclaims]
+    verbs: [get]
   # Obey quarantines and open blockers.
   - apiGroups: [sluice.dev]
     resources: [lifecycleblockers]

@@ -43,6 +43,10 @@ rules:
     resources: [lifecyclepolicies]
     verbs: [create, update, delete]
   {{- end }}
+  # Find the bucket of a policy that names a claim.
+  - apiGroups: [objectbucket.io]
+    resources: [objectbucketclaims]
+    verbs: [get]
   # Record transitions.
   - apiGroups: [events.k8s.io]
     resources: [events]

@@ -136,6 +136,7 @@ fn read(path: &Path) -> anyhow::Result<(Manifests, IsCurrent)> {
     ensure!(pools.len() == 1, "the policies name several pools or namespaces, and --endpoint is one store");
     let (mut of_policies, mut of_sets) = (BTreeSet::new(), BTreeSet::new());
     for Manifest { name, spec, .. } in policies {
+        ensure!(spec.bucket_claim_ref.is_none(), "policy {name}: bucketClaimRef needs the operator; name the bucket");
         let is_a_sets = sets.iter().any(|set| names::set_policy(&set.name, &spec.bucket) == *name);
         ensure!(of_policies.insert(name) && !is_a_sets, "two policies have the name {name:?}");
     }

@@ -28,6 +28,9 @@ impl TryFrom<LifecyclePolicy> for Manifest {
     type Error = anyhow::Error;
 
     fn try_from(resource: LifecyclePolicy) -> anyhow::Result<Self> {
+        if let Some(claim) = resource.spec.bucket_claim_ref.as_ref().filter(|_| resource.spec.bucket.is_empty()) {
+            bail!("it is not bound to the bucket of ObjectBucketClaim {}; its status says why", claim.name);
+        }
         Ok(Self {
             name: resource.name_any(),
             namespace: resource.namespace(),
@@ -35,6 +38,19 @@ impl TryFrom<LifecyclePolicy> for Manifest {
             spec: resource.spec,
             status: resource.status.unwrap_or_default(),
         })
+    }
+}
+
+impl Manifest {
+    /// One that names a claim has no bucket until a cluster has been asked.
+    fn of_file(name: &str, spec: PolicySpec) -> anyhow::Result<Self> {
+        ensure!(
+            spec.bucket.is_empty() == spec.bucket_claim_ref.is_some(),
+            "spec: set exactly one of bucket and bucketClaimRef"
+        );
+        let bucket = if spec.bucket.is_empty() { "any".to_owned() } else { spec.bucket.clone() };
+        let checked = Self::try_from(LifecyclePolicy::new(name, PolicySpec { bucket, ..spec.clone() }))?;
+        Ok(Self { spec, ..checked })
     }
 }
 
@@ -84,7 +100,7 @@ pub fn parse(text: &str) -> anyhow::Result<Manifests> {
         let namespace = resource["metadata"]["namespace"].as_str().map(str::to_owned);
         if kind == LifecyclePolicy::kind(&()) {
             let name = name?;
-            let policy = decode(resource).and_then(|spec| Manifest::try_from(LifecyclePolicy::new(name, spec)));
+            let policy = decode(resource).and_then(|spec| Manifest::of_file(name, spec));
             manifests.policies.push(Manifest { namespace, ..policy.with_context(|| format!("policy {name}"))? });
         } else if kind == LifecyclePolicySet::kind(&()) {
             let name = name?;
@@ -181,7 +197,8 @@ spec:
             ("  exclude:", "exclude: []\nother:", "exclude: unknown field"),
             ("a: b", "a: on", "spec.rules[0].filter.tags.a: invalid type: boolean"),
             ("a: b", "a: b, c: ", "spec.rules[0].filter.tags.c: invalid type: null"),
-            ("  bucket: logs\n", "", "spec: missing field `bucket`"),
+            ("  bucket: logs\n", "", "spec: set exactly one of bucket and bucketClaimRef"),
+            ("  bucket: logs\n", "  bucket: logs\n  bucketClaimRef: {name: logs}\n", "spec: set exactly one of"),
             ("prefix: app/", "prefix: app/, prefix: ''", "duplicate"),
             ("kind: LifecyclePolicy", "kind: LifeCyclePolicy", "has no kind \"LifeCyclePolicy\""),
             ("v1alpha1", "v1", "apiVersion must be"),

@@ -8,7 +8,8 @@ mod text;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
+use futures::future::OptionFuture;
 use jiff::Timestamp;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
@@ -26,6 +27,7 @@ use crate::api::Span;
 use crate::api::policy::LifecyclePolicy;
 use crate::engine::deleter::Pool;
 use crate::engine::executor::Marks;
+use crate::operator::claims;
 use crate::store::ErrorKind;
 
 #[derive(clap::Args)]
@@ -129,7 +131,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let earlier = args.against.as_deref().map(manifest::read).transpose()?.unwrap_or_default();
     let mut reports = Vec::new();
     for manifest in &manifests.policies {
-        let report = plan(args, manifest, &earlier.policies, None).await;
+        let report = async { plan(args, &with_bucket(args, manifest).await?, &earlier.policies, None).await }.await;
         reports.push(report.with_context(|| format!("policy {}", manifest.name))?);
     }
     for set in &manifests.sets {
@@ -142,6 +144,18 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
         reports.iter().try_for_each(|report| threshold.check(report))?;
     }
     printed
+}
+
+/// Asks the cluster for the bucket of a policy that names a claim.
+async fn with_bucket(args: &Args, manifest: &Manifest) -> anyhow::Result<Manifest> {
+    let mut manifest = manifest.clone();
+    if let Some(claim) = manifest.spec.bucket_claim_ref.as_ref().map(|claim| claim.name.clone()) {
+        let session = args.access.session(manifest.namespace.as_deref()).await.context("a claim needs its cluster")?;
+        let found = claims::bucket_of(&session.cluster, &session.namespace, &claim).await;
+        let found = found.with_context(|| format!("cannot read ObjectBucketClaim {claim}"))?;
+        manifest.spec.bucket = found.map_err(|why| anyhow!("ObjectBucketClaim {claim} {why}"))?;
+    }
+    Ok(manifest)
 }
 
 /// A report for each bucket that it selects.
@@ -210,7 +224,10 @@ async fn baseline(
         ("the live policy".to_owned(), live.map(Manifest::try_from).transpose().context("the live policy")?)
     } else if let Some(path) = &args.against {
         let old = earlier.iter().find(|old| (&old.name, &old.namespace) == (&new.name, &new.namespace));
-        (format!("the policy in {}", input::name(path)), old.cloned())
+        (
+            format!("the policy in {}", input::name(path)),
+            OptionFuture::from(old.map(|old| with_bucket(args, old))).await.transpose()?,
+        )
     } else {
         return Ok((None, None));
     };

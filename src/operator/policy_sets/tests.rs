@@ -232,6 +232,6 @@ fn a_template_has_the_schema_of_a_policy_without_its_pool_and_bucket() {
     let spec_of = |crd: Value| crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"].clone();
     let template = &spec_of(json!(LifecyclePolicySet::crd()))["properties"]["template"];
     let mut fields = spec_of(json!(LifecyclePolicy::crd()))["properties"].take();
-    fields.as_object_mut().unwrap().retain(|name, _| name != "poolRef" && name != "bucket");
+    fields.as_object_mut().unwrap().retain(|name, _| name != "poolRef" && !name.starts_with("bucket"));
     assert_eq!((&template["properties"], &template["required"]), (&fields, &json!(["rules"])));
 }

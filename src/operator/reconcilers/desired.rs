@@ -18,7 +18,7 @@ use crate::engine::moves::summary::{holds_policies, holds_without_tags};
 use crate::engine::supervisor::{BucketId, Work};
 use crate::operator::Operator;
 use crate::operator::cache::Name;
-use crate::operator::caches::{arriving_at, buckets_of, listed_in};
+use crate::operator::caches::{BY_CLAIM, arriving_at, buckets_of, listed_in};
 use crate::operator::cluster::{metadata, version_of};
 use crate::operator::tasks::Task;
 use crate::operator::tasks::bucket_move::MoveTask;
@@ -39,6 +39,9 @@ impl Declared {
         let mut declared = self.0.lock();
         let before = declared.remove(&resource).unwrap_or_default();
         let world = World::of(operator);
+        if world.policies.count(BY_CLAIM) > 0 {
+            operator.cluster.heed_claims();
+        }
         let mut concerned: BTreeSet<_> = before.into_iter().chain(buckets.iter().cloned()).collect();
         // A move tells whether its target has a policy.
         let arriving = concerned.iter().flat_map(|bucket| world.bucket_moves.under(&arriving_at(bucket)).flatten());

@@ -3,6 +3,7 @@
 //! Every replica runs them all, and the supervisor decides where the work runs. Only the leader writes from here.
 //! As in controller-runtime, a reconciler gets a name, and is also called once its resource is gone.
 
+mod binding;
 mod blocker;
 mod bucket_move;
 mod decommission;
@@ -79,7 +80,7 @@ pub fn start(tasks: &mut JoinSet<()>, operator: &Arc<Operator>) {
     let buckets = caches.moves.changes().flat_map(move |change| stream::iter(bucket_move::woken_by(&shared, &change)));
 
     tasks.spawn(control(&context, &caches.pools, none(), both(), pool::reconcile));
-    tasks.spawn(control(&context, &caches.policies, none(), pools(), policy::reconcile));
+    tasks.spawn(control(&context, &caches.policies, none(), both(), policy::reconcile));
     tasks.spawn(control(&context, &caches.policy_sets, none(), listed.boxed(), policy_set::reconcile));
     tasks.spawn(control(&context, &caches.moves, owners.boxed(), both(), decommission::reconcile));
     tasks.spawn(control(&context, &caches.bucket_moves, buckets.boxed(), pools(), bucket_move::reconcile));

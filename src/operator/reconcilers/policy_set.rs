@@ -99,10 +99,10 @@ impl Keeper<'_> {
         request: Option<String>,
     ) -> Reconciled {
         let (fleet, generation) = (self.fleet(set, selector, listing), self.own.generation.unwrap_or_default());
-        let (before, is_listed) = (set.status.clone().unwrap_or_default(), *listing != Listing::Awaited);
+        let is_listed = *listing != Listing::Awaited;
         let is_settled = !fleet.members.iter().any(Member::needs_write);
         let failure = self.write_all(Some(set), &fleet.members).await?;
-        let is_edited = before.observed_generation != generation;
+        let is_edited = set.status.as_ref().is_none_or(|status| status.observed_generation != generation);
         // Status stays as it is while a new leader lists, so that nothing flaps.
         if is_listed || is_edited {
             let (sum, mut health) = sum_up(set, listing, &fleet);
@@ -125,12 +125,7 @@ impl Keeper<'_> {
                     ..sum.clone()
                 };
             };
-            // An idle set asks nothing of the API server.
-            let mut after = before.clone();
-            edit(&mut after);
-            if after != before {
-                self.writer.update(edit).await?;
-            }
+            self.writer.update_unless(&set.status, edit).await?;
         }
         failure.map_or(Ok(Action::requeue(if is_settled { SUM_GAP } else { CONFLICT_WAIT })), Err)
     }

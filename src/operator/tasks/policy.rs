@@ -17,6 +17,7 @@ use crate::engine::expiry::{self, Idle, Logged};
 use crate::engine::status_sink::{Record, Sink, WRITE_GAP};
 use crate::engine::supervisor::{BucketId, TaskContext, TaskFailure};
 use crate::operator::cache::{Name, Table, name_of};
+use crate::operator::claimed_bucket::BOUND;
 use crate::operator::cluster::{ApiError, Seen, metadata, subject_of, version_of};
 use crate::operator::control::LiveControl;
 use crate::operator::cursors::Cursors;
@@ -169,9 +170,14 @@ impl Record for Recorder {
     async fn record(&self, new: &PolicyStatus, health: &Health) -> Result<(), ApiError> {
         self.link.iter().for_each(|link| link.heed(health));
         let edit = |status: &mut PolicyStatus| {
+            // The claim is lost, and this task is about to be stopped. Its last word must not cover the cause.
+            if status.conditions.iter().any(|it| it.type_ == BOUND && it.status != "True") {
+                return;
+            }
             let mut conditions = std::mem::take(&mut status.conditions);
             conditions::show(&mut conditions, health, self.generation);
-            *status = PolicyStatus { observed_generation: self.generation, conditions, ..new.clone() };
+            let bucket = std::mem::take(&mut status.bucket);
+            *status = PolicyStatus { observed_generation: self.generation, conditions, bucket, ..new.clone() };
         };
         self.writer.update(edit).await
     }
