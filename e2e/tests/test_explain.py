@@ -5,6 +5,7 @@ import pytest
 from harness.cluster import API_VERSION
 
 KINDS = ["StoragePool", "LifecyclePolicy", "LifecycleBlocker", "PoolDecommission", "BucketMove", "PoolRebalance"]
+KINDS += ["LifecyclePolicySet"]
 
 
 def fields(schema, path):

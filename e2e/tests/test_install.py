@@ -89,7 +89,7 @@ def test_the_operator_cannot_list_secrets_or_edit_what_users_ask_for(cluster):
     assert can(cluster, account, "get", "secrets", "default")
     for verb, resource in [
         ("list", "secrets"),
-        ("update", "lifecyclepolicies"),
+        ("update", "lifecyclepolicysets"),
         ("update", "storagepools"),
         ("delete", "pooldecommissions"),
         ("create", "leases"),

@@ -84,6 +84,7 @@ def test_prometheus_answers_every_dashboard_query_and_fires_alerts(
     ns.policy(pool, counted, rule(expiration=SOON), name="paused", suspend=True)
     ns.policy(ns.pool(broken, "broken"), counted, rule(expiration=SOON), name="failing")
     denied = ns.policy(ns.pool(minio, user=minio.user("no-delete", guarded)), guarded, rule(expiration=SOON))
+    ns.policy_set(pool, {"names": ["no-such-bucket"]}, rule(expiration=SOON))
     ns.move(pool, ns.pool(minio2), [moving], name="moving", stage="Copy")
 
     prometheus.wait('sum(sluice_acts_total{act="AddMarker", source="lifecycle"})', [3])

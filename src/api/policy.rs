@@ -46,6 +46,7 @@ pub const TIME_PATTERN: &str =
     shortname = "lcp",
     selectable = ".spec.poolRef.name",
     selectable = ".spec.bucket",
+    selectable = ".status.bucket",
     printcolumn(name = "Pool", type_ = "string", json_path = ".spec.poolRef.name"),
     printcolumn(name = "Bucket", type_ = "string", json_path = ".spec.bucket"),
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
@@ -61,15 +62,22 @@ pub const TIME_PATTERN: &str =
         priority = "1"
     )
 )]
+#[x_kube(validation = Rule::new("has(self.bucket) != has(self.bucketClaimRef)").message("set exactly one of bucket and bucketClaimRef"))]
+#[x_kube(validation = Rule::new("has(self.bucketClaimRef) == has(oldSelf.bucketClaimRef)").message("bucketClaimRef is immutable"))]
 #[serde(rename_all = "camelCase")]
 pub struct PolicySpec {
     /// The StoragePool that holds the bucket. Immutable.
     #[x_kube(validation = Rule::new("self == oldSelf").message("poolRef is immutable"))]
     pub pool_ref: LocalRef,
     /// The bucket's name. Immutable.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
     #[schemars(length(max = 255), regex(pattern = BUCKET_PATTERN))]
     #[x_kube(validation = Rule::new("self == oldSelf").message("bucket is immutable"))]
     pub bucket: String,
+    /// In place of bucket: an ObjectBucketClaim in this namespace, whose bucket is on the pool. Immutable.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = Rule::new("self == oldSelf").message("bucketClaimRef is immutable"))]
+    pub bucket_claim_ref: Option<LocalRef>,
     /// Counts what is due in status, and deletes nothing.
     #[serde(default)]
     pub dry_run: bool,

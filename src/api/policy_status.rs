@@ -24,6 +24,9 @@ pub struct PolicyStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+    /// The bucket that spec.bucketClaimRef was first found to have. The policy never works on another.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub bucket: String,
     /// What the last complete scan found.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_scan: Option<ScanSummary>,

@@ -11,7 +11,7 @@ use crate::api::policy::LifecyclePolicy;
 use crate::api::pool::StoragePool;
 use crate::cli::cluster::Session;
 use crate::cli::plan::Manifest;
-use crate::operator::cluster::{ApiError, is_live, selecting};
+use crate::operator::cluster::{ApiError, is_live};
 
 #[derive(Default)]
 pub struct Others {
@@ -62,10 +62,9 @@ pub async fn find(session: &Session, own: &LifecyclePolicy, key: &str) -> Others
 /// The policies on any bucket of this name.
 async fn namesakes(session: &Session, bucket: &str, gaps: &mut Vec<String>) -> Vec<LifecyclePolicy> {
     let cluster = &session.cluster;
-    let selector = selecting(&[("spec.bucket", bucket)]);
     let list = async |namespace: Option<&str>| {
-        let listed = cluster.call(cluster.raw::<LifecyclePolicy>(namespace).list(&selector)).await?;
-        Ok::<Vec<_>, ApiError>(listed.items.into_iter().filter_map(|object| object.try_parse().ok()).collect())
+        let listed = cluster.policies_on(namespace, None, bucket).await?;
+        Ok::<Vec<_>, ApiError>(listed.into_iter().filter_map(|object| object.try_parse().ok()).collect())
     };
     let refusal = match list(None).await {
         Ok(policies) => return policies,
