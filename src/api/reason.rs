@@ -112,6 +112,24 @@ pub enum Reason {
     InvalidRule,
     /// Stalled. The store cannot protect a write that races a delete.
     UnconditionalDelete,
+    /// `Bound=True`. The policy has the bucket of its ObjectBucketClaim.
+    ClaimBound,
+    /// Reconciling. The ObjectBucketClaim does not exist, or has no bucket yet.
+    ClaimNotBound,
+    /// Stalled if the operator has no right to read the ObjectBucketClaim or its ConfigMap. Else Reconciling.
+    ClaimUnreadable,
+    /// Stalled. The ObjectBucketClaim has another bucket than the one that the policy was bound to.
+    ClaimChanged,
+
+    // LifecyclePolicySet
+    /// Ready. The selector matches no bucket.
+    NoBuckets,
+    /// Reconciling. The policy that the message names is not Ready yet.
+    WaitingForPolicies,
+    /// Stalled. The policy that the message names needs you.
+    PolicyStalled,
+    /// Stalled. The API server refuses to create, change or delete a policy.
+    PolicyRefused,
 
     // PoolDecommission and BucketMove
     /// Ready. The plan is in status. Also of a rebalance.
@@ -198,7 +216,7 @@ pub enum Reason {
     NoCapacity,
     /// Stalled. The move that the message names needs you, or is suspended.
     MoveStalled,
-    /// In the message of `MoveStalled`: a PoolDecommission of that name is someone else's.
+    /// In the message of `MoveStalled`: a PoolDecommission of that name is someone else's. Of a set, Stalled: a LifecyclePolicy is.
     NotOwned,
     /// Stalled. The API server refuses to create or change a move.
     MoveRefused,
@@ -251,6 +269,7 @@ impl Reason {
                 | SecretNotFound
                 | ConfigMapNotFound
                 | BucketNotFound
+                | ClaimUnreadable
                 | SecretUnreadable
                 | ConfigMapUnreadable
                 | FenceUnreadable
