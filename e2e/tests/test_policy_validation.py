@@ -40,6 +40,8 @@ def widest_rule(number):
         noncurrentVersionExpiration={"after": "1d12h", "newerNoncurrentVersions": 1},
         abortIncompleteMultipartUpload={"after": "90s"},
         deleteMarkerExpiration={"after": "90s"},
+        sizeLimit={"maxSize": "1Gi", "minAge": "90s"},
+        thinning={"keepYearly": 1, "unit": "Folders", "minAge": "90s"},
     )
 
 
@@ -57,6 +59,10 @@ ACCEPTED = {
     "null_for_a_field_that_is_left_out": expiration(days=1, date=None, expiredObjectDeleteMarker=None),
     "all_versions_with_an_exact_age": expiration(after="1s", allVersions=True),
     "a_count_with_no_age": noncurrent(newerNoncurrentVersions=1),
+    "a_size_limit_in_bytes": one(sizeLimit={"maxSize": 1}),
+    "thinning_by_tag_in_a_time_zone": one(
+        filter={"tags": {"a": "b"}}, thinning={"keepLast": 1, "timeZone": "Asia/Tokyo"}
+    ),
     "an_escaped_bracket": {"exclude": [{"glob": r"a\[1]/**"}]},
     "an_origin_time_with_an_offset": {"useOriginTimeBefore": "2027-03-01T10:00:00.5+02:00"},
     "every_setting": {
@@ -118,6 +124,16 @@ REJECTED = {
     ),
     "uploads_with_no_age": (one(abortIncompleteMultipartUpload={}), f"{R}.abortIncompleteMultipartUpload"),
     "two_marker_ages": (one(deleteMarkerExpiration={"days": 1, "after": "1s"}), f"{R}.deleteMarkerExpiration"),
+    "a_size_limit_with_no_size": (one(sizeLimit={"minAge": "1h"}), f"{R}.sizeLimit"),
+    "a_size_limit_of_zero": (one(sizeLimit={"maxSize": 0}), f"{R}.sizeLimit.maxSize"),
+    "a_size_limit_in_thousandths": (one(sizeLimit={"maxSize": "500m"}), f"{R}.sizeLimit.maxSize"),
+    "thinning_that_keeps_nothing": (one(thinning={"timeZone": "UTC"}), f"{R}.thinning"),
+    "thinning_to_zero_days": (one(thinning={"keepLast": 1, "keepDaily": 0}), f"{R}.thinning.keepDaily"),
+    "thinning_of_an_unknown_unit": (one(thinning={"keepLast": 1, "unit": "Folder"}), f"{R}.thinning.unit"),
+    "thinning_of_folders_by_tag": (
+        one(filter={"tags": {"a": "b"}}, thinning={"keepLast": 1, "unit": "Folders"}),
+        f"{R}.thinning.unit",
+    ),
     **{
         f"{field}_with_{name}": (one(filter={field: value}, **action), f"{R}.{path}")
         for field, value in {"tags": {"a": "b"}, "objectSizeGreaterThan": 0, "objectSizeLessThan": 9}.items()

@@ -10,7 +10,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 use super::policy_status::PolicyStatus;
-use super::{LocalRef, RetryBudget, Span};
+use super::{ByteCount, LocalRef, RetryBudget, Span};
 
 pub const MAX_RULES: usize = 1000;
 pub const MAX_ID_CHARS: usize = 255;
@@ -22,6 +22,12 @@ pub const MAX_DAYS: i32 = 1_000_000;
 pub const MAX_NEWER_VERSIONS: i32 = 1_000_000;
 /// A scan holds this many times in memory for the rule.
 pub const MAX_NEWEST_OBJECTS: i32 = 10_000;
+pub const MAX_ZONE_CHARS: usize = 64;
+
+pub const NEEDS_ACTION: &str = "a rule needs an action: expiration, noncurrentVersionExpiration, \
+    abortIncompleteMultipartUpload, deleteMarkerExpiration, sizeLimit or thinning";
+pub const NEEDS_COUNT: &str =
+    "set at least one of keepLast, keepHourly, keepDaily, keepWeekly, keepMonthly and keepYearly";
 
 pub const BUCKET_PATTERN: &str = "^[A-Za-z0-9][A-Za-z0-9._-]{1,253}[A-Za-z0-9]$";
 /// Years before 1970 are left out: Go writes an unset date as 0001-01-01, which would expire everything.
@@ -162,8 +168,9 @@ pub struct Exclusion {
 /// A filter, and what happens to the entries that match it.
 #[derive(KubeSchema, Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[x_kube(validation = Rule::new("has(self.expiration) || has(self.noncurrentVersionExpiration) \
-        || has(self.abortIncompleteMultipartUpload) || has(self.deleteMarkerExpiration)")
-    .message("a rule needs an action: expiration, noncurrentVersionExpiration, abortIncompleteMultipartUpload or deleteMarkerExpiration"))]
+        || has(self.abortIncompleteMultipartUpload) || has(self.deleteMarkerExpiration) || has(self.sizeLimit) || has(self.thinning)")
+    .message(NEEDS_ACTION))]
+#[x_kube(validation = by_prefix_alone("has(self.thinning) && self.thinning.unit == 'Folders'", ".thinning.unit"))]
 #[x_kube(validation = by_prefix_alone("has(self.abortIncompleteMultipartUpload)", ".abortIncompleteMultipartUpload"))]
 #[x_kube(validation = by_prefix_alone("has(self.deleteMarkerExpiration)", ".deleteMarkerExpiration"))]
 #[x_kube(validation = by_prefix_alone(
@@ -192,6 +199,12 @@ pub struct PolicyRule {
     /// Deletes a key's whole history, for good, once its current entry is a delete marker of this age.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delete_marker_expiration: Option<MarkerExpiration>,
+    /// Deletes the oldest versions, current or not, for good, until what matches fits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size_limit: Option<SizeLimit>,
+    /// Keeps the newest backup of each hour, day, week, month or year, and expires the rest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub thinning: Option<Thinning>,
 }
 
 impl PolicyRule {
@@ -200,6 +213,8 @@ impl PolicyRule {
             || self.noncurrent_version_expiration.is_some()
             || self.abort_incomplete_multipart_upload.is_some()
             || self.delete_marker_expiration.is_some()
+            || self.size_limit.is_some()
+            || self.thinning.is_some()
     }
 }
 
@@ -329,4 +344,68 @@ pub struct MarkerExpiration {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[x_kube(validation = at_least_a_second())]
     pub after: Option<Span>,
+}
+
+#[derive(KubeSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SizeLimit {
+    /// The most that the matching versions may hold, such as `500Gi`. Noncurrent versions count, and excluded keys do not.
+    pub max_size: ByteCount,
+    /// Versions younger than this stay, even over the limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = at_least_a_second())]
+    pub min_age: Option<Span>,
+}
+
+/// Only periods that have a backup count, and a backup stays if any one count keeps it.
+#[derive(KubeSchema, Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[x_kube(validation = Rule::new("has(self.keepLast) || has(self.keepHourly) || has(self.keepDaily) \
+        || has(self.keepWeekly) || has(self.keepMonthly) || has(self.keepYearly)")
+    .message(NEEDS_COUNT))]
+#[serde(rename_all = "camelCase")]
+pub struct Thinning {
+    /// Keeps this many of the newest backups.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX_NEWEST_OBJECTS))]
+    pub keep_last: Option<i32>,
+    /// Keeps the newest backup in each of this many hours that have one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX_NEWEST_OBJECTS))]
+    pub keep_hourly: Option<i32>,
+    /// Keeps the newest backup in each of this many days that have one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX_NEWEST_OBJECTS))]
+    pub keep_daily: Option<i32>,
+    /// Keeps the newest backup in each of this many weeks that have one. A week begins on Monday.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX_NEWEST_OBJECTS))]
+    pub keep_weekly: Option<i32>,
+    /// Keeps the newest backup in each of this many months that have one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX_NEWEST_OBJECTS))]
+    pub keep_monthly: Option<i32>,
+    /// Keeps the newest backup in each of this many years that have one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = MAX_NEWEST_OBJECTS))]
+    pub keep_yearly: Option<i32>,
+    /// The IANA time zone in which periods begin, such as `Europe/Berlin`. Left out, it is UTC.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = MAX_ZONE_CHARS))]
+    pub time_zone: Option<String>,
+    /// What one backup is. Objects: each current object. Versions: each version, with every key thinned by itself.
+    /// Folders: each folder directly under the prefix, which stays or goes whole.
+    #[serde(default)]
+    pub unit: ThinningUnit,
+    /// A backup younger than this stays and is not counted, since it may be unfinished. For Folders it defaults to 1h.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = at_least_a_second())]
+    pub min_age: Option<Span>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ThinningUnit {
+    #[default]
+    Objects,
+    Versions,
+    Folders,
 }

@@ -240,6 +240,12 @@ pub struct ActionStatus {
     /// When the next scan of the rule's prefix is planned.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next_safety_scan_time: Option<Timestamp>,
+    /// For a size limit: the size of what matches, as last listed, less what the rule has deleted since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size_bytes: Option<i64>,
+    /// For a size limit: its maxSize.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_size_bytes: Option<i64>,
     /// Entries judged.
     #[serde(default)]
     pub evaluated: i64,
@@ -273,6 +279,10 @@ pub enum ActionKind {
     ExpiredDeleteMarker,
     ExpirationAllVersions,
     DeleteMarkerAllVersions,
+    SizeLimit,
+    Thinning,
+    ThinningVersions,
+    ThinningFolders,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

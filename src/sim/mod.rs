@@ -5,7 +5,7 @@ mod check;
 mod clients;
 mod cluster;
 mod control;
-mod dice;
+pub mod dice;
 mod director;
 mod faults;
 mod order;

@@ -29,6 +29,29 @@ pub enum Kind {
     LoneMarker,
     UnderMarker,
     Uploads,
+    SizeLimit { bytes: u64 },
+    Thinning(Unit, Keep),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    Objects,
+    Versions,
+    Folders,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Keep {
+    pub last: usize,
+    pub hourly: usize,
+    pub daily: usize,
+}
+
+impl Kind {
+    /// Whether it hides or deletes a current version for the newer ones of other keys, which it reads again first.
+    pub fn ranks_objects(self) -> bool {
+        matches!(self, Self::Current { keep_newest: 1.. } | Self::Thinning(Unit::Objects | Unit::Folders, _))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,26 +86,39 @@ impl Rule {
     };
 
     pub fn draw(dice: &Dice, midnight: Timestamp) -> Self {
-        let kind = match dice.below(12) {
+        let kind = match dice.below(16) {
             0..=2 => Kind::Current { keep_newest: 0 },
             3 => Kind::Current { keep_newest: dice.pick(&[1, 2]) },
             4 => Kind::AllVersions,
             5..=8 => Kind::Noncurrent { keep: dice.pick(&[0, 0, 1, 2]) },
             9 => Kind::LoneMarker,
             10 => Kind::UnderMarker,
-            _ => Kind::Uploads,
+            11 => Kind::Uploads,
+            12 | 13 => Kind::SizeLimit { bytes: dice.pick(&[10, 30, 60]) },
+            _ => {
+                let (last, hourly, daily) = dice.pick(&[(1, 0, 0), (2, 0, 0), (0, 1, 0), (0, 0, 2), (1, 2, 3)]);
+                Kind::Thinning(dice.pick(&[Unit::Objects, Unit::Versions, Unit::Folders]), Keep { last, hourly, daily })
+            }
         };
         let age = match (kind, dice.below(6)) {
             (Kind::LoneMarker, _) | (Kind::Noncurrent { keep: 1.. }, 0 | 1) => Age::Any,
+            (Kind::SizeLimit { .. } | Kind::Thinning(Unit::Objects | Unit::Versions, _), 0..=3) => Age::Any,
+            (Kind::SizeLimit { .. } | Kind::Thinning(..), _) => Age::Seconds(dice.pick(&[30, 60])),
             (Kind::Current { .. }, 0) => Age::Date(midnight),
             (_, 0..=2) => Age::Days(dice.pick(&[1, 2, 4])),
             _ => Age::Seconds(dice.pick(&[30, 60, 120, 3600])),
         };
-        let by_prefix_alone = matches!(kind, Kind::LoneMarker | Kind::UnderMarker | Kind::Uploads);
+        let by_prefix_alone =
+            matches!(kind, Kind::LoneMarker | Kind::UnderMarker | Kind::Uploads | Kind::Thinning(Unit::Folders, _));
         Self {
             kind,
             age,
-            prefix: dice.pick(&["", "", "", "a", "logs/"]),
+            // Only the top level has folders.
+            prefix: if matches!(kind, Kind::Thinning(Unit::Folders, _)) {
+                ""
+            } else {
+                dice.pick(&["", "", "", "a", "logs/"])
+            },
             tagged: !by_prefix_alone && dice.percent(25),
             larger_than: (!by_prefix_alone && dice.percent(15)).then(|| dice.pick(&[0, 12])),
         }
@@ -94,9 +130,12 @@ impl Rule {
             Kind::Noncurrent { .. } => ("noncurrentVersionExpiration", "noncurrentDays"),
             Kind::UnderMarker => ("deleteMarkerExpiration", "days"),
             Kind::Uploads => ("abortIncompleteMultipartUpload", "daysAfterInitiation"),
+            Kind::SizeLimit { .. } => ("sizeLimit", ""),
+            Kind::Thinning(..) => ("thinning", ""),
         };
         let mut action = match self.age {
             Age::Days(count) => json!({days: count}),
+            Age::Seconds(count) if days.is_empty() => json!({"minAge": format!("{count}s")}),
             Age::Seconds(count) => json!({"after": format!("{count}s")}),
             Age::Date(date) => json!({"date": date}),
             Age::Any => json!({}),
@@ -106,6 +145,13 @@ impl Rule {
             Kind::Noncurrent { keep: count @ 1.. } => action["newerNoncurrentVersions"] = count.into(),
             Kind::AllVersions => action["allVersions"] = true.into(),
             Kind::LoneMarker => action["expiredObjectDeleteMarker"] = true.into(),
+            Kind::SizeLimit { bytes } => action["maxSize"] = bytes.into(),
+            Kind::Thinning(unit, Keep { last, hourly, daily }) => {
+                action["unit"] = format!("{unit:?}").into();
+                for (field, count) in [("keepLast", last), ("keepHourly", hourly), ("keepDaily", daily)] {
+                    action[field] = (count > 0).then_some(count).into();
+                }
+            }
             _ => {}
         }
         let tags = self.tagged.then(|| json!({FILTER_TAG: "yes"}));
@@ -154,8 +200,10 @@ impl Policy {
 
     pub fn spec(&self, scenario: &Scenario) -> PolicySpec {
         // The log serves neither dates nor keys that drop out of the newest.
-        let needs_scans =
-            |rule: &Rule| matches!((rule.kind, rule.age), (Kind::Current { keep_newest: 1.. }, _) | (_, Age::Date(_)));
+        let needs_scans = |rule: &Rule| {
+            rule.kind.ranks_objects()
+                || matches!((rule.kind, rule.age), (Kind::SizeLimit { .. }, _) | (_, Age::Date(_)))
+        };
         let scans =
             !scenario.sound_log || self.side == Side::Target || self.rules.iter().any(|(rule, _)| needs_scans(rule));
         let rules = self.rules.iter().enumerate().map(|(number, (rule, enabled))| rule.to_json(number, *enabled));

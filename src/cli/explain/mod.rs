@@ -120,7 +120,10 @@ impl Reading<'_> {
     async fn judge(&self, manifest: &Manifest) -> anyhow::Result<(Vec<Line>, Vec<String>)> {
         let Self { store, bucket, at, .. } = *self;
         let policy = &manifest.policy.clone().with_cutover(self.cutover);
-        let relevant = policy.only(|action| self.history.key.starts_with(&action.filter.prefix));
+        let applies = |action: &RuleAction| self.history.key.starts_with(&action.filter.prefix);
+        // What other rules delete from other keys makes room under a size limit.
+        let is_limited = policy.enabled().any(|action| applies(action) && action.kind == ActionKind::SizeLimit);
+        let relevant = policy.only(|action| is_limited || applies(action));
         let ranking = patiently(async || Ranking::default().fresh(&relevant, store, bucket).await).await?;
         let mut judge = Judge::new(store, bucket, at, ranking.as_deref());
         judge.at.read_ahead = Duration::MAX;

@@ -89,6 +89,11 @@ pub struct ActionReport {
     pub rule_hash: String,
     pub action_kind: ActionKind,
     pub enabled: bool,
+    /// For a size limit: what matches now, and its `maxSize`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_size_bytes: Option<u64>,
     pub due: Tally,
     pub upcoming: Tally,
     /// Of what is due.
@@ -102,6 +107,7 @@ pub struct Kept {
     pub locked: u64,
     pub unreplicated: u64,
     pub newest: u64,
+    pub thinning: u64,
     pub doubtful: u64,
     pub unread: u64,
 }
@@ -126,6 +132,7 @@ impl Report {
             rule_hash: action.hash.to_string(),
             action_kind: action.kind,
             enabled: action.enabled,
+            max_size_bytes: action.max_bytes(),
             ..ActionReport::default()
         };
         let actions = manifest.policy.actions();
@@ -157,11 +164,20 @@ impl Report {
                 Why::Locked { .. } => self.kept.locked += 1,
                 Why::ReplicationOwed { .. } => self.kept.unreplicated += 1,
                 Why::AmongNewest { .. } => self.kept.newest += 1,
+                Why::KeptByThinning { .. } | Why::TooYoung(_) | Why::FolderSpared(_) => self.kept.thinning += 1,
                 Why::Doubtful => self.kept.doubtful += 1,
                 _ => {}
             }
         }
         self.kept.unread += forecast.unread.len() as u64;
+    }
+
+    pub fn add_sizes(&mut self, sizes: Vec<(ActionId, u64)>) {
+        for (action, bytes) in sizes {
+            if let Some(row) = self.rows.get(&action) {
+                self.actions[*row].size_bytes = Some(bytes);
+            }
+        }
     }
 
     pub fn add_upload(&mut self, key: &str, verdict: UploadVerdict) {

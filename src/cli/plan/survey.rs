@@ -40,7 +40,9 @@ impl Survey<'_> {
         let last_scan = self.old.and_then(|old| old.status.last_scan.as_ref());
         let expected = last_scan.map(|scan| scan.versions.unsigned_abs());
         let progress = output::progress(&format!("reading {}", bucket.name), expected);
-        let ranking = patiently(async || Ranking::default().fresh(policy, store, bucket).await).await?;
+        let mut lister = Ranking::default();
+        let ranking = patiently(async || lister.fresh(policy, store, bucket).await).await?;
+        report.add_sizes(lister.take_sizes());
         let old_ranking = patiently(async || Ranking::default().fresh(old_policy, store, bucket).await).await?;
         let (start, old_start) =
             (self.start(ranking.as_deref(), report.at), self.start(old_ranking.as_deref(), report.at));

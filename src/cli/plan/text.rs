@@ -14,6 +14,7 @@ pub fn render(report: &Report) -> String {
     let sections = [
         format!("{}\nListed {}.\n", printable(&title), amount(listed)),
         rules(report),
+        report.actions.iter().filter_map(size).collect(),
         samples(report),
         chart(report),
         kept(&report.kept),
@@ -34,6 +35,11 @@ fn rules(report: &Report) -> String {
     });
     let total = if report.due.total() == 0 { "nothing".to_owned() } else { effects(&report.due) };
     format!("{}\nDue: {total}.\n", table(["RULE", "ACTION", "DUE", &format!("NEXT {HORIZON_DAYS} DAYS")], rows))
+}
+
+fn size(row: &ActionReport) -> Option<String> {
+    let (size, limit) = (bytes(row.size_bytes?), bytes(row.max_size_bytes?));
+    Some(format!("Rule {} matches {size}, and its limit is {limit}.\n", printable(&row.rule_id)))
 }
 
 fn effects(tally: &Tally) -> String {
@@ -86,6 +92,7 @@ fn kept(kept: &Kept) -> String {
     let reasons = [
         (kept.excluded, "excluded"),
         (kept.newest, "among the newest objects"),
+        (kept.thinning, "by thinning"),
         (kept.locked, "locked"),
         (kept.unreplicated, "not yet replicated"),
         (kept.doubtful, "under keys that the store lists doubtfully"),

@@ -1,5 +1,6 @@
 //! What a rule says, without its name: a filter, and a clause for each action. The rule hash is taken of these.
 
+use super::calendar::Counts;
 use super::{ActionKind, Timing};
 use crate::api::policy::RuleFilter;
 use crate::core::history::{Entry, Tags};
@@ -46,4 +47,12 @@ pub(super) struct Clause {
     pub kind: ActionKind,
     pub timing: Timing,
     pub keep: usize,
+    pub retain: Option<Retain>,
+}
+
+/// What a size limit or a thinning rule leaves of the versions that match.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Retain {
+    Bytes(u64),
+    Counts(Counts),
 }

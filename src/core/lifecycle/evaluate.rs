@@ -2,6 +2,8 @@
 //!
 //! It first finds what the rules say of each entry, and then lets exclusions, locks and replication hold that back.
 
+mod ranked;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,7 +26,7 @@ pub struct Circumstances<'a> {
     /// Whether the bucket has object lock. Without it and `replicates`, a due entry's attributes need not be read.
     pub object_lock: bool,
     pub replicates: bool,
-    /// Without it, rules with `keepNewestObjects` expire no current version.
+    /// Without it, the rules that need a listing expire no version.
     pub newest: Option<&'a Newest>,
 }
 
@@ -91,6 +93,8 @@ impl Finding {
             Self::Stays(Why::TiedToHeld(_) | Why::CoversOlder(_)) => (3, None),
             Self::Stays(Why::NotDue { due, .. }) => (4, Some(*due)),
             Self::Stays(Why::TooFewNewer(_) | Why::AmongNewest(_) | Why::AwaitsListing(_)) => (5, None),
+            Self::Stays(Why::KeptByThinning { .. } | Why::TooYoung(_) | Why::FolderSpared(_)) => (5, None),
+            Self::Stays(Why::WithinLimit(_)) => (5, None),
             Self::Stays(Why::FilterMismatch(_)) => (6, None),
             Self::Stays(Why::NoRule | Why::Excluded | Why::Doubtful | Why::ShieldOnTop(_)) => (7, None),
         }
@@ -187,6 +191,10 @@ impl Judge<'_> {
                     if is_marker == (rule.kind == ActionKind::DeleteMarkerAllVersions) {
                         whole = whole.or(self.find(rule, top));
                     }
+                    continue;
+                }
+                _ if rule.retains() => {
+                    self.find_ranked(rule, &mut whole, &mut each);
                     continue;
                 }
                 _ => continue,

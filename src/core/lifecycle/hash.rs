@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use sha2::{Digest, Sha256};
 
-use super::clause::{Clause, Filter};
+use super::clause::{Clause, Filter, Retain};
 use super::{ActionKind, Timing};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,6 +41,15 @@ impl RuleHash {
             if clause.keep > 0 {
                 field("keep", &clause.keep);
             }
+            match &clause.retain {
+                Some(Retain::Bytes(limit)) => field("maxSize", limit),
+                Some(Retain::Counts(counts)) => {
+                    field("keepLast", &counts.last);
+                    counts.periods.iter().for_each(|(period, count)| field(period.field(), count));
+                    field("timeZone", &counts.zone.iana_name().unwrap_or_default());
+                }
+                None => {}
+            }
         }
         let mut bytes = [0; 8];
         bytes.copy_from_slice(&digest.finalize()[..8]);
@@ -59,6 +68,10 @@ fn number(kind: ActionKind) -> u8 {
         ActionKind::ExpiredDeleteMarker => 6,
         ActionKind::ExpirationAllVersions => 7,
         ActionKind::DeleteMarkerAllVersions => 8,
+        ActionKind::SizeLimit => 9,
+        ActionKind::Thinning => 10,
+        ActionKind::ThinningVersions => 11,
+        ActionKind::ThinningFolders => 12,
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Nothing here reads a clock or talks to a server.
 
+mod calendar;
 mod clause;
 mod clearance;
 mod evaluate;
@@ -13,8 +14,10 @@ mod newest;
 mod policy;
 mod rule;
 mod shield;
+mod size_limit;
 #[cfg(test)]
 pub mod tests;
+mod thinning;
 mod timing;
 mod validate;
 mod verdict;
@@ -27,6 +30,8 @@ pub use self::newest::{Newest, NewestCollector};
 pub use self::policy::{Policy, first_written, outermost};
 pub use self::rule::{ActionId, RuleAction};
 pub use self::shield::{is_shield, is_shield_id, shield_id};
+pub use self::size_limit::{Gauge, Reading, Usage};
+pub use self::thinning::BackupCollector;
 pub use self::timing::{DAY, Timing, later};
 pub use self::validate::Invalid;
 pub use self::verdict::{Action, Op, Stay, UploadVerdict, Verdict, Why};

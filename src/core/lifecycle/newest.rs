@@ -5,23 +5,38 @@ use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
 use jiff::Timestamp;
 
-use super::{Policy, RuleAction, RuleHash};
+use super::thinning::Backups;
+use super::{ActionId, ActionKind, Policy, RuleAction, RuleHash, Usage};
 use crate::core::history::{Entry, History};
 
-/// For each rule, the write time of the last object that it keeps, and the keys of them all. Objects that tie with it
-/// cannot be put in order, so they are kept too. It is out of date once one of the newest objects is deleted.
+/// What listings showed of the newest objects, for each rule that keeps some of them. It is out of date once one of
+/// those is deleted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Newest(BTreeMap<RuleHash, (Timestamp, Vec<String>)>);
+pub struct Newest {
+    /// The write time of the last object that `keepNewestObjects` keeps, and the keys of them all. Objects that tie with
+    /// it cannot be put in order, so they are kept too.
+    objects: BTreeMap<RuleHash, (Timestamp, Vec<String>)>,
+    pub backups: BTreeMap<RuleHash, Backups>,
+    pub usages: BTreeMap<RuleHash, Usage>,
+}
 
 impl Newest {
     /// `None`: the listing was not made for this rule.
     pub(super) fn spares(&self, rule: &RuleAction, written: Timestamp) -> Option<bool> {
-        self.0.get(&rule.hash).map(|(oldest_kept, _)| written >= *oldest_kept)
+        self.objects.get(&rule.hash).map(|(oldest_kept, _)| written >= *oldest_kept)
     }
 
-    /// The keys that this policy's rules keep, in byte order.
+    /// The folder that takes its time from this key, if the action thins folders.
+    pub fn folder_dated_by(&self, policy: &Policy, action: ActionId, key: &str) -> Option<String> {
+        let rule = policy.for_key(key).find(|rule| rule.id() == action && rule.kind == ActionKind::ThinningFolders)?;
+        let name = rule.folder_of(key)?;
+        let (_, newest) = self.backups.get(&rule.hash)?.folder(name)?.newest.as_ref()?;
+        (newest == key).then(|| name.to_owned())
+    }
+
+    /// The keys that this policy's `keepNewestObjects` rules keep, in byte order.
     pub fn kept_by(&self, policy: &Policy) -> Vec<String> {
-        let kept = policy.enabled().filter_map(|rule| self.0.get(&rule.hash)).flat_map(|(_, keys)| keys);
+        let kept = policy.enabled().filter_map(|rule| self.objects.get(&rule.hash)).flat_map(|(_, keys)| keys);
         kept.collect::<BTreeSet<_>>().into_iter().cloned().collect()
     }
 }
@@ -89,7 +104,7 @@ impl NewestCollector {
             let oldest = full.and_then(BinaryHeap::peek).map_or(Timestamp::MIN, |Reverse((time, _))| *time);
             (oldest, full.into_iter().flatten().map(|Reverse((_, key))| key.clone()).collect())
         };
-        Newest(self.policy.enabled().map(|rule| (rule.hash, kept(rule))).collect())
+        Newest { objects: self.policy.enabled().map(|rule| (rule.hash, kept(rule))).collect(), ..Newest::default() }
     }
 }
 

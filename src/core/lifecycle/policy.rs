@@ -1,6 +1,7 @@
 //! A compiled policy: takes a spec, and gives its actions, indexed by prefix.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -73,6 +74,35 @@ impl Policy {
 
     pub fn concerns(&self, key: &str) -> bool {
         self.for_key(key).next().is_some()
+    }
+
+    /// Whether a verdict can turn on other keys.
+    pub fn needs_listing(&self) -> bool {
+        self.enabled().any(|action| action.needs_listing())
+    }
+
+    /// Whether the key's versions are compared with others: nothing is in doubt, and it is known not to be excluded.
+    pub(super) fn ranks(&self, history: &History) -> bool {
+        history.doubt.is_none() && self.exclusions.spare(history) == Some(false)
+    }
+
+    /// When it was first written, if it is a version that is known to match the rule.
+    pub(super) fn rank_of(&self, rule: &RuleAction, key: &str, entry: &Entry) -> Option<Written> {
+        let matches = !entry.is_marker() && rule.filter.admits(entry) == Some(true) && !self.stamp_is_unread(entry);
+        matches.then(|| self.written(key, entry))
+    }
+
+    /// The entries to read so that `ranks` and `rank_of` can answer for these.
+    pub(super) fn unread_to_rank(&self, rule: &RuleAction, history: &History, entries: Range<usize>) -> Vec<usize> {
+        let admits = |at: &usize| rule.filter.admits(&history.entries[*at]);
+        let mut open = entries.filter(|at| !history.entries[*at].is_marker() && admits(at) != Some(false));
+        match self.exclusions.spare(history) {
+            None if open.next().is_some() => history.unread_versions().collect(),
+            Some(false) => {
+                open.filter(|at| admits(at).is_none() || self.stamp_is_unread(&history.entries[*at])).collect()
+            }
+            _ => Vec::new(),
+        }
     }
 
     pub fn excludes_by_tags(&self) -> bool {

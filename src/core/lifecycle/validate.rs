@@ -10,8 +10,11 @@ use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use regex_lite::Regex;
 
+use super::calendar::periods;
 use crate::api::Span;
-use crate::api::policy::{self as api, Exclusion, Expiration, PolicyRule, PolicySpec, RuleFilter};
+use crate::api::policy::{
+    self as api, Exclusion, Expiration, PolicyRule, PolicySpec, RuleFilter, Thinning, ThinningUnit,
+};
 use crate::core::history::Tags;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,6 +38,10 @@ fn constant_pattern(pattern: &str) -> Regex {
 pub(super) fn parse_date(text: &str) -> Option<Timestamp> {
     let date: Date = text.get(..10).filter(|_| DATE.is_match(text))?.parse().ok()?;
     Some(date.to_zoned(TimeZone::UTC).ok()?.timestamp())
+}
+
+pub(super) fn parse_zone(name: Option<&str>) -> Option<TimeZone> {
+    name.map_or(Some(TimeZone::UTC), |name| TimeZone::get(name).ok().filter(|zone| !zone.is_unknown()))
 }
 
 /// A place in the spec.
@@ -139,10 +146,7 @@ fn rule(field: &Field, rule: &PolicyRule) -> Checked {
     let prefix_only = |field: &Field| {
         field.require(by_prefix_alone, "cannot be used with a filter on tags or size; give it a rule of its own")
     };
-    field.require(
-        rule.has_action(),
-        "a rule needs an action: expiration, noncurrentVersionExpiration, abortIncompleteMultipartUpload or deleteMarkerExpiration",
-    )?;
+    field.require(rule.has_action(), api::NEEDS_ACTION)?;
     if let Some(spec) = &rule.expiration {
         expiration(&field.at("expiration"), spec)?;
         if spec.expired_object_delete_marker == Some(true) {
@@ -167,7 +171,26 @@ fn rule(field: &Field, rule: &PolicyRule) -> Checked {
         field.one_age("days", spec.days, spec.after)?;
         prefix_only(&field)?;
     }
+    if let Some(spec) = &rule.size_limit {
+        field.at("sizeLimit.minAge").span(spec.min_age)?;
+    }
+    if let Some(spec) = &rule.thinning {
+        thinning(&field.at("thinning"), spec)?;
+        if spec.unit == ThinningUnit::Folders {
+            prefix_only(&field.at("thinning.unit"))?;
+        }
+    }
     Ok(())
+}
+
+fn thinning(field: &Field, spec: &Thinning) -> Checked {
+    let mut counts = vec![("keepLast", spec.keep_last)];
+    counts.extend(periods(spec).map(|(period, count)| (period.field(), count)));
+    counts.iter().try_for_each(|(name, count)| field.at(name).within(*count, 1..=api::MAX_NEWEST_OBJECTS))?;
+    field.require(counts.iter().any(|(_, count)| count.is_some()), api::NEEDS_COUNT)?;
+    field.at("minAge").span(spec.min_age)?;
+    let is_known = parse_zone(spec.time_zone.as_deref()).is_some();
+    field.at("timeZone").require(is_known, "must be an IANA time zone, such as Europe/Berlin")
 }
 
 /// Gives whether the filter goes by prefix alone.

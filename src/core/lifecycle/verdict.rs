@@ -95,6 +95,15 @@ pub enum Why {
     TooFewNewer(Arc<RuleAction>),
     AmongNewest(Arc<RuleAction>),
     AwaitsListing(Arc<RuleAction>),
+    /// `field` is the first of the rule's counts that keeps it.
+    KeptByThinning {
+        rule: Arc<RuleAction>,
+        field: &'static str,
+    },
+    /// Thinning does not count it yet.
+    TooYoung(Arc<RuleAction>),
+    FolderSpared(Arc<RuleAction>),
+    WithinLimit(Arc<RuleAction>),
     /// `until` is `None` under a legal hold.
     Locked {
         rule: Arc<RuleAction>,
@@ -122,6 +131,10 @@ impl Why {
             | Self::TooFewNewer(rule)
             | Self::AmongNewest(rule)
             | Self::AwaitsListing(rule)
+            | Self::KeptByThinning { rule, .. }
+            | Self::TooYoung(rule)
+            | Self::FolderSpared(rule)
+            | Self::WithinLimit(rule)
             | Self::Locked { rule, .. }
             | Self::ReplicationOwed(rule)
             | Self::TiedToHeld(rule)
@@ -142,7 +155,11 @@ impl fmt::Display for Why {
             Self::NotDue { due, .. } => write!(out, "not due until {due}"),
             Self::TooFewNewer(rule) => write!(out, "among the {} newest noncurrent entries", rule.keep),
             Self::AmongNewest(rule) => write!(out, "among the {} newest objects", rule.keep),
-            Self::AwaitsListing(_) => write!(out, "keepNewestObjects needs a complete listing first"),
+            Self::AwaitsListing(_) => write!(out, "the rule needs a complete listing first"),
+            Self::KeptByThinning { field, .. } => write!(out, "kept by thinning.{field}"),
+            Self::TooYoung(_) => write!(out, "younger than thinning.minAge, or dated in the future"),
+            Self::FolderSpared(_) => write!(out, "its folder has a key that is excluded or cannot be judged"),
+            Self::WithinLimit(_) => write!(out, "among the newest versions, which sizeLimit keeps"),
             Self::Locked { until: Some(until), .. } => write!(out, "due, but under retention until {until}"),
             Self::Locked { until: None, .. } => write!(out, "due, but under a legal hold"),
             Self::ReplicationOwed(_) => write!(out, "due, but not yet replicated"),

@@ -5,15 +5,17 @@ mod judge;
 mod listing;
 mod local;
 mod order;
+mod ranking;
 mod undeletes;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 
 pub use self::judge::{Judge, read_attributes};
-pub use self::listing::{Ranking, Walk, needs_attributes};
+pub use self::listing::{Walk, needs_attributes};
 pub use self::local::{Deed, Local, Relay};
 pub use self::order::{Noop, Order, Outcome, Target, Witness, is_unconditional};
+pub use self::ranking::Ranking;
 pub use self::undeletes::{STAND_BACK, Undeletes};
 use super::deleter::FenceCheck;
 use super::{FenceError, TaskError};

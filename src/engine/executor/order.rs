@@ -49,7 +49,7 @@ impl Order {
     }
 
     pub fn is_for_noncurrent(&self) -> bool {
-        matches!(self.action.1, ActionKind::NoncurrentDays | ActionKind::NewerNoncurrent)
+        matches!(self.action.1, ActionKind::NoncurrentDays | ActionKind::NewerNoncurrent | ActionKind::ThinningVersions)
     }
 
     pub fn abort(upload: &Upload, rule: &RuleAction) -> Self {

@@ -76,6 +76,8 @@ impl Feed {
 fn stirs(event: ChangeKind, action: &RuleAction, excludes_by_tag: bool) -> bool {
     match event {
         _ if action.kind == ActionKind::AbortMultipartUpload => false,
+        // A write makes other keys due, which only a scan finds.
+        _ if action.retains() && action.needs_listing() => false,
         ChangeKind::Write => action.timing.age().is_none() || (action.keep > 0 && !action.keeps_newest()),
         ChangeKind::Edit => action.filters_on_tags() || excludes_by_tag,
         ChangeKind::Removal => action.kind == ActionKind::ExpiredDeleteMarker,

@@ -229,7 +229,9 @@ impl SourcePolicies {
     pub fn new(context: &Context, store: Pool, policies: Vec<SourcePolicy>, options: &Options) -> Self {
         let store = store.until(context.cancel.clone());
         let members = policies.into_iter().filter_map(|source| {
-            let plain = Policy::compile(&source.spec).ok()?;
+            // A move sees a key at a time and only those not yet copied, so it could expire half of a folder. What
+            // these rules would take is moved, with its age, for the target's policies to judge.
+            let plain = Policy::compile(&source.spec).ok()?.only(|action| !action.retains());
             let context = Context { subject: source.subject.clone(), ..context.clone() };
             let executor = options.executor(&context, &store, &source.spec, source.generation);
             let prepared = Mutex::new(Prepared { policy: plain.clone(), ..Prepared::default() });

@@ -70,11 +70,14 @@ fn active_message(task: &Task) -> String {
 
 /// An expiration under whose prefix no rule of this policy deletes noncurrent versions.
 fn only_hides(policy: &Policy) -> Option<&RuleAction> {
-    use ActionKind::{DeleteMarkerAllVersions, ExpirationDate, ExpirationDays, NoncurrentDays};
+    use ActionKind::{DeleteMarkerAllVersions, ExpirationDate, ExpirationDays, NoncurrentDays, SizeLimit};
+    use ActionKind::{Thinning, ThinningFolders};
     let freeing: Vec<_> =
-        policy.enabled().filter(|it| matches!(it.kind, NoncurrentDays | DeleteMarkerAllVersions)).collect();
+        policy.enabled().filter(|it| matches!(it.kind, NoncurrentDays | DeleteMarkerAllVersions | SizeLimit)).collect();
     let is_freed = |prefix: &str| freeing.iter().any(|other| prefix.starts_with(&other.filter.prefix));
-    let mut hiding = policy.enabled().filter(|action| matches!(action.kind, ExpirationDays | ExpirationDate));
+    let mut hiding = policy
+        .enabled()
+        .filter(|action| matches!(action.kind, ExpirationDays | ExpirationDate | Thinning | ThinningFolders));
     hiding.find(|action| !is_freed(&action.filter.prefix)).map(AsRef::as_ref)
 }
 
@@ -133,12 +136,12 @@ pub fn of_failing(task: &Task) -> Option<Health> {
 
 /// Whether a delete that is due, or any that the bucket's settings foretell, would be unconditional.
 pub fn needs_unconditional(task: &Task) -> bool {
-    use ActionKind::{ExpirationAllVersions, ExpirationDate, ExpirationDays};
+    use ActionKind::{ExpirationAllVersions, ExpirationDate, ExpirationDays, SizeLimit, Thinning, ThinningFolders};
     let store = task.bucket.store.capabilities();
     let versioned = task.bucket.settings.versioning == Versioning::Enabled;
     let foretold = task.schedule.policy.enabled().any(|action| match action.kind {
-        ExpirationDays | ExpirationDate => !(versioned && store.backdated_marker),
-        ExpirationAllVersions => task.bucket.settings.versioning == Versioning::Unversioned,
+        ExpirationDays | ExpirationDate | Thinning | ThinningFolders => !(versioned && store.backdated_marker),
+        ExpirationAllVersions | SizeLimit => task.bucket.settings.versioning == Versioning::Unversioned,
         _ => false,
     });
     !task.spec.allow_unconditional_delete

@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::sync::watch;
 
+use super::bucket::BucketView;
 use super::census::{Count, entries_in};
 use super::error::TurnError;
 use super::guard;
@@ -229,6 +230,7 @@ impl Scan {
         match &mut self.phase {
             Phase::Count(count) => {
                 let complete = task.bucket.count_page(&task.schedule.policy, count).await?;
+                task.note_sizes();
                 self.progress.count = Some(count.progress.clone());
                 if complete {
                     self.counted = guard::settle(task, count).await?;
@@ -243,6 +245,11 @@ impl Scan {
                 self.phase = if uploads { Phase::Uploads { page: None, pages: 0 } } else { Phase::Finish };
             }
             Phase::Keys(pages) => {
+                // An empty prefix has a size too, though it has no key to ask for a ranking.
+                if pages.walk.after.is_none() && self.covers.iter().any(|(_, kind)| *kind == ActionKind::SizeLimit) {
+                    let BucketView { ranking, store, settings, .. } = &mut task.bucket;
+                    ranking.fresh(&task.schedule.policy, store.as_ref(), settings).await?;
+                }
                 let bare = !needs_attributes(&task.bucket.settings, &task.schedule.policy);
                 let (histories, rest) = pages.next(&task.bucket.store.bare_if(bare), &task.bucket.settings).await?;
                 let listed = entries_in(&histories);

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::census::count;
 use crate::api::Span;
 use crate::api::policy::PolicySpec;
 use crate::api::policy_status::{ActionStatus, Backlog, DegradedReason, MAX_ACTIONS, Mode, PolicyStatus};
@@ -14,6 +15,8 @@ use crate::core::lifecycle::{ActionId, ActionKind, DAY, Permits, Policy, RuleAct
 /// Bounds on the gap between the scans that catch what a change log lost.
 const MIN_SAFETY_GAP: Duration = DAY.saturating_mul(7);
 const MAX_SAFETY_GAP: Duration = DAY.saturating_mul(30);
+/// The gap between the scans of a size limit, which is passed by whatever is written in between.
+const SIZE_LIMIT_GAP: Duration = Duration::from_secs(3600);
 
 /// How well the change log serves one action.
 #[derive(Clone, Copy, Default)]
@@ -89,6 +92,7 @@ impl ScanSchedule {
                     rule_id: rule.rule_id.clone(),
                     rule_hash: rule.hash.to_string(),
                     action_kind: rule.kind,
+                    max_size_bytes: rule.max_bytes().map(count),
                     bootstrap_complete: last.bootstrap_complete && active,
                     ..last
                 };
@@ -192,11 +196,14 @@ impl ScanSchedule {
             return Some(Timestamp::MIN);
         };
         let gap = self.scan_interval.unwrap_or(match action.rule.timing.age() {
+            _ if action.rule.kind == ActionKind::SizeLimit => SIZE_LIMIT_GAP,
             _ if !action.is_event_driven() || action.rule.kind == ActionKind::AbortMultipartUpload => DAY,
             age => age.unwrap_or_default().clamp(MIN_SAFETY_GAP, MAX_SAFETY_GAP),
         });
         let by_rule = match action.rule.timing {
             _ if action.is_event_driven() => None,
+            // Its `minAge` says nothing of when a write makes other keys due.
+            _ if action.rule.retains() && action.rule.needs_listing() => None,
             Timing::Date(date) => Some(date).filter(|date| *date > last),
             // Nothing that was written since the last scan began can be due sooner.
             timing => timing.runs_out(last),

@@ -99,6 +99,7 @@ fn count_outcome(task: &mut Task, sent: &Sent, outcome: &Outcome) {
         Outcome::Done => {
             action.status.expired += sent.weight.versions;
             action.status.expired_bytes = action.status.expired_bytes.saturating_add(sent.weight.bytes);
+            action.status.size_bytes = action.status.size_bytes.map(|size| (size - sent.weight.bytes).max(0));
         }
         Outcome::SkippedObjectLock { .. } => action.status.skipped_object_lock += 1,
         Outcome::NoopResolved(Noop::ReplicationOwed) => action.status.skipped_replication += 1,

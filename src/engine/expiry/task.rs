@@ -7,6 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::bucket::BucketView;
+use super::census::count;
 use super::error::TurnError;
 use super::holds::{Hold, Holds, StreamId};
 use super::pending::{KeyRef, Pending};
@@ -75,6 +76,13 @@ impl Task {
         let purge = (history.doubt == Some(Doubt::PurgePending)).then(|| later(self.bucket.now, PURGE_REVISIT));
         if let (Some(time), Some(any)) = (earliest([purge, verdict.next_due]), self.schedule.active.actions().first()) {
             self.hint(key(), time, any.id());
+        }
+    }
+
+    /// Shows in status what a new ranking has measured.
+    pub fn note_sizes(&mut self) {
+        for (id, bytes) in self.bucket.ranking.take_sizes() {
+            self.schedule.update(id, |action| action.status.size_bytes = Some(count(bytes)));
         }
     }
 

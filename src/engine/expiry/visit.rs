@@ -19,7 +19,7 @@ use super::sender::{Sender, Sent};
 use super::task::Task;
 use crate::api::blocker::LifecycleBlocker;
 use crate::api::policy_status::Backlog;
-use crate::core::history::{History, Upload};
+use crate::core::history::{History, Upload, Versioning};
 use crate::core::lifecycle::{Action, ActionKind, DAY, UploadVerdict, Verdict, Why, later};
 use crate::engine::blockers::Blockers;
 use crate::engine::executor::{Judge, Local, Marks, Order, Outcome, is_unconditional};
@@ -88,9 +88,12 @@ impl Visitor<'_> {
             return Ok(());
         }
         let settings = task.bucket.store.bucket(&task.bucket.name).await?;
-        let was_held =
-            !task.schedule.status.held_as_unconditional.is_empty() && task.bucket.settings.name == settings.name;
-        if was_held && task.bucket.settings.versioning != settings.versioning {
+        let has_changed = match task.bucket.settings.name.is_empty() {
+            // A new task does not know what the last one saw, only that versioning would have let its markers through.
+            true => settings.versioning == Versioning::Enabled && task.bucket.store.capabilities().backdated_marker,
+            false => task.bucket.settings.versioning != settings.versioning,
+        };
+        if has_changed && !task.schedule.status.held_as_unconditional.is_empty() {
             task.schedule.status.held_as_unconditional = Default::default();
             task.schedule.owe_scan();
         }
@@ -173,12 +176,16 @@ impl Visitor<'_> {
         let (store, bucket) = (task.bucket.store.clone(), task.bucket.settings.clone());
         let newest =
             task.bucket.ranking.for_histories(&task.schedule.policy, store.as_ref(), &bucket, &histories).await?;
+        task.note_sizes();
         task.bucket.read_clock().await?;
         let mut judge = Judge::new(store.as_ref(), &bucket, task.bucket.now, newest.as_deref());
         judge.at.read_ahead = if edited.is_empty() { DAY } else { Duration::MAX };
         // A verdict to take a whole history hides the key's other actions, which are due if a lock forbids that one.
         let takes_whole = task.schedule.active.actions().iter().any(|action| {
-            matches!(action.kind, ActionKind::ExpirationAllVersions | ActionKind::DeleteMarkerAllVersions)
+            matches!(
+                action.kind,
+                ActionKind::ExpirationAllVersions | ActionKind::DeleteMarkerAllVersions | ActionKind::SizeLimit
+            )
         });
         let needs_locks = task.spec.dry_run || (takes_whole && bucket.object_lock);
         if !needs_locks {

@@ -17,7 +17,7 @@ use crate::core::lifecycle::is_shield;
 use crate::core::migration::claim::CLAIM_TAG;
 use crate::core::migration::drain::TICK;
 use crate::core::migration::stamp::STAMP_NAME;
-use crate::sim::rules::{Kind, Policy, Rule};
+use crate::sim::rules::{Kind, Policy, Rule, Unit};
 use crate::sim::world::{BUCKET, Side, World, note};
 use crate::store::memory::{Effect, Mutation, Stored};
 
@@ -162,7 +162,7 @@ fn judge(world: &World, checker: &mut Checker, side: Side, mutation: &Mutation, 
                 let hidden = checker.entries(side, key).iter().rev().find_map(number);
                 checker.hidden_late.insert(key.clone(), (hidden, checker.actors[&*mutation.actor].fenced.1.clone()));
                 // Once the newer objects are drained, nothing shows that they made this one due.
-                let ranks = |rule: &Rule| matches!(rule.kind, Kind::Current { keep_newest: 1.. });
+                let ranks = |rule: &Rule| rule.kind.ranks_objects();
                 if checker.actors[&*mutation.actor].fenced.1.iter().any(|(_, policy)| policy.acting().any(ranks)) {
                     checker.befall(key, Cause::Straggler);
                 }
@@ -258,26 +258,28 @@ impl Change<'_> {
         let order = &self.checker.actors[&*self.mutation.actor].order;
         let ours = |uid: &String| order.role == Role::Move || order.subject.uid == *uid;
         let mut policies = self.request.policies.iter().filter(|(uid, policy)| policy.side == self.side && ours(uid));
+        let bucket = self.recent_states();
         policies.find_map(|(uid, policy)| {
             let rules = policy
                 .acting()
                 .filter(|rule| counts(rule) && !is_held_by_guard(self.world, self.checker, self.side, uid, rule));
             rules.flat_map(|rule| self.before.iter().map(move |moment| (rule, moment))).find(|(rule, moment)| {
-                let newer = |time| self.rivals(policy, rule, time);
                 let key = self.key(&self.mutation.key, moment);
-                deed_in(policy, moment).is_some_and(|deed| key.allows(policy, rule, deed, &newer))
+                deed_in(policy, moment).is_some_and(|deed| key.allows(policy, rule, deed, &bucket))
             })
         })
     }
 
-    /// How many keys, this one included, have lately had a current version that is newer than `time`.
-    fn rivals(&self, policy: &Policy, rule: &Rule, time: jiff::Timestamp) -> usize {
-        let keys = self.checker.past.iter().filter(|((side, _), _)| *side == self.side);
-        let is_newer = |((_, key), moments): &(&(Side, String), &Vec<Moment>)| {
-            let recent = &moments[moments.iter().rposition(|moment| moment.at.elapsed() > RANKING_AGE).unwrap_or(0)..];
-            recent.iter().any(|moment| self.key(key, moment).rank(policy, rule) > Some(time))
-        };
-        keys.filter(is_newer).count()
+    /// Every state that a key, this one included, has lately been in.
+    fn recent_states(&self) -> Vec<Key<'_>> {
+        let mut states = Vec::new();
+        for ((_, name), moments) in self.checker.past.iter().filter(|((side, _), _)| *side == self.side) {
+            let settled = moments.iter().rposition(|moment| moment.at.elapsed() > RANKING_AGE);
+            states.extend(moments[settled.unwrap_or(0)..].iter().map(|moment| self.key(name, moment)));
+            let unwritten = moments.first().filter(|_| settled.is_none());
+            states.extend(unwritten.map(|first| Key { entries: &[], ..self.key(name, first) }));
+        }
+        states
     }
 
     fn by_rule(&self) -> Result<Warrant, Violation> {
@@ -323,6 +325,13 @@ impl Change<'_> {
                 .or_else(|| self.is_idle_marker())
                 .ok_or_else(|| self.broken(Promise::OnlyWhatIsDue, "no rule allows it"));
         };
+        match rule.kind {
+            Kind::SizeLimit { .. } => self.world.count("changes by a size limit"),
+            Kind::Thinning(Unit::Objects, _) => self.world.count("changes by thinning of objects"),
+            Kind::Thinning(Unit::Versions, _) => self.world.count("changes by thinning of versions"),
+            Kind::Thinning(Unit::Folders, _) => self.world.count("changes by thinning of folders"),
+            _ => {}
+        }
         let whole = matches!(rule.kind, Kind::AllVersions | Kind::UnderMarker);
         let together = moment.entries.iter().filter(|_| whole).cloned().collect();
         if !self.takes_a_restored_version() {
@@ -353,7 +362,7 @@ impl Change<'_> {
     /// The newest objects are read after the last look, and that read can pass over this key.
     fn raced_a_ranking(&self) -> Option<Warrant> {
         let before = self.checker.since(self.side, &self.mutation.key, self.request.described).split_last()?.1;
-        let ranks = |rule: &Rule| matches!(rule.kind, Kind::Current { keep_newest: 1.. });
+        let ranks = |rule: &Rule| rule.kind.ranks_objects();
         let policies = self.request.policies.iter().filter(|(_, it)| it.acting().any(ranks)).cloned().collect();
         let request = &Request { policies, ..self.request.clone() };
         let slot = |moment: &Moment| moment.entries.iter().position(|stored| stored.entry.is_null());

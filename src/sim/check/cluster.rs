@@ -107,9 +107,7 @@ pub fn on_policy(world: &World, uid: &str, policy: &Policy) {
                 let moment = moments.last()?;
                 let key = Key { name, entries: &moment.entries, versioning: moment.versioning, now, origins: &[] };
                 let is_version = |deed| !matches!(deed, Deed::Remove(at) if key.entries[at].entry.is_marker());
-                key.deeds()
-                    .any(|deed| is_version(deed) && key.allows(&cautious, rule, deed, &|_| 0))
-                    .then(|| name.clone())
+                key.deeds().any(|deed| is_version(deed) && key.allows(&cautious, rule, deed, &[])).then(|| name.clone())
             });
         if rule.kind != Kind::Uploads && !world.scenario.replicates {
             checker.guarded.push((uid.to_owned(), *rule, world.serial(), keys.collect()));

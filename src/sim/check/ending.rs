@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use jiff::SignedDuration;
 
 use super::oracle::{self, Deed, Key};
+use super::retention::folder_of;
 use super::{Cause, Promise, Violation, name, number, reads, shape, undeletes, versioning};
 use crate::api::Flavor;
 use crate::api::blocker::{LifecycleBlocker, Phase};
@@ -12,6 +13,7 @@ use crate::api::decommission::{FindingName, MovePhase};
 use crate::core::history::{Entry, Versioning};
 use crate::core::migration::claim::CLAIM_TAG;
 use crate::sim::cluster::{Cluster, PolicyResource};
+use crate::sim::rules::{Kind, Unit};
 use crate::sim::scenario::{HIDING_KEY, NESTED_KEY, RESERVED_KEY};
 use crate::sim::world::{BUCKET, REPORTS, Side, World, note};
 use crate::store::memory::Stored;
@@ -135,6 +137,7 @@ fn overdue(world: &World, cluster: &Cluster, resource: &PolicyResource) -> Optio
     let is_doubtful = |key: &str| {
         (flavor == Flavor::SeaweedFS && world.checker.lock().is_disturbed(key)) || is_hidden(world, policy.side, key)
     };
+    let (doubtful, rivals): (Vec<Key>, Vec<Key>) = keys.iter().partition(|key| is_doubtful(key.name));
     for key in keys.iter().filter(|key| !set_aside(key.name) && !is_doubtful(key.name)) {
         let is_safe = |deed| match (flavor, deed) {
             // Were the current entry removed by its id just then, what this marker hides would come back.
@@ -148,9 +151,18 @@ fn overdue(world: &World, cluster: &Cluster, resource: &PolicyResource) -> Optio
             (_, Deed::Hide) => false,
         };
         for rule in policy.acting() {
-            let rivals = keys.iter().filter(|other| !is_doubtful(other.name));
-            let newer = |time| rivals.clone().filter(|other| other.rank(policy, rule) > Some(time)).count();
-            if let Some(deed) = key.deeds().find(|deed| is_safe(*deed) && key.allows(policy, rule, *deed, &newer)) {
+            let may_wait = match rule.kind {
+                // It counts on the room that other rules make, even where they are held back.
+                Kind::SizeLimit { .. } => policy.acting().count() > 1,
+                Kind::Thinning(Unit::Folders, _) => {
+                    doubtful.iter().any(|other| folder_of(rule, other.name) == folder_of(rule, key.name))
+                }
+                _ => false,
+            };
+            if may_wait {
+                continue;
+            }
+            if let Some(deed) = key.deeds().find(|deed| is_safe(*deed) && key.allows(policy, rule, *deed, &rivals)) {
                 return Some(format!("{deed:?} on {} {} stays due under {rule:?}", key.name, shape(key.entries)));
             }
         }

@@ -6,6 +6,7 @@ mod cluster;
 mod ending;
 mod oracle;
 mod reads;
+mod retention;
 mod undeletes;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -2,9 +2,10 @@
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::retention::Rivals;
 use super::same;
 use crate::core::history::{Attributes, Entry, Versioning};
-use crate::sim::rules::{Age, FILTER_TAG, Kind, Policy, Rule, SPARE_TAG, SPARED_FOLDER};
+use crate::sim::rules::{Age, FILTER_TAG, Kind, Policy, Rule, SPARE_TAG, SPARED_FOLDER, Unit};
 use crate::store::memory::Stored;
 
 const DAY: i64 = 86_400;
@@ -47,32 +48,26 @@ pub fn is_old(age: Age, written: Timestamp, whole_seconds: bool, now: Timestamp)
 
 impl Key<'_> {
     /// When the entry's age begins, and whether that is known only to the second.
-    fn born(&self, at: usize) -> (Timestamp, bool) {
+    pub(super) fn born(&self, at: usize) -> (Timestamp, bool) {
         let stored = &self.entries[at];
         let origin = self.origins.iter().find(|(copy, time)| same(copy, stored) && *time <= stored.entry.time);
         origin.map_or((stored.entry.time, stored.entry.whole_seconds), |(_, time)| (*time, false))
     }
 
-    fn is_spared(&self, policy: &Policy) -> bool {
+    pub(super) fn is_spared(&self, policy: &Policy) -> bool {
         (policy.spares_folder && self.name.starts_with(SPARED_FOLDER))
             || (policy.spares_tag && self.entries.iter().any(|it| has(&it.entry, |it| it.tags.contains_key(SPARE_TAG))))
     }
 
-    fn matches(&self, rule: &Rule, entry: &Entry) -> bool {
+    pub(super) fn matches(&self, rule: &Rule, entry: &Entry) -> bool {
         self.name.starts_with(rule.prefix)
             && (!rule.tagged || has(entry, |it| it.tags.contains_key(FILTER_TAG)))
             && rule.larger_than.is_none_or(|bound| entry.size > bound)
     }
 
-    /// The time of the current version, if it competes for a place among the rule's newest objects.
-    pub fn rank(&self, policy: &Policy, rule: &Rule) -> Option<Timestamp> {
-        let top = &self.entries.last()?.entry;
-        (!top.is_marker() && self.matches(rule, top) && !self.is_spared(policy))
-            .then(|| self.born(self.entries.len() - 1).0)
-    }
-
-    /// `newer` counts the other objects that rank above this time.
-    pub fn allows(&self, policy: &Policy, rule: &Rule, deed: Deed, newer: &dyn Fn(Timestamp) -> usize) -> bool {
+    /// `bucket` has the states of all keys, for the rules that compare them.
+    pub fn allows(&self, policy: &Policy, rule: &Rule, deed: Deed, bucket: &[Key]) -> bool {
+        let rivals = Rivals { policy, rule, bucket };
         let Some(top_at) = self.entries.len().checked_sub(1).filter(|_| !self.is_spared(policy)) else { return false };
         let entry = |at: usize| &self.entries[at].entry;
         let aged = |at: usize| is_old(rule.age, self.born(at).0, self.born(at).1, self.now);
@@ -80,20 +75,30 @@ impl Key<'_> {
         let free = |at: usize| !is_locked(entry(at), self.now) && !owed(at);
         let (top, top_is_due) = (entry(top_at), self.matches(rule, entry(top_at)) && aged(top_at));
         let lone_marker = top_at == 0 && top.is_marker();
+        let expires = match (self.versioning, deed) {
+            _ if top.is_marker() => false,
+            (Versioning::Unversioned, Deed::Remove(at)) => at == top_at && free(at),
+            (Versioning::Suspended, Deed::Remove(at)) => entry(at).is_null() && free(at),
+            (Versioning::Enabled | Versioning::Suspended, Deed::Hide) => !owed(top_at),
+            _ => false,
+        };
         match (rule.kind, deed) {
+            (Kind::SizeLimit { .. } | Kind::Thinning(..), _) if self.name.ends_with('/') => false,
+            (Kind::SizeLimit { bytes }, Deed::Remove(at)) => {
+                let goes = |at: usize| rivals.is_oversize(bytes, self, at) && aged(at) && free(at);
+                let goes_whole = || goes(top_at) && (0..top_at).all(|at| entry(at).is_marker() || goes(at));
+                (at < top_at && goes(at)) || goes_whole()
+            }
+            (Kind::Thinning(Unit::Objects, keep), _) => expires && rivals.thins_object(keep, self),
+            (Kind::Thinning(Unit::Folders, keep), _) => expires && rivals.thins_folder(keep, self),
+            (Kind::Thinning(Unit::Versions, keep), Deed::Remove(at)) => {
+                at < top_at && free(at) && rivals.thins_version(keep, self, at)
+            }
             (Kind::Current { .. } | Kind::AllVersions | Kind::LoneMarker, Deed::Remove(_)) if lone_marker => {
                 top_is_due && !matches!(rule.age, Age::Date(_))
             }
             (Kind::Current { keep_newest }, _) => {
-                let fits = match (self.versioning, deed) {
-                    (Versioning::Unversioned, Deed::Remove(at)) => at == top_at && free(at),
-                    (Versioning::Suspended, Deed::Remove(at)) => entry(at).is_null() && free(at),
-                    (Versioning::Enabled | Versioning::Suspended, Deed::Hide) => !owed(top_at),
-                    _ => false,
-                };
-                fits && !top.is_marker()
-                    && top_is_due
-                    && (keep_newest == 0 || newer(self.born(top_at).0) >= keep_newest)
+                expires && top_is_due && (keep_newest == 0 || rivals.newer_than(self.born(top_at).0) >= keep_newest)
             }
             (Kind::AllVersions | Kind::UnderMarker, Deed::Remove(_)) => {
                 top.is_marker() == (rule.kind == Kind::UnderMarker) && top_is_due && (0..=top_at).all(free)

@@ -124,12 +124,12 @@ async fn a_key_of_100_000_versions_is_drained() {
     drain(1, 100_000).await;
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_key_of_100_000_versions_is_expired() {
-    let (cluster, store) = (Arc::default(), Arc::new(Synthetic::full("pool", 1, 100_000, None)));
-    let rule = "rules: [{id: r, filter: {prefix: ''}, noncurrentVersionExpiration: {newerNoncurrentVersions: 2}}]";
+/// Returns how many versions are left, and how many audit lines were written.
+async fn expire(keys: usize, depth: usize, action: &str) -> (usize, usize) {
+    let (cluster, store) = (Arc::default(), Arc::new(Synthetic::full("pool", keys, depth, None)));
+    let fields = format!("guard: {{maxVersions: 10000000}}, rules: [{{id: r, filter: {{prefix: ''}}, {action}}}]");
     let (_annotation, requested_at) = watch::channel(String::new());
-    let spec = PolicySpec { bucket: BUCKET.into(), ..crate::core::lifecycle::tests::spec(rule) };
+    let spec = PolicySpec { bucket: BUCKET.into(), ..crate::core::lifecycle::tests::spec(&fields) };
     let job = expiry::Job {
         spec,
         status: Default::default(),
@@ -138,18 +138,50 @@ async fn a_key_of_100_000_versions_is_expired() {
         options: Default::default(),
     };
     Box::pin(expiry::run(context(&cluster), job, cluster.clone())).await;
-    assert_eq!((store.versions(), cluster.audited.load(Ordering::Relaxed)), (3, 99_997));
+    (store.versions(), cluster.audited.load(Ordering::Relaxed))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_of_100_000_versions_is_expired() {
+    assert_eq!(expire(1, 100_000, "noncurrentVersionExpiration: {newerNoncurrentVersions: 2}").await, (3, 99_997));
+}
+
+/// Every key's first version has the same time. The limit leaves no room for those of the first tenth of the keys.
+async fn limit_size(keys: usize, depth: usize) {
+    let stays = |number: &usize| !number.is_multiple_of(depth) || number / depth >= keys / 10;
+    let limit: usize = (0..keys * depth).filter(stays).map(|number| number.to_string().len()).sum();
+    let left = expire(keys, depth, &format!("sizeLimit: {{maxSize: {limit}}}")).await;
+    assert_eq!(left, (keys * depth - keys / 10, keys / 10));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_size_limit_cuts_exactly_among_more_versions_than_it_remembers() {
+    limit_size(6000, 3).await;
 }
 
 /// `e2e/run bench synthetic` runs this.
 #[tokio::test(start_paused = true)]
 #[ignore = "a benchmark"]
 async fn ten_million_versions_are_drained() {
+    measure(drain).await;
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "a benchmark"]
+async fn a_size_limit_on_10_million_versions_takes_under_64_mib() {
+    assert!(measure(limit_size).await < 64 * 1024);
+}
+
+/// Returns the process's peak memory in KiB.
+async fn measure(work: impl AsyncFn(usize, usize)) -> u64 {
+    let mut kib = 0;
     for keys in [20_000, 200_000, 2_000_000] {
         let began = Instant::now();
-        drain(keys, 5).await;
+        work(keys, 5).await;
         let status = std::fs::read_to_string("/proc/self/status").expect("Linux");
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).expect("Linux").trim();
         println!("{} versions: {:.1} s, peak {peak}", keys * 5, began.elapsed().as_secs_f64());
+        kib = peak.trim_end_matches(" kB").parse().expect("a number");
     }
+    kib
 }

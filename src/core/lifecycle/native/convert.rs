@@ -154,6 +154,8 @@ fn rules(node: &Node, now: Timestamp, warnings: &mut Vec<String>) -> anyhow::Res
         None => Ok(None),
     };
     let mut rule = PolicyRule {
+        size_limit: None,
+        thinning: None,
         id: members.literal("ID")?.to_owned(),
         status,
         filter: filter(members)?,

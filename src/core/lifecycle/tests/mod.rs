@@ -3,6 +3,7 @@
 mod compile;
 mod forecast;
 mod properties;
+mod retention;
 mod safeties;
 mod semantics;
 

@@ -248,10 +248,8 @@ impl Desk {
         let orders = calls.iter().map(|call| &call.order).filter(|order| !grant.sets_aside(&order.key));
         let orders: Vec<_> = orders.cloned().collect();
         let ranked = policy.only(|action| orders.iter().any(|order| order.action == action.id()));
-        let newest = match ranked.newest_collector() {
-            Some(_) => ranking.fresh(&whole, store.as_ref(), &bucket).await,
-            None => Ok(None),
-        };
+        let newest =
+            if ranked.needs_listing() { ranking.fresh(&whole, store.as_ref(), &bucket).await } else { Ok(None) };
         let newest = newest.map_err(later)?;
         let resource = format!("LifecyclePolicy/{namespace}/{}", asked.name);
         // Under a rate limit one round of deletes can outlast its caller's Lease.

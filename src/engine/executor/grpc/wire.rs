@@ -12,7 +12,7 @@ const MAX_REASON_CHARS: usize = 300;
 const MAX_KEY_BYTES: usize = 1024;
 const MAX_NAME_BYTES: usize = 253;
 
-const KINDS: [(ActionKind, pb::ActionKind); 8] = [
+const KINDS: [(ActionKind, pb::ActionKind); 12] = [
     (ActionKind::ExpirationDays, pb::ActionKind::ExpirationDays),
     (ActionKind::ExpirationDate, pb::ActionKind::ExpirationDate),
     (ActionKind::NoncurrentDays, pb::ActionKind::NoncurrentDays),
@@ -21,6 +21,10 @@ const KINDS: [(ActionKind, pb::ActionKind); 8] = [
     (ActionKind::ExpiredDeleteMarker, pb::ActionKind::ExpiredDeleteMarker),
     (ActionKind::ExpirationAllVersions, pb::ActionKind::ExpirationAllVersions),
     (ActionKind::DeleteMarkerAllVersions, pb::ActionKind::DeleteMarkerAllVersions),
+    (ActionKind::SizeLimit, pb::ActionKind::SizeLimit),
+    (ActionKind::Thinning, pb::ActionKind::Thinning),
+    (ActionKind::ThinningVersions, pb::ActionKind::ThinningVersions),
+    (ActionKind::ThinningFolders, pb::ActionKind::ThinningFolders),
 ];
 
 const NOOPS: [(Noop, &str); 7] = [

@@ -1,6 +1,7 @@
 //! The executor that talks to the store: re-read, judge, fence, delete, audit.
 
 mod exposed;
+mod folders;
 mod relayed;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,14 +13,14 @@ use jiff::Timestamp;
 
 use self::exposed::{Exposed, exposed_in};
 pub use self::relayed::{Deed, Relay};
-use super::listing::confirm;
+use super::ranking::confirm;
 use super::{
     Batch, Executed, Executor, Interruption, Judge, Noop, Order, Outcome, Target, Undeletes, is_unconditional,
     needs_attributes,
 };
 use crate::cancel::Cancellation;
 use crate::core::history::{Entry, History, Upload};
-use crate::core::lifecycle::{Action, ActionId, Op, Verdict, Why};
+use crate::core::lifecycle::{Action, ActionId, ActionKind, Op, Verdict, Why};
 use crate::engine::deleter::{Deleter, Due, Pool, Principal};
 use crate::store::{self, Bucket, ErrorKind, MAX_BATCH, Store, StoreError};
 
@@ -40,13 +41,17 @@ pub struct Local {
 #[async_trait]
 impl Executor for Local {
     async fn execute(&self, batch: Batch<'_>) -> Executed {
-        let mut run = Run { local: self, batch, outcomes: vec![None; batch.orders.len()] };
-        let interruption = run.carry_out().await.err();
-        Executed::new(run.outcomes, interruption)
+        self.execute_newest_last(batch).await
     }
 }
 
 impl Local {
+    async fn execute_together(&self, batch: Batch<'_>) -> Executed {
+        let mut run = Run { local: self, batch, outcomes: vec![None; batch.orders.len()] };
+        let interruption = run.carry_out().await.err();
+        Executed::new(run.outcomes, interruption)
+    }
+
     /// Every unfinished upload of one key.
     pub async fn uploads_of(store: &dyn Store, bucket: &Bucket, key: &str) -> store::Result<Vec<Upload>> {
         let (mut uploads, mut next) = (Vec::new(), None);
@@ -169,7 +174,8 @@ impl<'a> Run<'a> {
         let all: Vec<_> = by_action.values().flat_map(BTreeMap::values).flatten().copied().collect();
         let Batch { bucket, policy, orders, .. } = self.batch;
         // A holding copy needs the attributes.
-        let mut live = self.reread(&all, orders.iter().any(Order::is_for_noncurrent)).await?;
+        let may_hold = |order: &Order| order.is_for_noncurrent() || order.action.1 == ActionKind::SizeLimit;
+        let mut live = self.reread(&all, orders.iter().any(may_hold)).await?;
         if orders.iter().any(|order| live.get(&order.key).is_some_and(|history| is_undeleted(order, history))) {
             self.local.undeletes.note();
         }
@@ -178,7 +184,8 @@ impl<'a> Run<'a> {
         }
         let newest = match self.batch.newest {
             Some(newest) => {
-                confirm(newest, &policy.only(|rule| by_action.contains_key(&rule.id())), self.store(), bucket).await?
+                let ordered = policy.only(|rule| by_action.contains_key(&rule.id()));
+                Some(confirm(newest, &ordered, self.store(), bucket, now).await?)
             }
             None => None,
         };

@@ -8,6 +8,7 @@ use futures::{FutureExt, StreamExt, stream};
 
 use super::{Local, Plan, Run, Step};
 use crate::core::history::Versioning;
+use crate::core::lifecycle::ActionKind;
 use crate::engine::audit::Act;
 use crate::engine::deleter::Due;
 use crate::engine::executor::{Batch, Executed, Interruption, Noop, Order, Outcome, Target};
@@ -18,6 +19,8 @@ const NO_FILER: &str = "The pool's executor is SeaweedFS's own, which deletes on
 const NOT_ATOMIC: &str = "The pool's executor is SeaweedFS's own, which checks an object and deletes it in two steps, so \
                           it could take a write or an undelete that lands between them. The safe way is `sluice \
                           executor`, or no executor. To accept that risk, set spec.allowUnconditionalDelete";
+const NOT_ABLE: &str = "The pool's executor is SeaweedFS's own, which cannot carry out sizeLimit, or thinning of folders. \
+                        Use `sluice executor` or no executor, or disable that rule";
 
 /// One thing that the server can do.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,6 +51,11 @@ impl Local {
 
 impl Run<'_> {
     async fn relay_all(&mut self, relay: &dyn Relay) -> Result<(), Interruption> {
+        let is_beyond_it =
+            |order: &Order| matches!(order.action.1, ActionKind::SizeLimit | ActionKind::ThinningFolders);
+        if self.batch.orders.iter().any(is_beyond_it) {
+            return Err(Interruption::Unusable(NOT_ABLE.to_owned()));
+        }
         let Some((Plan { hidings, removals, exposed, tops, aborts }, _)) = self.plan().await? else { return Ok(()) };
         let exposed = exposed.into_iter().map(|exposed| exposed.step);
         let mut keys: BTreeMap<_, Vec<Step>> = BTreeMap::new();

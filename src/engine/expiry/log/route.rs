@@ -129,7 +129,7 @@ fn tracks(action: &RuleAction) -> BTreeSet<Track> {
     let aged =
         |age: Duration, midnight| Track { stream: Stream::Original, delay: Span::from_secs(age.as_secs()), midnight };
     let mut tracks = BTreeSet::from([match action.timing {
-        _ if action.keeps_newest() => return BTreeSet::new(),
+        _ if action.needs_listing() => return BTreeSet::new(),
         Timing::Date(_) => return BTreeSet::new(),
         Timing::Days(days) => aged(DAY * days, true),
         Timing::After(age) => aged(age, false),

@@ -6,6 +6,7 @@ mod guard;
 mod log;
 mod races;
 mod remote;
+mod retention;
 mod safeties;
 mod schedule;
 mod undeletes;

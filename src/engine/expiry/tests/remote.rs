@@ -117,3 +117,13 @@ async fn a_policy_is_ready_again_once_nothing_that_was_refused_is_left() {
     rig.store.delete(B, "a").unwrap();
     rig.reaches("", "Ready/Active").await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn seaweedfs_is_not_asked_to_keep_a_size_limit() {
+    let mut rig = Rig::plain();
+    rig.write("a b");
+    let _server = rig.through_seaweedfs().await;
+    rig.apply(&accepting("sizeLimit: {maxSize: 1}")).await;
+    rig.reaches("a=v b=v", "Stalled/ExecutorUnusable").await;
+    assert!(rig.message().contains("cannot carry out sizeLimit"));
+}

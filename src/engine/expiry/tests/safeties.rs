@@ -70,3 +70,19 @@ async fn a_marker_does_not_lend_a_whole_object_rule_a_match() {
         assert_eq!(rig.shapes(), "deleted=v,M");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_policy_that_waits_for_a_safe_delete_goes_on_once_versioning_is_switched_on() {
+    for restarts in [false, true] {
+        let mut rig = Rig::with_due(Flavor::MinIO, Versioning::Unversioned, "v1").await;
+        rig.apply(&rule("expiration: {days: 1}")).await;
+        pass("10m").await;
+        assert_eq!((&*rig.shapes(), &*rig.health()), ("a=v1", "Stalled/UnconditionalDelete"));
+        rig.store.configure(B, |bucket| bucket.versioning = Versioning::Enabled);
+        if restarts {
+            rig.restart().await;
+        }
+        pass("1m").await;
+        assert_eq!((&*rig.shapes(), &*rig.health()), ("a=v1,M", "Ready/Active"), "restarts: {restarts}");
+    }
+}
