@@ -130,6 +130,10 @@ REJECTED = {
     "thinning_that_keeps_nothing": (one(thinning={"timeZone": "UTC"}), f"{R}.thinning"),
     "thinning_to_zero_days": (one(thinning={"keepLast": 1, "keepDaily": 0}), f"{R}.thinning.keepDaily"),
     "thinning_of_an_unknown_unit": (one(thinning={"keepLast": 1, "unit": "Folder"}), f"{R}.thinning.unit"),
+    "thinning_of_folders_with_no_slash": (
+        one(filter={"prefix": "db"}, thinning={"keepLast": 1, "unit": "Folders"}),
+        f"{R}.filter.prefix",
+    ),
     "thinning_of_folders_by_tag": (
         one(filter={"tags": {"a": "b"}}, thinning={"keepLast": 1, "unit": "Folders"}),
         f"{R}.thinning.unit",

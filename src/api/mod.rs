@@ -18,6 +18,7 @@ pub mod pool;
 pub mod probe;
 pub mod reason;
 pub mod rebalance;
+pub mod safekeeping;
 pub mod switch;
 
 pub use self::byte_count::ByteCount;

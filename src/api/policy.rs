@@ -2,7 +2,7 @@
 //!
 //! `lifecycle::validate` repeats every check made here, for files that never met the API server.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use kube::{CustomResource, KubeSchema};
@@ -10,6 +10,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 use super::policy_status::PolicyStatus;
+use super::safekeeping::{Archive, AuditLog, Location, elsewhere};
 use super::{ByteCount, LocalRef, RetryBudget, Span};
 
 pub const MAX_RULES: usize = 1000;
@@ -26,6 +27,8 @@ pub const MAX_ZONE_CHARS: usize = 64;
 
 pub const NEEDS_ACTION: &str = "a rule needs an action: expiration, noncurrentVersionExpiration, \
     abortIncompleteMultipartUpload, deleteMarkerExpiration, sizeLimit or thinning";
+pub const NEEDS_SLASH: &str =
+    "must end in / for unit: Folders, or each whole tree that starts with it would count as one backup";
 pub const NEEDS_COUNT: &str =
     "set at least one of keepLast, keepHourly, keepDaily, keepWeekly, keepMonthly and keepYearly";
 
@@ -70,6 +73,8 @@ pub const TIME_PATTERN: &str =
 )]
 #[x_kube(validation = Rule::new("has(self.bucket) != has(self.bucketClaimRef)").message("set exactly one of bucket and bucketClaimRef"))]
 #[x_kube(validation = Rule::new("has(self.bucketClaimRef) == has(oldSelf.bucketClaimRef)").message("bucketClaimRef is immutable"))]
+#[x_kube(validation = elsewhere("archive"))]
+#[x_kube(validation = elsewhere("auditLog"))]
 #[serde(rename_all = "camelCase")]
 pub struct PolicySpec {
     /// The StoragePool that holds the bucket. Immutable.
@@ -113,6 +118,12 @@ pub struct PolicySpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 40), regex(pattern = TIME_PATTERN))]
     pub use_origin_time_before: Option<Timestamp>,
+    /// No version is destroyed until a verified copy of it is here. `sluice restore` brings it back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub archive: Option<Archive>,
+    /// Nothing is deleted until its record is stored here. `sluice explain` reads it for a key that is gone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub audit_log: Option<AuditLog>,
     /// The rules. Their order does not matter: where they overlap, the earliest due time wins.
     #[schemars(length(min = 1, max = MAX_RULES))]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["id"]))]
@@ -120,13 +131,23 @@ pub struct PolicySpec {
 }
 
 impl PolicySpec {
+    /// Those of its archive and its audit log.
+    pub fn locations(&self) -> impl Iterator<Item = Location<'_>> {
+        self.archive.iter().map(Archive::location).chain(self.audit_log.iter().map(AuditLog::location))
+    }
+
+    /// The pools of its locations, apart from its own.
+    pub fn other_pools(&self) -> BTreeSet<&str> {
+        self.locations().map(|location| location.pool).filter(|pool| *pool != self.pool_ref.name).collect()
+    }
+
     /// The field that keeps the whole policy from deleting, if one is set.
     pub fn idle_because(&self) -> Option<&'static str> {
         self.suspend.then_some("suspend").or(self.dry_run.then_some("dryRun"))
     }
 }
 
-fn at_least_a_second() -> kube::core::Rule {
+pub(super) fn at_least_a_second() -> kube::core::Rule {
     kube::core::Rule::new("self.matches('[1-9]')").message("must be at least 1s")
 }
 
@@ -179,6 +200,10 @@ pub struct Exclusion {
         || has(self.abortIncompleteMultipartUpload) || has(self.deleteMarkerExpiration) || has(self.sizeLimit) || has(self.thinning)")
     .message(NEEDS_ACTION))]
 #[x_kube(validation = by_prefix_alone("has(self.thinning) && self.thinning.unit == 'Folders'", ".thinning.unit"))]
+#[x_kube(validation = Rule::new("!has(self.thinning) || self.thinning.unit != 'Folders' || !has(self.filter.prefix) \
+        || self.filter.prefix == '' || self.filter.prefix.endsWith('/')")
+    .message(NEEDS_SLASH)
+    .field_path(".filter.prefix"))]
 #[x_kube(validation = by_prefix_alone("has(self.abortIncompleteMultipartUpload)", ".abortIncompleteMultipartUpload"))]
 #[x_kube(validation = by_prefix_alone("has(self.deleteMarkerExpiration)", ".deleteMarkerExpiration"))]
 #[x_kube(validation = by_prefix_alone(

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::policy::{Exclusion, Guard, MAX_TAG_VALUE_CHARS, MAX_TAGS, PolicyRule, PolicySpec};
 use super::policy_status::Backlog;
+use super::safekeeping::{Archive, AuditLog};
 use super::{LocalRef, RetryBudget, Span};
 
 /// The name is the value of a label on each of its policies.
@@ -110,6 +111,10 @@ pub struct PolicyTemplate {
     pub exclude: Vec<Exclusion>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub use_origin_time_before: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub archive: Option<Archive>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub audit_log: Option<AuditLog>,
     pub rules: Vec<PolicyRule>,
 }
 
@@ -119,7 +124,7 @@ fn template_schema(generator: &mut SchemaGenerator) -> Schema {
         fields.retain(|name, _| !own.contains(&name.as_str()));
     }
     if let Some(Value::Array(rules)) = schema.get_mut("x-kubernetes-validations") {
-        rules.retain(|rule| !rule["rule"].as_str().is_some_and(|rule| rule.contains("bucketClaimRef")));
+        rules.retain(|rule| !rule["rule"].as_str().is_some_and(|rule| own.iter().any(|own| rule.contains(own))));
     }
     if let Some(Value::Array(required)) = schema.get_mut("required") {
         required.retain(|name| own.iter().all(|own| name != own));
@@ -128,6 +133,14 @@ fn template_schema(generator: &mut SchemaGenerator) -> Schema {
 }
 
 impl PolicySetSpec {
+    /// The selector, which also leaves out the set's own archive and audit log.
+    pub fn selection(&self) -> BucketSelector {
+        let (mut selector, policy) = (self.selector.clone(), self.policy_for(""));
+        let own = policy.locations().filter(|location| location.pool == self.pool_ref.name);
+        selector.exclude_names.extend(own.map(|location| location.bucket.to_owned()));
+        selector
+    }
+
     /// The spec of the policy that it gives a bucket.
     pub fn policy_for(&self, bucket: &str) -> PolicySpec {
         let template = self.template.clone();
@@ -143,6 +156,8 @@ impl PolicySetSpec {
             guard: template.guard,
             exclude: template.exclude,
             use_origin_time_before: template.use_origin_time_before,
+            archive: template.archive,
+            audit_log: template.audit_log,
             rules: template.rules,
         }
     }
@@ -217,5 +232,6 @@ pub struct SparedBucket {
 pub enum SpareReason {
     HoldsTier,
     HoldsReport,
+    HoldsArchive,
     InvalidName,
 }

@@ -104,6 +104,12 @@ pub enum Reason {
     ExecutorRefuses,
     /// Stalled. The pool's executor has no `LifecycleDelete`, or is SeaweedFS's own and needs a named filer and `allowUnconditionalDelete`.
     ExecutorUnusable,
+    /// The archive takes no copies, so nothing is deleted. Reconciling while that may pass by itself, and else Stalled.
+    ArchiveUnavailable,
+    /// The same for the audit log.
+    AuditLogUnavailable,
+    /// Stalled. The bucket has lost the tag that gives moved versions their ages, and the policy has `thinning` or `sizeLimit`.
+    CutoverTagMissing,
     /// Reconciling. The bucket's settings changed just before a delete, several times in a row.
     BucketChanged,
     /// Reconciling. The fence found a change, several times in a row. On a move it is Stalled, and a blocker.

@@ -11,11 +11,13 @@ mod gateway;
 mod import;
 mod input;
 mod moving;
+mod other_pools;
 mod output;
 mod plan;
 mod pool;
 mod release;
 mod remote;
+mod restore;
 mod run;
 mod standalone;
 mod status;
@@ -55,8 +57,10 @@ enum Command {
     Check(check::Args),
     /// Show what the policies in a file would expire; it only reads
     Plan(plan::Args),
-    /// Show when each version of a key expires, or why it stays
+    /// Show when each version of a key expires, why it stays, or when it went
     Explain(explain::Args),
+    /// Bring back what a policy deleted, or put a prefix back as it was at a time
+    Restore(Box<restore::Args>),
     /// Turn an S3 lifecycle configuration into a LifecyclePolicy
     Import(import::Args),
     /// Resolve blockers
@@ -86,6 +90,7 @@ pub async fn main() -> ExitCode {
         Command::Check(args) => check::run(&args).await,
         Command::Plan(args) => plan::run(&args).await,
         Command::Explain(args) => explain::run(&args).await,
+        Command::Restore(args) => restore::run(&args).await,
         Command::Import(args) => import::run(&args).await,
         Command::Blockers(command) => blockers::run(&command).await,
         Command::Verify(args) => verify::run(&args).await,

@@ -96,7 +96,7 @@ async fn resolve(session: &Session, pool: &str) -> anyhow::Result<(Connection, S
 }
 
 /// It goes by what the operator's probe has found.
-async fn open(connection: Connection, resource: Option<&StoragePool>) -> anyhow::Result<Pool> {
+pub async fn open(connection: Connection, resource: Option<&StoragePool>) -> anyhow::Result<Pool> {
     let limits = pools::divide(resource.and_then(|pool| pool.spec.limits.as_ref()), 1);
     let place = match resource {
         Some(pool) => format!("pool {} at {} from this machine", connection.name, pool.spec.endpoint),

@@ -5,3 +5,4 @@ pub mod history;
 pub mod lifecycle;
 pub mod migration;
 pub mod routing;
+pub mod undo;

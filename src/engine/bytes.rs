@@ -183,13 +183,16 @@ pub struct ReadError {
     /// It completes "Pool X could not ...".
     pub doing: &'static str,
     pub version_id: String,
+    /// It is the store of the copy that failed, and not that of the version.
+    pub is_of_copy: bool,
 }
 
 /// Whether two versions hold the same bytes. The attributes of both must have been read.
 pub async fn same_bytes(version: VersionBytes<'_>, copy: VersionBytes<'_>, how: Verify) -> Result<bool, ReadError> {
     let failed = |on: VersionBytes<'_>, doing| {
         let (pool, version_id) = (on.store.name().to_owned(), version.version.id.clone());
-        move |error| ReadError { error, pool, doing, version_id }
+        let is_of_copy = std::ptr::eq(on.version, copy.version);
+        move |error| ReadError { error, pool, doing, version_id, is_of_copy }
     };
     if version.version.size != copy.version.size {
         return Ok(false);

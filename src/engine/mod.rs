@@ -11,12 +11,14 @@ pub mod executor;
 pub mod expiry;
 pub mod expiry_first;
 pub mod in_doubt;
+pub mod jsonl;
 pub mod moves;
 #[cfg(test)]
 pub mod plane;
 pub mod rehearsed;
 pub mod retry;
 pub mod routing;
+pub mod safekeeping;
 pub mod status_sink;
 pub mod supervisor;
 pub mod transfer;

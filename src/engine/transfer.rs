@@ -38,6 +38,10 @@ pub trait Sender: Sync {
 
     fn upload_began(&self, upload: &Upload);
 
+    async fn before_completion(&self) -> Result<(), TaskError> {
+        Ok(())
+    }
+
     fn upload_completed(&self, upload: &Upload);
 
     fn checksum_lost(&self, _key: &str) {}
@@ -66,7 +70,7 @@ impl Transfer<'_> {
     pub async fn send(self, write: &Write) -> Result<Written, TransferError> {
         let (from, size) = (self.from, self.from.version.size);
         let legal = |parts: &Vec<Range<u64>>| parts.iter().rev().skip(1).all(|part| part.end - part.start >= MIN_PART);
-        let parts = from.parts().await.map_err(self.failed(from.store, "list this version's parts"))?;
+        let parts = from.parts().await.map_err(self.unread("list this version's parts"))?;
         if let Some(parts) = parts.filter(legal) {
             return Box::pin(self.send_parts(write, &parts, from.proof() != Proof::Nothing)).await;
         }
@@ -81,7 +85,7 @@ impl Transfer<'_> {
         };
         self.sender.before_put(size).await.map_err(TransferError::Task)?;
         let read = from.body(from.whole(), md5, self.may_carry_checksum(), self.buffers).await;
-        let (mut body, _piece) = read.map_err(self.failed(from.store, "read this version"))?;
+        let (mut body, _piece) = read.map_err(self.unread("read this version"))?;
         if body.checksum.take_if(|checksum| checksum.is_composite).is_some() {
             self.sender.checksum_lost(from.key);
         }
@@ -96,7 +100,7 @@ impl Transfer<'_> {
     /// With `by_etag`, the parts' MD5s must add up to the source's ETag before the upload is completed.
     async fn send_parts(self, write: &Write, parts: &[Range<u64>], by_etag: bool) -> Result<Written, TransferError> {
         let checksum = self.checksum_of_upload(parts.len()).await;
-        let checksum = checksum.map_err(self.failed(self.from.store, "read this version's checksum"))?;
+        let checksum = checksum.map_err(self.unread("read this version's checksum"))?;
         let write = &Write { checksum, ..write.clone() };
         self.sender.before_upload(&write.key).await.map_err(TransferError::Task)?;
         let upload = &self.to.create_upload(self.bucket, write).await.map_err(TransferError::Write)?;
@@ -114,6 +118,7 @@ impl Transfer<'_> {
         if by_etag && !etag::of_parts(&hashes).eq_ignore_ascii_case(&self.from.version.etag) {
             return Err(TransferError::Corrupt("the parts read do not add up to its ETag".into()));
         }
+        self.sender.before_completion().await.map_err(TransferError::Task)?;
         let completed = self.to.complete_upload(self.bucket, write, upload, &parts).await;
         completed.map_err(TransferError::Write).inspect(|_| self.sender.upload_completed(upload))
     }
@@ -132,11 +137,11 @@ impl Transfer<'_> {
         let known = if by_etag && !needs_md5 { None } else { self.first_reading(range.clone()).await? };
         let number = index as i32 + 1;
         let checksum = if has_checksum { from.checksum(Some(number)).await } else { Ok(None) };
-        let checksum = checksum.map_err(self.failed(from.store, "read this version's checksum"))?;
+        let checksum = checksum.map_err(self.unread("read this version's checksum"))?;
         let read = from.body(range, known, false, self.buffers).await;
-        let (body, piece) = read.map_err(self.failed(from.store, "read this version"))?;
+        let (body, piece) = read.map_err(self.unread("read this version"))?;
         let written = to.put_part(bucket, upload, number, Body { checksum: checksum.clone(), ..body }).await;
-        let written = written.map_err(self.failed(to, "write a part of this version"))?;
+        let written = written.map_err(|error| self.failure(error, "write a part of this version", true))?;
         if has_checksum && !written.has_checksum {
             self.sender.checksum_lost(from.key);
         }
@@ -151,7 +156,7 @@ impl Transfer<'_> {
 
     /// Where the ETag proves nothing, the bytes are read twice: the first reading's MD5 goes with the second as its Content-MD5.
     async fn first_reading(self, range: Range<u64>) -> Result<Option<Md5>, TransferError> {
-        Ok(self.from.hash(&[range]).await.map_err(self.failed(self.from.store, "read this version"))?.pop())
+        Ok(self.from.hash(&[range]).await.map_err(self.unread("read this version"))?.pop())
     }
 
     /// Later releases of SeaweedFS and Ceph keep additional checksums, and earlier ones take no notice. An unknown store
@@ -178,8 +183,12 @@ impl Transfer<'_> {
         Ok(None)
     }
 
-    fn failed<'s>(self, on: &'s dyn Store, doing: &'static str) -> impl FnOnce(StoreError) -> TransferError + use<'s> {
-        let version_id = self.from.version.id.clone();
-        move |error| TransferError::Request(ReadError { error, pool: on.name().to_owned(), doing, version_id })
+    fn unread(self, doing: &'static str) -> impl FnOnce(StoreError) -> TransferError {
+        move |error| self.failure(error, doing, false)
+    }
+
+    fn failure(self, error: StoreError, doing: &'static str, is_of_copy: bool) -> TransferError {
+        let pool = if is_of_copy { self.to } else { self.from.store }.name().to_owned();
+        TransferError::Request(ReadError { error, pool, doing, version_id: self.from.version.id.clone(), is_of_copy })
     }
 }

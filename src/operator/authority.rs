@@ -93,7 +93,9 @@ impl LiveAuthority {
         if set.spec.policy_for(&policy.bucket) != *policy {
             return Ok(Some("it differs from its set's template"));
         }
-        let Ok(selector) = Selector::new(&set.spec.selector) else { return Ok(Some("its set's selector is invalid")) };
+        let Ok(selector) = Selector::new(&set.spec.selection()) else {
+            return Ok(Some("its set's selector is invalid"));
+        };
         let is_selected = selector.matches(&*self.store().await?, &policy.bucket).await;
         let is_selected =
             is_selected.map_err(|error| format!("the executor cannot read the bucket's tags: {error}"))?;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::dice::Dice;
 use super::scenario::Scenario;
-use super::world::{BUCKET, Side};
+use super::world::{BUCKET, REPORTS, Side};
 use crate::api::policy::PolicySpec;
 
 /// The tag that filters look for, and the one that exclusions look for.
@@ -209,6 +209,7 @@ impl Policy {
         let rules = self.rules.iter().enumerate().map(|(number, (rule, enabled))| rule.to_json(number, *enabled));
         let folder = self.spares_folder.then(|| json!({"glob": format!("{SPARED_FOLDER}**")}));
         let tag = self.spares_tag.then(|| json!({"tags": {SPARE_TAG: "yes"}}));
+        let place = scenario.archives().then(|| json!({"poolRef": {"name": REPORTS}, "bucket": REPORTS}));
         let spec = json!({
             "poolRef": {"name": self.side.pool()},
             "bucket": BUCKET,
@@ -219,6 +220,8 @@ impl Policy {
             "retryBudget": {"attempts": scenario.attempts},
             "guard": {"maxVersions": self.guard.unwrap_or(100_000)},
             "exclude": folder.into_iter().chain(tag).collect::<Vec<_>>(),
+            "archive": place,
+            "auditLog": place,
             "rules": rules.collect::<Vec<_>>(),
         });
         serde_json::from_value(spec).expect("the spec is well formed")

@@ -119,6 +119,11 @@ impl Scenario {
         }
     }
 
+    /// Whether its policies have an archive and an audit log.
+    pub fn archives(&self) -> bool {
+        self.reports && !self.moves
+    }
+
     pub fn move_spec(&self, dice: &Dice) -> DecommissionSpec {
         let accept = |name| AcceptedFinding { name, bucket: "*".into() };
         let mut spec = DecommissionSpec::between(Side::Source.pool(), Side::Target.pool());

@@ -9,7 +9,7 @@ use super::cluster::Cluster;
 use super::control::Access;
 use super::faults::ask_api;
 use super::order::{Order, Role};
-use super::world::{BUCKET, Side, World, note};
+use super::world::{BUCKET, REPORTS, Side, World, note};
 use crate::api::blocker::SubjectRef;
 use crate::api::decommission::{MovePhase, OnTargetChange};
 use crate::engine::audit::Source;
@@ -89,7 +89,11 @@ pub async fn run(world: &Arc<World>, replica: u64, order: &Order, task: &TaskCon
             status: (*policy.status).clone(),
             store: store(world.store(order.side)),
             requested_at,
-            options: expiry::Options { change_log, ..Default::default() },
+            options: expiry::Options {
+                change_log,
+                other_pools: [(REPORTS.to_owned(), store(&world.reports))].into(),
+                executor: None,
+            },
         };
         let sink = access.sink();
         sink.drive(Box::pin(expiry::run(context, job, sink.clone()))).await?;

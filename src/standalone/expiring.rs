@@ -23,6 +23,7 @@ use crate::engine::audit::Source;
 use crate::engine::control::{Health, State, StatusSink};
 use crate::engine::deleter::Pool;
 use crate::engine::expiry::{self, Idle, Options};
+use crate::engine::safekeeping::Pools;
 use crate::engine::supervisor::TaskContext;
 
 const TURNS_AT_ONCE: usize = 8;
@@ -75,12 +76,19 @@ impl Policy {
     }
 }
 
+/// What an operator would wait out, and one run ends at.
+pub fn is_held_up(reason: Reason) -> bool {
+    use Reason::{ArchiveUnavailable, AuditLogUnavailable, BucketNotFound, HeldByMove};
+    matches!(reason, HeldByMove | BucketNotFound | ArchiveUnavailable | AuditLogUnavailable)
+}
+
 /// The policies that should run now. A set's come and go with its buckets.
 pub type Policies = Vec<Arc<Policy>>;
 
 pub struct Expiry<'a> {
     pub folder: &'a Folder,
     pub store: &'a Pool,
+    pub other_pools: &'a Pools,
     /// Whether the file still says what it did when it was read.
     pub is_current: IsCurrent,
     pub keeps_going: bool,
@@ -147,13 +155,15 @@ impl Expiry<'_> {
         let request = uuid::Uuid::new_v4().to_string();
         let (_requests, requested_at) = watch::channel(request.clone());
         let (status, store) = (file.latest().0, self.store.clone());
-        let job = expiry::Job { spec: spec.clone(), status, store, requested_at, options: Options::default() };
+        let options = Options { other_pools: self.other_pools.clone(), ..Options::default() };
+        let job = expiry::Job { spec: spec.clone(), status, store, requested_at, options };
+        let sweeps = spec.archive.as_ref().is_some_and(|archive| archive.keep_for.is_some());
         let is_done = |status: &PolicyStatus, health: &Health| {
             let is_scanned = status.last_handled_requested_at == request;
-            let is_held = health.state == State::Stalled || health.reason == Reason::HeldByMove;
+            let is_held = health.state == State::Stalled || is_held_up(health.reason);
             let is_idle = control.at_rest().is_some_and(|time| time > REST);
-            (is_scanned && health.state == State::Ready && (is_idle || status.backlog.is_empty()))
-                || ((is_held || health.reason == Reason::BucketNotFound) && is_idle)
+            (is_scanned && health.state == State::Ready && (is_idle || (status.backlog.is_empty() && !sweeps)))
+                || (is_held && is_idle)
         };
         let watching = async {
             while task.cancel.sleep(POLL).await.is_ok() {

@@ -18,13 +18,13 @@ use super::plan::{Manifest, SetManifest};
 use super::remote::{self, Overrides};
 use super::run::start_process;
 use super::standalone::{self, Blocker, describe_blockers, reworded};
-use super::{CheckFailed, input};
+use super::{CheckFailed, input, other_pools};
 use crate::api::names;
 use crate::api::policy_status::PolicyStatus;
-use crate::api::reason::Reason;
 use crate::engine::control::State;
+use crate::engine::safekeeping::Pools;
 use crate::standalone::Folder;
-use crate::standalone::expiring::{Expiry, IsCurrent, Policy};
+use crate::standalone::expiring::{Expiry, IsCurrent, Policy, is_held_up};
 use crate::store::s3::{Connection, Filers};
 
 /// Between looks at the file. It is also the time that an editor gets to finish saving it.
@@ -50,6 +50,8 @@ pub struct Args {
     /// The gRPC address of a SeaweedFS filer, without which its listings can lack keys
     #[arg(long, value_name = "HOST:PORT")]
     filer: Option<String>,
+    #[command(flatten)]
+    pools: other_pools::Args,
     #[command(flatten)]
     common: standalone::Args,
     #[command(flatten)]
@@ -87,10 +89,18 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
         || manifests.policies.iter().any(|policy| !policy.spec.dry_run)
         || manifests.sets.iter().any(|set| !set.spec.template.dry_run);
     let store = args.common.connect(Connection { filers, ..connection }, will_write).await?;
+    let mut other_pools = Pools::new();
     loop {
+        connect_other_pools(args, &manifests, &mut other_pools).await?;
         let roster = stop.race(Roster::of(&folder, &*store, &manifests)).await.context("stopped")??;
         let (policies, cancel) = (watch::Sender::new(roster.policies()), stop.child());
-        let expiry = Expiry { folder: &folder, store: &store, is_current: is_current.clone(), keeps_going: args.watch };
+        let expiry = Expiry {
+            folder: &folder,
+            store: &store,
+            other_pools: &other_pools,
+            is_current: is_current.clone(),
+            keeps_going: args.watch,
+        };
         let expiring = async {
             let outcome = expiry.run(policies.subscribe(), &cancel).await;
             cancel.cancel();
@@ -123,6 +133,20 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
         ensure!(args.watch, "{} has changed, so nothing more was deleted; run again", input::name(&args.filename));
         (manifests, is_current) = read(&args.filename)?;
     }
+}
+
+async fn connect_other_pools(args: &Args, manifests: &Manifests, pools: &mut Pools) -> anyhow::Result<()> {
+    let of_sets: Vec<_> = manifests.sets.iter().map(|set| set.spec.policy_for("")).collect();
+    for spec in manifests.policies.iter().map(|policy| &policy.spec).chain(&of_sets) {
+        for name in spec.other_pools() {
+            if !pools.contains_key(name) {
+                let lacking = || format!("an archive or an audit log is on pool {name}; give --pool {name}=STORE");
+                let connection = args.pools.connection(name)?.with_context(lacking)?;
+                pools.insert(name.to_owned(), args.common.connect(connection, !spec.dry_run).await?);
+            }
+        }
+    }
+    Ok(())
 }
 
 /// A file is read again before each batch of deletes. A pipe cannot be, and cannot change.
@@ -168,8 +192,7 @@ impl Report {
                 reason: health.reason.to_string(),
                 message: reworded(&health.message),
                 status,
-                is_held: health.state == State::Stalled
-                    || matches!(health.reason, Reason::HeldByMove | Reason::BucketNotFound),
+                is_held: health.state == State::Stalled || is_held_up(health.reason),
             }
         };
         let blockers = standalone::blockers(folder, |spec| policies.iter().any(|it| it.uid() == spec.subject_ref.uid))?;

@@ -2,6 +2,7 @@
 //! Policies add up, so the others on the bucket count too.
 
 mod others;
+mod past;
 
 use std::cmp::Reverse;
 use std::time::Duration;
@@ -12,8 +13,9 @@ use kube::ResourceExt;
 use serde::Serialize;
 
 use super::cluster::Session;
+use super::other_pools;
 use super::output::{self, OutputArgs, printable, table};
-use super::plan::{Manifest, When};
+use super::plan::{Manifest, When, archive_note};
 use super::pool::{PoolArgs, patiently};
 use crate::api::blocker::{LifecycleBlocker, Phase};
 use crate::api::policy::LifecyclePolicy;
@@ -34,6 +36,8 @@ pub struct Args {
     #[command(flatten)]
     output: OutputArgs,
     #[command(flatten)]
+    pools: other_pools::Args,
+    #[command(flatten)]
     access: PoolArgs,
 }
 
@@ -49,6 +53,8 @@ struct Explanation {
     counts_all_policies: bool,
     /// Oldest first, then unfinished uploads.
     entries: Vec<Line>,
+    /// What rules have deleted or hidden, oldest first, if the policy has an archive or an audit log.
+    deleted: Vec<past::Deed>,
     notes: Vec<String>,
 }
 
@@ -168,8 +174,8 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let session = args.access.session(None).await?;
     let resource: LifecyclePolicy = session.get(&args.policy).await?;
     let (spec, own) = (&resource.spec, Manifest::try_from(resource.clone())?);
-    let store = args.access.store(None, &spec.pool_ref.name).await?;
-    let store = &*store;
+    let pool = args.access.store(None, &spec.pool_ref.name).await?;
+    let store = &*pool;
     let bucket = store.bucket(&spec.bucket).await.with_context(|| format!("cannot read bucket {}", spec.bucket))?;
     let at = When::resolve(args.at, store.now(&bucket.name).await?)?;
 
@@ -184,10 +190,25 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let cutover = patiently(|| Marks::read(store, &bucket.name)).await?.cutover;
     let reading = Reading { store, bucket: &bucket, at, cutover, history, uploads };
     let (mut entries, own_notes) = reading.judge(&own).await?;
-    ensure!(!entries.is_empty(), "bucket {} has nothing under the key {:?}", bucket.name, args.key);
+    let past = async {
+        let places = args.pools.places(&args.access, None, spec, &pool).await?;
+        anyhow::Ok(past::read(&places, &pool, &bucket, &reading.history, &args.policy).await?)
+    };
+    let (deleted, way_back) = match past.await.context("cannot read the records of what was deleted") {
+        Err(error) if !entries.is_empty() => (Vec::new(), Some(format!("Sluice {error:#}"))),
+        past => past?,
+    };
+    let unrecorded = if spec.locations().next().is_some() { ", and no record says that a rule deleted it" } else { "" };
+    ensure!(
+        !entries.is_empty() || !deleted.is_empty(),
+        "bucket {} has nothing under the key {:?}{unrecorded}",
+        bucket.name,
+        args.key
+    );
 
     let doubt = reading.history.doubt.iter().map(|doubt| format!("Nothing is deleted from this key, because {doubt}."));
-    let mut notes: Vec<_> = doubt.chain(own_notes).chain(policy_notes(&resource)).collect();
+    let mut notes: Vec<_> = doubt.chain(way_back).chain(own_notes).chain(policy_notes(&resource)).collect();
+    notes.extend(archive_note(spec).filter(|_| !entries.is_empty()));
     let blockers = add_blocker_notes(&mut notes, &session, &resource, &args.key).await;
     for other in &others.found {
         notes.extend(reading.add(&mut entries, other, spec.idle_because().is_some()).await?);
@@ -202,7 +223,10 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let (policy, key, versioning) =
         (args.policy.clone(), args.key.clone(), format!("{:?}", reading.history.versioning));
     let bucket = bucket.name.clone();
-    args.output.show(&Explanation { policy, bucket, key, at, versioning, counts_all_policies, entries, notes }, render)
+    args.output.show(
+        &Explanation { policy, bucket, key, at, versioning, counts_all_policies, entries, deleted, notes },
+        render,
+    )
 }
 
 fn lines(history: &History, verdict: &Verdict) -> Vec<Line> {
@@ -287,7 +311,7 @@ async fn add_blocker_notes(
 }
 
 fn render(explanation: &Explanation) -> String {
-    let Explanation { policy, bucket, key, at, versioning, entries, notes, .. } = explanation;
+    let Explanation { policy, bucket, key, at, versioning, entries, deleted, notes, .. } = explanation;
     let title = format!("Key {key} in bucket {bucket} (versioning: {versioning}), under policy {policy}, at {at:.0}");
     let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".to_owned());
     let rows = entries.iter().map(|line| {
@@ -300,7 +324,9 @@ fn render(explanation: &Explanation) -> String {
             line.policy.as_ref().map_or(line.message.clone(), |other| format!("{} (policy {other})", line.message)),
         ]
     });
-    let table = table(["ID", "TYPE", "WRITTEN", "SIZE", "RULE", "VERDICT"], rows);
+    let present = (!entries.is_empty()).then(|| table(["ID", "TYPE", "WRITTEN", "SIZE", "RULE", "VERDICT"], rows));
+    let past = (!deleted.is_empty()).then(|| past::render(deleted));
+    let table = present.into_iter().chain(past).collect::<Vec<_>>().join("\n");
     let notes: String = notes.iter().map(|note| format!("Note: {}\n", printable(note))).collect();
     let gap = if notes.is_empty() { "" } else { "\n" };
     format!("{}\n\n{table}{gap}{notes}", printable(&title))

@@ -108,6 +108,13 @@ pub fn parse(text: &str) -> anyhow::Result<Manifests> {
             manifests.sets.push(set.with_context(|| format!("set {name}"))?);
         }
     }
+    let templates: Vec<_> = manifests.sets.iter().map(|set| set.spec.policy_for("")).collect();
+    let specs = manifests.policies.iter().map(|policy| &policy.spec).chain(&templates);
+    for location in specs.flat_map(PolicySpec::locations) {
+        for set in manifests.sets.iter_mut().filter(|set| set.spec.pool_ref.name == location.pool) {
+            set.selector.leave_out(location.bucket);
+        }
+    }
     Ok(manifests)
 }
 

@@ -24,7 +24,7 @@ use super::output::{OutputArgs, plural};
 use super::pool::{PoolArgs, patiently};
 use super::{CheckFailed, input};
 use crate::api::Span;
-use crate::api::policy::LifecyclePolicy;
+use crate::api::policy::{LifecyclePolicy, PolicySpec};
 use crate::engine::deleter::Pool;
 use crate::engine::executor::Marks;
 use crate::operator::claims;
@@ -208,8 +208,18 @@ async fn plan(args: &Args, manifest: &Manifest, earlier: &[Manifest], store: Opt
     let finds_waves = args.fail_above.is_some();
     let survey = Survey { store: &*store, bucket: &bucket, now, cutover, manifest, old: old.as_ref(), finds_waves };
     survey.run(&mut report).await.with_context(|| format!("cannot list bucket {}", spec.bucket))?;
+    report.notes.extend(archive_note(spec));
     report.notes.extend(spec.idle_because().map(|field| format!("Nothing is deleted while spec.{field} is set.")));
     Ok(report)
+}
+
+pub fn archive_note(spec: &PolicySpec) -> Option<String> {
+    let archive = spec.archive.as_ref()?;
+    let term = archive.keep_for.map_or_else(|| "ever".to_owned(), |span| span.to_string());
+    let (bucket, pool) = (&archive.bucket, &archive.pool_ref.name);
+    Some(format!(
+        "What this policy deletes for good is first copied to bucket {bucket} on pool {pool}, and kept there for {term}."
+    ))
 }
 
 /// In a comparison: its title, and the earlier policy unless nothing is being deleted so far.

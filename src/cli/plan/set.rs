@@ -26,7 +26,7 @@ impl SetManifest {
             let place = if invalid.field.starts_with("spec.poolRef") { "spec" } else { "spec.template" };
             bail!("{}", invalid.to_string().replacen("spec", place, 1));
         }
-        Ok(Self { name: name.to_owned(), namespace, selector: Selector::new(&spec.selector)?, spec })
+        Ok(Self { name: name.to_owned(), namespace, selector: Selector::new(&spec.selection())?, spec })
     }
 
     /// The policy that the operator would give this bucket.

@@ -53,6 +53,10 @@ impl Policy {
     }
 
     /// One for each `ActionId`, in the order of the rules, disabled ones included.
+    pub fn origin_before(&self) -> Option<Timestamp> {
+        self.origin_before
+    }
+
     pub fn actions(&self) -> &[Arc<RuleAction>] {
         &self.actions
     }

@@ -147,7 +147,8 @@ impl<'a> Gauge<'a> {
     }
 
     fn count(&mut self, place: Place, bytes: u64) {
-        if self.usage.newest.as_ref().is_none_or(|newest| *newest < place) {
+        // An empty folder or `_SUCCESS` file must not pass for the one version that always stays.
+        if bytes > 0 && self.usage.newest.as_ref().is_none_or(|newest| *newest < place) {
             self.usage.newest = Some(place.clone());
         }
         self.counted += 1;

@@ -15,6 +15,7 @@ use crate::api::Span;
 use crate::api::policy::{
     self as api, Exclusion, Expiration, PolicyRule, PolicySpec, RuleFilter, Thinning, ThinningUnit,
 };
+use crate::api::safekeeping::{FEEDS_ITSELF, Location, MAX_PREFIX_CHARS};
 use crate::core::history::Tags;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -107,6 +108,14 @@ pub(super) fn validate(spec: &PolicySpec) -> Checked {
     field.at("retryBudget.attempts").within(Some(spec.retry_budget.attempts), 1..=1_000_000)?;
     field.at("guard.maxVersions").not_negative(Some(spec.guard.max_versions))?;
     field.at("guard.maxPercent").within(spec.guard.max_percent, 0..=100)?;
+    field.at("archive.keepFor").span(spec.archive.as_ref().and_then(|archive| archive.keep_for))?;
+    for Location { field: name, pool, bucket, prefix } in spec.locations() {
+        let field = field.at(name);
+        field.at("poolRef.name").length(pool, 1..=253)?;
+        field.at("bucket").require(BUCKET.is_match(bucket), "is not a bucket name")?;
+        field.at("bucket").require(pool != spec.pool_ref.name || bucket != spec.bucket, FEEDS_ITSELF)?;
+        field.at("prefix").length(prefix, 0..=MAX_PREFIX_CHARS)?;
+    }
 
     let exclude = field.at("exclude");
     let most = api::MAX_EXCLUSIONS;
@@ -178,6 +187,8 @@ fn rule(field: &Field, rule: &PolicyRule) -> Checked {
         thinning(&field.at("thinning"), spec)?;
         if spec.unit == ThinningUnit::Folders {
             prefix_only(&field.at("thinning.unit"))?;
+            let is_folder = rule.filter.prefix.as_ref().is_none_or(|prefix| prefix.is_empty() || prefix.ends_with('/'));
+            field.at("filter.prefix").require(is_folder, api::NEEDS_SLASH)?;
         }
     }
     Ok(())

@@ -11,10 +11,10 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use futures::future::join_all;
 
-pub use self::proof::{Abandoned, Absence, Due, OwnCopy, Shield, SourceRules, Verified};
+pub use self::proof::{Abandoned, Absence, Due, OwnCopy, Shield, SourceRules, Undoing, Verified};
 use self::proof::{Proof, Request, Warrant};
 use super::TaskError;
-use super::audit::{Act, Audit, Source};
+use super::audit::{Act, Audit, Lines, Source};
 use super::in_doubt::InDoubtWrites;
 use crate::cancel::Cancellation;
 use crate::store::{self, Backend, Bucket, Replica, Store};
@@ -74,6 +74,14 @@ pub struct Principal {
     /// `Kind/namespace/name`.
     pub resource: String,
     pub in_doubt: InDoubtWrites,
+}
+
+impl Principal {
+    /// For a command whose own output names each of its acts.
+    pub fn unrecorded() -> Self {
+        let (audit, in_doubt) = (Arc::new(Lines(std::io::sink().into())), InDoubtWrites::default());
+        Self { audit, source: Source::Lifecycle, resource: String::new(), in_doubt }
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -7,6 +7,7 @@ use crate::core::history::{Entry, History, Upload};
 use crate::core::lifecycle::{Action, Op, Policy, UploadVerdict, is_shield_id};
 use crate::core::migration::drain::TICK;
 use crate::core::migration::pairing::Pairing;
+use crate::core::undo::{Plan, Step};
 use crate::engine::bytes::{ReadError, VersionBytes, same_bytes};
 use crate::store::{Hiding, Removal, Replica};
 
@@ -53,6 +54,16 @@ impl Warrant {
         Self { audit, request: Request::Remove(removal, replica), size: Some(entry.size), rule_id: None }
     }
 
+    /// `now` is the store's time before the key was read.
+    fn hide(key: &str, version: &Entry, now: Timestamp) -> Self {
+        // A marker would win a tie with a write of the same millisecond.
+        let before = now.checked_sub(TICK).unwrap_or(now);
+        let time = before.max(version.time.checked_add(TICK).unwrap_or(Timestamp::MAX));
+        let request =
+            Request::Hide(Hiding { key: key.to_owned(), etag: version.etag.clone(), time }, version.id.clone());
+        Self { audit: "AddMarker", request, size: Some(version.size), rule_id: None }
+    }
+
     fn abort(upload: &Upload) -> Self {
         Self { audit: "AbortUpload", request: Request::Abort(upload.clone()), size: None, rule_id: None }
     }
@@ -71,13 +82,7 @@ impl Due {
                 Op::DeleteVersion => remove("DeleteVersion"),
                 Op::DeleteObject => remove("DeleteObject"),
                 Op::DeleteAllVersions => remove("DeleteAllVersions"),
-                Op::AddMarker { .. } => {
-                    // A marker would win a tie with a write of the same millisecond.
-                    let before = now.checked_sub(TICK).unwrap_or(now);
-                    let time = before.max(entry.time.checked_add(TICK).unwrap_or(Timestamp::MAX));
-                    let hiding = Hiding { key: history.key.clone(), etag: entry.etag.clone(), time };
-                    Warrant { request: Request::Hide(hiding, entry.id.clone()), ..remove("AddMarker") }
-                }
+                Op::AddMarker { .. } => Warrant::hide(&history.key, entry, now),
             };
             Self(Warrant { rule_id: Some(action.rule.rule_id.clone()), ..warrant })
         })
@@ -163,7 +168,12 @@ impl OwnCopy {
         is_ours.then(|| Self(Warrant::remove(audit, key, held, Replica::Follows)))
     }
 
-    /// An upload that the move began. Its parts are only copies of what the source holds.
+    /// A copy that an archive has just stored without its encryption, and whose version therefore stays.
+    pub fn in_clear(key: &str, copy: &Entry) -> Self {
+        Self(Warrant::remove("RemoveFromTarget", key, copy, Replica::Follows))
+    }
+
+    /// An upload that Sluice began. Its parts are only copies of what the source holds.
     pub fn upload(upload: &Upload) -> Self {
         Self(Warrant::abort(upload))
     }
@@ -191,6 +201,20 @@ impl SourceRules {
             size: None,
             rule_id: None,
         }))
+    }
+}
+
+/// A marker that a restore adds or removes. No version goes with it.
+pub struct Undoing(Warrant);
+
+impl Undoing {
+    /// For that step of a plan, which only a timeline can make.
+    pub fn of(key: &str, plan: &Plan, step: usize, now: Timestamp) -> Option<Self> {
+        match plan.steps().get(step)? {
+            Step::RemoveMarker(marker) => Some(Self(Warrant::remove("RemoveMarker", key, marker, Replica::Follows))),
+            Step::AddMarker(version) => Some(Self(Warrant::hide(key, version, now))),
+            Step::Add(_) => None,
+        }
     }
 }
 
@@ -232,6 +256,12 @@ impl Proof for Abandoned {
 }
 
 impl Proof for SourceRules {
+    fn warrant(&self) -> &Warrant {
+        &self.0
+    }
+}
+
+impl Proof for Undoing {
     fn warrant(&self) -> &Warrant {
         &self.0
     }

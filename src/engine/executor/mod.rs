@@ -13,12 +13,13 @@ use jiff::Timestamp;
 
 pub use self::judge::{Judge, read_attributes};
 pub use self::listing::{Walk, needs_attributes};
-pub use self::local::{Deed, Local, Relay};
+pub use self::local::{Deed, Doomed, Local, Relay};
 pub use self::order::{Noop, Order, Outcome, Target, Witness, is_unconditional};
 pub use self::ranking::Ranking;
 pub use self::undeletes::{STAND_BACK, Undeletes};
 use super::deleter::FenceCheck;
 use super::{FenceError, TaskError};
+use crate::api::reason::Reason;
 use crate::core::history::Tags;
 use crate::core::lifecycle::{Newest, Policy};
 use crate::core::migration::claim::{Claim, State, cutover_time};
@@ -46,12 +47,18 @@ pub struct Marks {
 impl Marks {
     pub async fn read(store: &dyn Store, bucket: &str) -> store::Result<Self> {
         let tags = tags_or_none(store, bucket).await?;
-        let holder = match Claim::read(&tags) {
-            Ok(claim) => claim.filter(Claim::holds_policies).map(|claim| claim.id),
-            Err(unknown) => Some(format!("unknown ({unknown})")),
+        let (holder, mover) = match Claim::read(&tags) {
+            Ok(claim) => {
+                let id_if = |holds: fn(&Claim) -> bool| claim.as_ref().filter(|it| holds(it)).map(|it| it.id.clone());
+                (id_if(Claim::holds_policies), id_if(|claim| claim.state != State::Done))
+            }
+            Err(unknown) => (Some(format!("unknown ({unknown})")), None),
         };
-        let mover = Claim::read(&tags).ok().flatten().filter(|claim| claim.state != State::Done).map(|claim| claim.id);
         Ok(Self { holder, mover, cutover: cutover_time(&tags) })
+    }
+
+    pub fn is_claimed(&self) -> bool {
+        self.holder.is_some() || self.mover.is_some()
     }
 
     /// The move that a policy of this host must wait for.
@@ -86,6 +93,9 @@ pub enum Interruption {
     /// A remote executor cannot be asked until a person changes something.
     #[error("{0}")]
     Unusable(String),
+    /// The archive or the audit log does not take what it must have first.
+    #[error("{1}")]
+    Unkept(Reason, StoreError),
 }
 
 /// For a check of the fence that failed.
@@ -106,7 +116,7 @@ pub struct Executed {
 }
 
 impl Executed {
-    fn new(outcomes: Vec<Option<Outcome>>, interruption: Option<Interruption>) -> Self {
+    pub fn new(outcomes: Vec<Option<Outcome>>, interruption: Option<Interruption>) -> Self {
         let cause = interruption.as_ref().map_or("the order was not reached".to_owned(), ToString::to_string);
         let outcomes =
             outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(|| Outcome::RetryLater(cause.clone())));

@@ -23,6 +23,8 @@ const RANKING_FACTOR: u32 = 4;
 #[derive(Default)]
 pub struct Ranking {
     last: Option<(Arc<Newest>, Instant)>,
+    /// It decides the ages that `last` goes by.
+    origin_before: Option<Timestamp>,
     /// The bytes under each size limit, until they are taken.
     sizes: Vec<(ActionId, u64)>,
 }
@@ -60,6 +62,9 @@ impl Ranking {
         bucket: &Bucket,
     ) -> store::Result<Option<Arc<Newest>>> {
         let began = Instant::now();
+        if std::mem::replace(&mut self.origin_before, policy.origin_before()) != self.origin_before {
+            self.last = None;
+        }
         if let Some((newest, _)) = self.last.as_ref().filter(|(_, stale_at)| began < *stale_at) {
             return Ok(Some(newest.clone()));
         }

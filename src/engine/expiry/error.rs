@@ -1,15 +1,22 @@
 //! Why a turn of the task ended early.
 
+use jiff::Timestamp;
+
+use crate::api::reason::Reason;
 use crate::engine::TaskError;
 use crate::engine::executor::Interruption;
+use crate::store::StoreError;
 
 #[derive(Debug)]
 pub enum TurnError {
     Task(TaskError),
     HeldByMove(String),
     BucketChanged,
+    /// With the time that it had.
+    CutoverTagMissing(Timestamp),
     Executor(String),
     ExecutorUnusable(String),
+    Unkept(Reason, StoreError),
     /// No fault: the guard counts before anything more is deleted.
     Recount,
 }
@@ -28,6 +35,7 @@ impl From<Interruption> for TurnError {
             Interruption::BucketChanged => Self::BucketChanged,
             Interruption::Executor(detail) => Self::Executor(detail),
             Interruption::Unusable(advice) => Self::ExecutorUnusable(advice),
+            Interruption::Unkept(reason, error) => Self::Unkept(reason, error),
         }
     }
 }

@@ -232,6 +232,8 @@ impl SourcePolicies {
             // A move sees a key at a time and only those not yet copied, so it could expire half of a folder. What
             // these rules would take is moved, with its age, for the target's policies to judge.
             let plain = Policy::compile(&source.spec).ok()?.only(|action| !action.retains());
+            // So is all that a policy with an archive or an audit log would take: a move does not depend on a third pool.
+            let plain = plain.only(|_| source.spec.locations().next().is_none());
             let context = Context { subject: source.subject.clone(), ..context.clone() };
             let executor = options.executor(&context, &store, &source.spec, source.generation);
             let prepared = Mutex::new(Prepared { policy: plain.clone(), ..Prepared::default() });

@@ -8,6 +8,7 @@ use super::task::Task;
 use crate::api::reason::Reason;
 use crate::core::history::Versioning;
 use crate::core::lifecycle::{ActionKind, Policy, RuleAction};
+use crate::core::migration::claim::CUTOVER_TAG;
 use crate::engine::control::{ControlError, Health, State};
 use crate::engine::{FenceError, TaskError};
 use crate::store::ErrorKind;
@@ -111,6 +112,22 @@ pub fn of_failing(task: &Task) -> Option<Health> {
         }
         TurnError::ExecutorUnusable(advice) => {
             return Some(Health::new(State::Stalled, Reason::ExecutorUnusable, advice));
+        }
+        TurnError::CutoverTagMissing(time) => {
+            let message = format!(
+                "The bucket has lost its tag {CUTOVER_TAG}={time}. Without it all that was moved here would seem to be of \
+                 one day, and thinning or sizeLimit would take the wrong objects. Put the tag back, or set \
+                 spec.useOriginTimeBefore to that time."
+            );
+            return Some(Health::new(State::Stalled, Reason::CutoverTagMissing, message));
+        }
+        TurnError::Unkept(reason, error) => {
+            let message = format!("Nothing is deleted until this works: {error}");
+            // The bucket may be part of the same apply.
+            if !error.is_transient() && (error.kind != ErrorKind::NoSuchBucket || *failures >= LONG_PATIENCE) {
+                return Some(Health::new(State::Stalled, *reason, message));
+            }
+            (*reason, message, error.is_transient())
         }
         TurnError::BucketChanged => (Reason::BucketChanged, "The bucket's settings keep changing".to_owned(), true),
         TurnError::Executor(detail) => (Reason::ExecutorUnreachable, format!("The {detail}"), true),

@@ -30,6 +30,7 @@ mod visit;
 
 use std::sync::Arc;
 
+use futures::future::OptionFuture;
 use jiff::Timestamp;
 use tokio::sync::watch;
 use tracing::Instrument;
@@ -48,6 +49,7 @@ use crate::engine::audit::Source;
 use crate::engine::deleter::{Pool, Principal};
 use crate::engine::executor::grpc::{PolicyRef, Remote};
 use crate::engine::executor::{Executor, Local};
+use crate::engine::safekeeping::{Keeper, Places, Pools, sweep};
 
 pub struct Job {
     pub spec: PolicySpec,
@@ -58,11 +60,12 @@ pub struct Job {
     pub options: Options,
 }
 
-/// What a pool may add to scanning and deleting in process.
+/// What the pools may add to scanning and deleting in process.
 #[derive(Clone, Default)]
 pub struct Options {
     pub executor: Option<Remote>,
     pub change_log: Option<Logged>,
+    pub other_pools: Pools,
 }
 
 impl Options {
@@ -76,12 +79,25 @@ impl Options {
             undeletes: Arc::default(),
             lease: context.cancel.lease_alone(),
         };
-        match &self.executor {
+        let executor: Box<dyn Executor> = match &self.executor {
             Some(remote) => {
-                remote.executor(PolicyRef { namespace, name, uid, generation, bucket: spec.bucket.clone() }, local)
+                let policy = PolicyRef { namespace, name, uid, generation, bucket: spec.bucket.clone() };
+                remote.executor(policy, local.clone())
             }
-            None => Box::new(local),
+            None => Box::new(local.clone()),
+        };
+        let places = self.places(context, store, spec);
+        if places.is_empty() {
+            executor
+        } else {
+            Box::new(Keeper { places, name: context.subject.name.clone(), generation, judge: local, executor })
         }
+    }
+
+    fn places(&self, context: &Context, store: &Pool, spec: &PolicySpec) -> Places {
+        let for_task = |pool: &Pool| pool.until(context.cancel.clone());
+        let others = self.other_pools.iter().map(|(name, pool)| (name.clone(), for_task(pool))).collect();
+        Places::new(spec, &for_task(store), &others)
     }
 }
 
@@ -92,7 +108,11 @@ pub async fn run(context: Context, job: Job, sink: Arc<dyn StatusSink<PolicyStat
             let policy = policy.with_cutover(job.status.cutover_time);
             let (pool, bucket) = (job.store.name(), &job.spec.bucket);
             let span = tracing::info_span!("expiry", policy = context.resource(), pool, bucket);
-            Runner::new(context, job, policy, sink).run().instrument(span).await;
+            let places = job.options.places(&context, &job.store, &job.spec);
+            let sweeps = !job.spec.dry_run && job.spec.archive.is_some();
+            let sweeping = OptionFuture::from(sweeps.then(|| Box::pin(sweep(&context, &places))));
+            let expiring = Runner::new(context.clone(), job, policy, sink).run();
+            futures::future::join(expiring, sweeping).instrument(span).await;
         }
         Err(invalid) => {
             sink.publish(job.status, invalid_rule(&invalid));

@@ -104,6 +104,11 @@ impl Visitor<'_> {
             self.guard.start_over(&mut task.schedule);
             return Err(TurnError::HeldByMove(holder));
         }
+        // With no tag all copies have the move's date. That makes a rule by age take less, and one that ranks them more.
+        let ranks = task.spec.use_origin_time_before.is_none() && task.schedule.policy.enabled().any(|it| it.retains());
+        if let Some(cutover) = task.schedule.status.cutover_time.filter(|_| ranks && marks.cutover.is_none()) {
+            return Err(TurnError::CutoverTagMissing(cutover));
+        }
         if marks.cutover != task.schedule.status.cutover_time {
             self.guard.adopt_cutover(task, marks.cutover).await?;
         }

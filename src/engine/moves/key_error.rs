@@ -139,7 +139,7 @@ impl<T> During<T> for Result<T, StoreError> {
 }
 
 impl From<ReadError> for KeyError {
-    fn from(ReadError { error, pool, doing, version_id }: ReadError) -> Self {
+    fn from(ReadError { error, pool, doing, version_id, .. }: ReadError) -> Self {
         Self::from_store(error, &pool, doing, Some(&version_id))
     }
 }

@@ -52,6 +52,7 @@ use self::pair::KeyPair;
 pub use self::pair::{histories, read_attributes, target_history};
 use self::route::Route;
 pub use self::route::terms;
+pub use self::settings::protection::encryption_of;
 use self::step::{IDLE, MIN_PAUSE, RECHECK, REST_FACTOR, Step, Stop, may_close_itself};
 pub use self::task::STANDALONE_KIND;
 use self::task::Task;

@@ -2,21 +2,19 @@
 //!
 //! A record is stored before the act that would make it unknowable, under a name that a repeat writes again.
 
-use bytes::Bytes;
-use futures::TryStreamExt;
 use md5::{Digest, Md5};
 
 use crate::api::decommission::ReportLocation;
-use crate::core::history::{Attributes, Entry};
+use crate::core::history::Entry;
 use crate::core::migration::record::{FORMAT, Record};
+use crate::engine::bytes::VersionBytes;
 use crate::engine::deleter::Pool;
 use crate::engine::in_doubt::InDoubtWrites;
-use crate::store::{Body, Bucket, Content, ErrorKind, KeyRange, Result, Store, StoreError, Write};
+use crate::engine::jsonl::{self, encode};
+use crate::store::{Bucket, KeyRange, Result, Store, StoreError};
 
 /// Lists the entries that are about to be expired. It is not part of the report, and is empty at rest.
 const INTENT: &str = "expiring.tmp";
-/// An object holds about a thousand records, or all of one key's.
-const MAX_OBJECT: u64 = 256 << 20;
 
 pub struct Report {
     store: Pool,
@@ -29,11 +27,6 @@ pub struct Report {
 
 pub fn copied_name(number: u64) -> String {
     format!("copied-{number:08}.jsonl")
-}
-
-fn encode(records: &[Record]) -> Bytes {
-    let line = |record| serde_json::to_string(record).unwrap_or_default() + "\n";
-    records.iter().map(line).collect::<String>().into()
 }
 
 /// The same records get the same name.
@@ -138,45 +131,18 @@ impl Report {
     }
 
     async fn write(&self, name: &str, records: &[Record]) -> Result<()> {
-        let bytes = encode(records);
-        let headers = [("content-type".to_owned(), "application/jsonl".to_owned())].into();
-        let attributes = Attributes { headers, ..Attributes::default() };
-        let write = Write { attributes, ..Write::of(&format!("{}{name}", self.folder)) };
-        let body = Body { md5: Some(Md5::digest(&bytes).into()), content: Content::Whole(bytes), checksum: None };
-        let written = self.store.put(&self.bucket, &write, body).await;
+        let written = jsonl::put(self.store(), &self.bucket, &format!("{}{name}", self.folder), encode(records)).await;
         self.in_doubt.heed(&written);
         written.map(drop).map_err(|error| self.locate(name, error))
     }
 
     async fn read(&self, name: &str) -> Result<Vec<Record>> {
-        let key = format!("{}{name}", self.folder);
-        let unreadable = |why: String| StoreError::new(ErrorKind::Rejected, why);
+        let (store, bucket, key) = (self.store(), &self.bucket, &format!("{}{name}", self.folder));
         let read = async {
-            let history = self.store.history(&self.bucket, &key).await?;
-            let Some(version) = history.current().filter(|entry| entry.size > 0) else { return Ok(Vec::new()) };
-            if version.size > MAX_OBJECT {
-                return Err(unreadable("it is too large to be ours".into()));
-            }
-            let fetch = || async {
-                let chunks: Vec<Bytes> =
-                    self.store.read(&self.bucket, &key, version, None).await?.try_collect().await?;
-                Ok::<_, StoreError>(chunks.concat())
-            };
-            let bytes = fetch().await?;
-            // Encryption can take the meaning out of an ETag, and then two readings must agree.
-            if !hex::encode(Md5::digest(&bytes)).eq_ignore_ascii_case(&version.etag) && fetch().await? != bytes {
-                return Err(StoreError::new(ErrorKind::BadDigest, "two readings of it differ"));
-            }
-            let records: serde_json::Result<Vec<Record>> =
-                serde_json::Deserializer::from_slice(&bytes).into_iter().collect();
-            let garbled = |error: serde_json::Error| {
-                StoreError::new(ErrorKind::BadResponse, format!("line {} is not a record", error.line()))
-            };
-            let records = records.map_err(garbled)?;
-            if let Some(format) = records.iter().map(|record| record.format).find(|format| *format != FORMAT) {
-                return Err(unreadable(format!("it has format {format}, and this version of Sluice reads {FORMAT}")));
-            }
-            Ok(records)
+            let history = store.history(bucket, key).await?;
+            let Some(version) = history.current() else { return Ok(Vec::new()) };
+            let records: Vec<Record> = jsonl::read(VersionBytes { store, bucket, key, version }).await?;
+            jsonl::check_formats(records.iter().map(|record| record.format), FORMAT).map(|()| records)
         };
         read.await.map_err(|error| self.locate(name, error))
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::Selector;
-use crate::engine::moves::concurrently;
+use crate::engine::concurrently;
 use crate::store::{self, ErrorKind, Store, StoreError};
 
 /// Between listings, so that a new bucket has its policy within a minute.

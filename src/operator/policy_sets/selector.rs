@@ -1,5 +1,6 @@
 //! Takes a set's selector, checks it as the schema does, and says whether a bucket matches.
 
+use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use globset::{Glob, GlobSet};
@@ -25,6 +26,7 @@ pub struct InvalidSelector {
 pub struct Selector {
     names: Option<GlobSet>,
     excluded: GlobSet,
+    left_out: BTreeSet<String>,
     tags: Option<Tags>,
 }
 
@@ -52,12 +54,21 @@ impl Selector {
             require(fit, ".tags", format!("a value must have at most {MAX_TAG_VALUE_CHARS} characters"))?;
         }
         let names = names.as_ref().map(|names| globs(".names", names)).transpose()?;
-        Ok(Self { names, excluded: globs(".excludeNames", exclude_names)?, tags: tags.clone() })
+        Ok(Self {
+            names,
+            excluded: globs(".excludeNames", exclude_names)?,
+            left_out: BTreeSet::new(),
+            tags: tags.clone(),
+        })
     }
 
     /// Whether a LifecyclePolicy can name such a bucket.
     pub fn is_bucket_name(name: &str) -> bool {
         PATTERNS[1].is_match(name)
+    }
+
+    pub fn leave_out(&mut self, bucket: &str) {
+        self.left_out.insert(bucket.to_owned());
     }
 
     pub fn reads_tags(&self) -> bool {
@@ -68,6 +79,7 @@ impl Selector {
     pub fn matches_name(&self, bucket: &str) -> bool {
         self.names.as_ref().is_none_or(|names| names.is_match(bucket))
             && !self.excluded.is_match(bucket)
+            && !self.left_out.contains(bucket)
             && !bucket.starts_with(ROUTE_BUCKET)
     }
 

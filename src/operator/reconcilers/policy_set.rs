@@ -9,13 +9,13 @@ use kube::api::{ListParams, ObjectMeta, PostParams};
 use kube::runtime::controller::Action;
 
 use super::{CONFLICT_WAIT, Context, Reconciled};
-use crate::api::policy::LifecyclePolicy;
+use crate::api::names;
+use crate::api::policy::{LifecyclePolicy, PolicySpec};
 use crate::api::policy_set::{LifecyclePolicySet, PolicySetStatus, SpareReason};
 use crate::api::reason::Reason;
-use crate::api::{LocalRef, names};
 use crate::cancel::Cancellation;
+use crate::engine::concurrently;
 use crate::engine::control::{Health, State};
-use crate::engine::moves::concurrently;
 use crate::operator::cache::{Name, name_of};
 use crate::operator::caches::in_set;
 use crate::operator::cluster::{ApiError, is_live, metadata, owned_by, subject_of, unchanged, version_of};
@@ -47,7 +47,7 @@ pub async fn reconcile(name: Name, context: Arc<Context>) -> Reconciled {
     let own = metadata(&seen);
     let keeper = Keeper { operator, writer: StatusWriter::new::<LifecyclePolicySet>(operator, &term, own), term, own };
     let read = seen.as_ref().map_err(|undecodable| undecodable.error.clone());
-    let read = read.and_then(|set| Ok((set, Selector::new(&set.spec.selector).map_err(|error| error.to_string())?)));
+    let read = read.and_then(|set| Ok((set, Selector::new(&set.spec.selection()).map_err(|error| error.to_string())?)));
     let (set, selector) = match read {
         Ok(read) => read,
         Err(problem) => return keeper.stand_down(&problem).await,
@@ -61,13 +61,23 @@ pub async fn reconcile(name: Name, context: Arc<Context>) -> Reconciled {
 }
 
 /// The pool's buckets that other resources keep data in. A rule meant for ordinary buckets would destroy it.
-fn reserved(world: &World, namespace: &str, pool: &LocalRef) -> BTreeMap<String, SpareReason> {
-    let is_here = |other: &ObjectMeta| other.namespace.as_deref() == Some(namespace);
+fn reserved(operator: &Operator, world: &World, set: &LifecyclePolicySet) -> BTreeMap<String, SpareReason> {
+    let is_here = |other: &ObjectMeta| other.namespace == set.metadata.namespace;
     let reports = world.moves.decoded().filter(|it| is_here(&it.metadata)).filter_map(|it| it.spec.report.as_ref());
-    let reports = reports.map(|report| (&report.pool_ref.name, &report.bucket, SpareReason::HoldsReport));
+    let reports = reports.map(|report| (&*report.pool_ref.name, &*report.bucket, SpareReason::HoldsReport));
     let tiers = world.pools.decoded().filter(|it| is_here(&it.metadata)).flat_map(|it| &it.spec.tiers);
-    let tiers = tiers.map(|tier| (&tier.pool_ref.name, &tier.bucket, SpareReason::HoldsTier));
-    reports.chain(tiers).filter(|(on, ..)| **on == pool.name).map(|(_, bucket, why)| (bucket.clone(), why)).collect()
+    let tiers = tiers.map(|tier| (&*tier.pool_ref.name, &*tier.bucket, SpareReason::HoldsTier));
+    let sets = operator.caches.policy_sets.read();
+    let templates: Vec<_> =
+        sets.decoded().filter(|it| is_here(&it.metadata)).map(|it| it.spec.policy_for("")).collect();
+    let specs = world.policies.decoded().filter(|it| is_here(&it.metadata)).map(|it| &it.spec).chain(&templates);
+    let archives = specs.flat_map(PolicySpec::locations).map(|it| (it.pool, it.bucket, SpareReason::HoldsArchive));
+    let named = reports.chain(tiers).chain(archives).filter(|(pool, ..)| *pool == set.spec.pool_ref.name);
+    // The data outlives the resource that named it, and deleting a resource never deletes data.
+    let status = set.status.iter().filter(|status| Some(status.observed_generation) == set.metadata.generation);
+    let earlier = status.flat_map(|status| &status.skipped).filter(|it| it.reason != SpareReason::InvalidName);
+    let earlier = earlier.map(|it| (it.bucket.clone(), it.reason));
+    earlier.chain(named.map(|(_, bucket, why)| (bucket.to_owned(), why))).collect()
 }
 
 struct Keeper<'a> {
@@ -87,7 +97,7 @@ impl Keeper<'_> {
     fn fleet(&self, set: &LifecyclePolicySet, selector: &Selector, listing: &Listing) -> Fleet {
         let (world, namespace) = (World::of(self.operator), name_of(self.own).0);
         let exists = |name: &str| world.policies.get(&(namespace.clone(), name.to_owned())).is_some();
-        let (policies, reserved) = (self.policies(&world), reserved(&world, &namespace, &set.spec.pool_ref));
+        let (policies, reserved) = (self.policies(&world), reserved(self.operator, &world, set));
         Facts { set, selector, listing, policies, reserved, exists: &exists }.fleet()
     }
 

@@ -200,7 +200,7 @@ impl MoveTask {
             bucket: tier.bucket.clone(),
             prefix: tier.prefix.clone(),
         };
-        let options = Options { executor: work.source.executor.clone(), change_log: None };
+        let options = Options { executor: work.source.executor.clone(), ..Options::default() };
         Ok(moves::Job {
             spec: self.spec.clone(),
             created,

@@ -31,7 +31,8 @@ use crate::operator::{Operator, conditions};
 pub struct PolicyTask {
     policy: Seen<LifecyclePolicy>,
     bucket: BucketId,
-    work: Result<(Link, Fence), Pause>,
+    /// The policy's own pool comes first.
+    work: Result<(Vec<Link>, Fence), Pause>,
 }
 
 /// A change to the policy's status or labels restarts nothing.
@@ -52,21 +53,22 @@ impl PolicyTask {
         hold: Option<&Pause>,
     ) -> Self {
         let work = || {
-            if policy.as_ref().map_err(|_| Pause::Starting)?.spec.suspend {
+            let spec = &policy.as_ref().map_err(|_| Pause::Starting)?.spec;
+            if spec.suspend {
                 return Err(Pause::Suspended);
             }
             hold.cloned().map_or(Ok(()), Err)?;
-            let (link, own) = (world.link(&bucket.namespace, &bucket.pool)?, version_of(metadata(policy)));
-            world.open(&bucket.namespace, &[&bucket.pool])?;
-            let subject = Some((own.uid, own.generation));
-            let fence = Fence { policies: all.to_vec(), pools: vec![link.uid.clone()], subject };
-            Ok((link, fence))
+            let pools: Vec<_> = [bucket.pool.as_str()].into_iter().chain(spec.other_pools()).collect();
+            let links = pools.iter().map(|pool| world.link(&bucket.namespace, pool)).collect::<Result<Vec<_>, _>>()?;
+            world.open(&bucket.namespace, &pools)?;
+            let (own, pools) = (version_of(metadata(policy)), links.iter().map(|link| link.uid.clone()).collect());
+            Ok((links, Fence { policies: all.to_vec(), pools, subject: Some((own.uid, own.generation)) }))
         };
         Self { work: work(), bucket: bucket.clone(), policy: policy.clone() }
     }
 
     pub fn links(&self) -> Vec<&Link> {
-        self.work.iter().map(|(link, _)| link).collect()
+        self.work.iter().flat_map(|(links, _)| links).collect()
     }
 
     pub async fn run(&self, operator: &Arc<Operator>, task: &TaskContext) -> Result<(), TaskFailure> {
@@ -81,14 +83,14 @@ impl PolicyTask {
             return Err(TaskFailure::Behind);
         }
         let status: PolicyStatus = status_of(&live)?;
-        let recorder = Recorder { writer, generation, link: self.work.clone().ok().map(|(link, _)| link) };
-        let (link, fence) = match &self.work {
+        let recorder = Recorder { writer, generation, link: self.links().into_iter().next().cloned() };
+        let (links, fence) = match &self.work {
             Ok(work) => work,
             Err(pause) => return Ok(rest(policy, &recorder, &status, pause).await?),
         };
 
         let subject = subject_of::<LifecyclePolicy>(&policy.metadata);
-        let pools = vec![self.bucket.pool.clone()];
+        let (link, pools) = (&links[0], links.iter().map(|link| link.pool.1.clone()).collect());
         let control = LiveControl::new(Lane::Expiry, operator, task, self.bucket.clone(), subject, pools);
         let context = control.context(task, fence, Source::Lifecycle);
         let sink = Arc::new(Sink::new(recorder, WRITE_GAP));
@@ -101,12 +103,13 @@ impl PolicyTask {
         let cursors =
             Arc::new(Cursors { cluster: operator.cluster.clone(), namespace, policy: context.subject.clone() });
         let change_log = link.change_log.clone().map(|log| Logged { log, cursors });
+        let other_pools = links[1..].iter().map(|other| (other.pool.1.clone(), other.store.clone())).collect();
         let job = expiry::Job {
             spec: policy.spec.clone(),
             status,
             store: link.store.clone(),
             requested_at,
-            options: expiry::Options { executor: link.executor.clone(), change_log },
+            options: expiry::Options { executor: link.executor.clone(), change_log, other_pools },
         };
         tokio::select! {
             outcome = sink.drive(expiry::run(context, job, sink.clone()).boxed()) => outcome?,

@@ -35,7 +35,7 @@ pub struct SelectionTask {
 impl SelectionTask {
     pub fn new(set: &LifecyclePolicySet, link: Link) -> Self {
         let requested_at = set.annotations().get(names::REQUESTED_AT).cloned().unwrap_or_default();
-        Self { set: version_of(&set.metadata), selector: set.spec.selector.clone(), requested_at, link }
+        Self { set: version_of(&set.metadata), selector: set.spec.selection(), requested_at, link }
     }
 
     /// What a task that has ended found, as in an earlier term, may be of any age.

@@ -156,6 +156,9 @@ fn judge(world: &World, checker: &mut Checker, side: Side, mutation: &Mutation, 
     }
     match warrant {
         Warrant::Rule(together) => {
+            if world.scenario.archives() && removed {
+                super::safekeeping::was_kept(world, key, stored)?;
+            }
             world.count(if removed { "entries expired" } else { "markers added by a rule" });
             checker.condemned.extend(together);
             if cut && side == Side::Source && !removed {

@@ -7,6 +7,7 @@ mod ending;
 mod oracle;
 mod reads;
 mod retention;
+mod safekeeping;
 mod undeletes;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -2,6 +2,7 @@
 
 mod exposed;
 mod folders;
+mod preview;
 mod relayed;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,6 +13,7 @@ use futures::future::join_all;
 use jiff::Timestamp;
 
 use self::exposed::{Exposed, exposed_in};
+pub use self::preview::Doomed;
 pub use self::relayed::{Deed, Relay};
 use super::ranking::confirm;
 use super::{
@@ -29,6 +31,7 @@ const MAX_UPLOAD_PAGES: usize = 1000;
 
 type Histories = BTreeMap<String, History>;
 
+#[derive(Clone)]
 pub struct Local {
     pub store: Pool,
     pub principal: Principal,
@@ -76,6 +79,8 @@ struct Step {
     due: Due,
     /// The order is done when this step is.
     last: bool,
+    /// The null version whose place its marker takes.
+    displaced: Option<Box<Entry>>,
 }
 
 #[derive(Default)]
@@ -376,7 +381,11 @@ impl Plan {
         let (several, exposed) = (action.entries.len() > 1, exposed_in(history));
         for (at, due) in action.entries.clone().zip(Due::entries(history, action, now)) {
             let (entry, last) = (history.entries[at].clone(), at + 1 == action.entries.end);
-            let step = Step { order, entry, at, due, last };
+            let displaced = match action.op {
+                Op::AddMarker { destroys } => destroys.map(|null| Box::new(history.entries[null].clone())),
+                _ => None,
+            };
+            let step = Step { order, entry, at, due, last, displaced };
             match action.op {
                 Op::AddMarker { .. } => self.hidings.push(step),
                 _ if several && last => self.tops.push(step),

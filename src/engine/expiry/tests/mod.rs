@@ -7,6 +7,7 @@ mod log;
 mod races;
 mod remote;
 mod retention;
+mod safekeeping;
 mod safeties;
 mod schedule;
 mod undeletes;
@@ -52,6 +53,7 @@ struct Rig {
     spec: PolicySpec,
     log: Option<Arc<dyn ChangeLog>>,
     executor: Option<Remote>,
+    other_pools: Pools,
     requests: watch::Sender<String>,
     /// It ends with the rig, or it would run on through the days that the next case lets pass.
     task: Option<(Cancellation, AbortOnDropHandle<()>)>,
@@ -86,6 +88,7 @@ impl Rig {
             spec: PolicySpec::default(),
             log: None,
             executor: None,
+            other_pools: Pools::new(),
             requests: watch::Sender::default(),
             task: None,
         }
@@ -112,7 +115,7 @@ impl Rig {
             status: self.status(),
             store: Pool::new(self.store.store()),
             requested_at: self.requests.subscribe(),
-            options: Options { executor: self.executor.clone(), change_log },
+            options: Options { executor: self.executor.clone(), change_log, other_pools: self.other_pools.clone() },
         };
         let task = tokio::spawn(run(self.plane.context(cancel.clone()), job, self.plane.clone()));
         self.task = Some((cancel, AbortOnDropHandle::new(task)));

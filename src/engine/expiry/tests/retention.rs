@@ -151,3 +151,38 @@ async fn versions_are_thinned_as_the_change_log_tells_of_them() {
     }
     assert_eq!((rig.shapes(), rig.modes()), ("a=v3,v4".into(), vec![(Mode::EventDriven, None)]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_bucket_that_loses_its_cutover_tag_is_not_thinned() {
+    let mut rig = Rig::plain();
+    let tags = [(crate::core::migration::claim::CUTOVER_TAG.to_owned(), rig.store.time().to_string())];
+    rig.store.set_tags_of(B, tags.clone().into());
+    rig.apply(&rule("thinning: {keepLast: 1}")).await;
+    pass("1m").await;
+    rig.store.set_tags_of(B, Default::default());
+    for key in ["a", "b"] {
+        rig.write(key);
+        pass("2d").await;
+    }
+    assert_eq!(rig.state(), (2, "Stalled/CutoverTagMissing".into()));
+    rig.store.set_tags_of(B, tags.into());
+    pass("2d").await;
+    assert_eq!(rig.keys(), "b");
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_empty_or_about_to_expire_takes_no_good_backups_place() {
+    let clears = "{id: failed, filter: {objectSizeLessThan: 1}, expiration: {after: 1m}}";
+    for (action, other, left) in
+        [("thinning: {keepLast: 1}", clears, "good"), ("sizeLimit: {maxSize: 1}", "", "empty good")]
+    {
+        let mut rig = Rig::plain();
+        for (key, body) in [("good", "data"), ("empty", "")] {
+            rig.store.write(B, key, body);
+            pass("1h").await;
+        }
+        rig.apply(&format!("rules: [{{id: r, filter: {{prefix: ''}}, {action}}}, {other}]")).await;
+        pass("1h").await;
+        assert_eq!(rig.keys(), left);
+    }
+}
