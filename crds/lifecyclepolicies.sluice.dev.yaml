@@ -62,6 +62,80 @@ spec:
                   Accepts deletes that the store cannot make conditional: unversioned and `null` objects on MinIO, and current
                   objects on Generic stores. A write that lands between Sluice's last look and such a delete is lost.
                 type: boolean
+              archive:
+                description: >-
+                  No version is destroyed until a verified copy of it is here. `sluice restore`
+                  brings it back.
+                nullable: true
+                properties:
+                  bucket:
+                    description: A bucket that exists on that pool, other than the policy's.
+                    maxLength: 255
+                    pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{1,253}[A-Za-z0-9]$
+                    type: string
+                  keepFor:
+                    description: >-
+                      How long each copy is kept, such as `30d`. Left out, for ever. Shortening it
+                      affects only later copies.
+                    maxLength: 40
+                    minLength: 2
+                    nullable: true
+                    pattern: ^([0-9]{1,9}d)?([0-9]{1,9}h)?([0-9]{1,9}m)?([0-9]{1,9}s)?$
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be at least 1s
+                      rule: self.matches('[1-9]')
+                  poolRef:
+                    description: The StoragePool that holds the archive. It may be the policy's own.
+                    properties:
+                      name:
+                        description: The resource's name.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                  prefix:
+                    default: ""
+                    description: What the archive's keys start with. The name of the policy's bucket follows it.
+                    maxLength: 128
+                    type: string
+                required:
+                - bucket
+                - poolRef
+                type: object
+              auditLog:
+                description: >-
+                  Nothing is deleted until its record is stored here. `sluice explain` reads it
+                  for a key that is gone.
+                nullable: true
+                properties:
+                  bucket:
+                    description: A bucket that exists on that pool, other than the policy's.
+                    maxLength: 255
+                    pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{1,253}[A-Za-z0-9]$
+                    type: string
+                  poolRef:
+                    description: The StoragePool that holds the log. It may be the policy's own.
+                    properties:
+                      name:
+                        description: The resource's name.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                  prefix:
+                    default: ""
+                    description: What the log's keys start with. The name of the policy's bucket follows it.
+                    maxLength: 128
+                    type: string
+                required:
+                - bucket
+                - poolRef
+                type: object
               bucket:
                 description: The bucket's name. Immutable.
                 maxLength: 255
@@ -69,6 +143,21 @@ spec:
                 type: string
                 x-kubernetes-validations:
                 - message: bucket is immutable
+                  rule: self == oldSelf
+              bucketClaimRef:
+                description: "In place of bucket: an ObjectBucketClaim in this namespace, whose bucket is on the pool. Immutable."
+                nullable: true
+                properties:
+                  name:
+                    description: The resource's name.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                required:
+                - name
+                type: object
+                x-kubernetes-validations:
+                - message: bucketClaimRef is immutable
                   rule: self == oldSelf
               dryRun:
                 default: false
@@ -370,6 +459,31 @@ spec:
                         rule: "!has(self.noncurrentDays) || !has(self.after)"
                       - message: set noncurrentDays, after or newerNoncurrentVersions
                         rule: has(self.noncurrentDays) || has(self.after) || has(self.newerNoncurrentVersions)
+                    sizeLimit:
+                      description: Deletes the oldest versions, current or not, for good, until what matches fits.
+                      nullable: true
+                      properties:
+                        maxSize:
+                          description: >-
+                            The most that the matching versions may hold, such as `500Gi`. Noncurrent
+                            versions count, and excluded keys do not.
+                          maxLength: 24
+                          minimum: 1.0
+                          pattern: ^([1-9][0-9]{0,17}(\.[0-9]{1,3})?|0\.[0-9]{0,2}[1-9]0{0,2})([KMGTP]i|[kMGTP])?$
+                          x-kubernetes-int-or-string: true
+                        minAge:
+                          description: Versions younger than this stay, even over the limit.
+                          maxLength: 40
+                          minLength: 2
+                          nullable: true
+                          pattern: ^([0-9]{1,9}d)?([0-9]{1,9}h)?([0-9]{1,9}m)?([0-9]{1,9}s)?$
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be at least 1s
+                            rule: self.matches('[1-9]')
+                      required:
+                      - maxSize
+                      type: object
                     status:
                       default: Enabled
                       description: Enabled or Disabled. A disabled rule does nothing.
@@ -377,15 +491,110 @@ spec:
                       - Enabled
                       - Disabled
                       type: string
+                    thinning:
+                      description: >-
+                        Keeps the newest backup of each hour, day, week, month or year, and expires the
+                        rest.
+                      nullable: true
+                      properties:
+                        keepDaily:
+                          description: Keeps the newest backup in each of this many days that have one.
+                          format: int32
+                          maximum: 10000.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        keepHourly:
+                          description: Keeps the newest backup in each of this many hours that have one.
+                          format: int32
+                          maximum: 10000.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        keepLast:
+                          description: Keeps this many of the newest backups.
+                          format: int32
+                          maximum: 10000.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        keepMonthly:
+                          description: Keeps the newest backup in each of this many months that have one.
+                          format: int32
+                          maximum: 10000.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        keepWeekly:
+                          description: >-
+                            Keeps the newest backup in each of this many weeks that have one. A week begins
+                            on Monday.
+                          format: int32
+                          maximum: 10000.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        keepYearly:
+                          description: Keeps the newest backup in each of this many years that have one.
+                          format: int32
+                          maximum: 10000.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        minAge:
+                          description: >-
+                            A backup younger than this stays and is not counted, since it may be
+                            unfinished. For Folders it defaults to 1h.
+                          maxLength: 40
+                          minLength: 2
+                          nullable: true
+                          pattern: ^([0-9]{1,9}d)?([0-9]{1,9}h)?([0-9]{1,9}m)?([0-9]{1,9}s)?$
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be at least 1s
+                            rule: self.matches('[1-9]')
+                        timeZone:
+                          description: >-
+                            The IANA time zone in which periods begin, such as `Europe/Berlin`. Left out,
+                            it is UTC.
+                          maxLength: 64
+                          minLength: 1
+                          nullable: true
+                          type: string
+                        unit:
+                          default: Objects
+                          description: |-
+                            What one backup is. Objects: each current object. Versions: each version, with every key thinned by itself.
+                            Folders: each folder directly under the prefix, which stays or goes whole.
+                          enum:
+                          - Objects
+                          - Versions
+                          - Folders
+                          type: string
+                      type: object
+                      x-kubernetes-validations:
+                      - message: >-
+                          set at least one of keepLast, keepHourly, keepDaily, keepWeekly, keepMonthly
+                          and keepYearly
+                        rule: >-
+                          has(self.keepLast) || has(self.keepHourly) || has(self.keepDaily) ||
+                          has(self.keepWeekly) || has(self.keepMonthly) || has(self.keepYearly)
                   required:
                   - filter
                   - id
                   type: object
                   x-kubernetes-validations:
-                  - message: "a rule needs an action: expiration, noncurrentVersionExpiration, abortIncompleteMultipartUpload or deleteMarkerExpiration"
+                  - message: "a rule needs an action: expiration, noncurrentVersionExpiration, abortIncompleteMultipartUpload, deleteMarkerExpiration, sizeLimit or thinning"
                     rule: >-
                       has(self.expiration) || has(self.noncurrentVersionExpiration) ||
-                      has(self.abortIncompleteMultipartUpload) || has(self.deleteMarkerExpiration)
+                      has(self.abortIncompleteMultipartUpload) || has(self.deleteMarkerExpiration) ||
+                      has(self.sizeLimit) || has(self.thinning)
+                  - fieldPath: .thinning.unit
+                    message: cannot be used with a filter on tags or size; give it a rule of its own
+                    rule: "!(has(self.thinning) && self.thinning.unit == 'Folders') || !(has(self.filter.tags) || has(self.filter.objectSizeGreaterThan) || has(self.filter.objectSizeLessThan))"
+                  - fieldPath: .filter.prefix
+                    message: "must end in / for unit: Folders, or each whole tree that starts with it would count as one backup"
+                    rule: "!has(self.thinning) || self.thinning.unit != 'Folders' || !has(self.filter.prefix) || self.filter.prefix == '' || self.filter.prefix.endsWith('/')"
                   - fieldPath: .abortIncompleteMultipartUpload
                     message: cannot be used with a filter on tags or size; give it a rule of its own
                     rule: "!(has(self.abortIncompleteMultipartUpload)) || !(has(self.filter.tags) || has(self.filter.objectSizeGreaterThan) || has(self.filter.objectSizeLessThan))"
@@ -428,10 +637,20 @@ spec:
                   ^[1-8][0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])$
                 type: string
             required:
-            - bucket
             - poolRef
             - rules
             type: object
+            x-kubernetes-validations:
+            - message: set exactly one of bucket and bucketClaimRef
+              rule: has(self.bucket) != has(self.bucketClaimRef)
+            - message: bucketClaimRef is immutable
+              rule: has(self.bucketClaimRef) == has(oldSelf.bucketClaimRef)
+            - fieldPath: .archive.bucket
+              message: must not be the policy's own bucket, whose rules would feed it into itself
+              rule: "!has(self.archive) || !(self.archive.poolRef.name == self.poolRef.name && self.archive.bucket == self.?bucket.orValue(''))"
+            - fieldPath: .auditLog.bucket
+              message: must not be the policy's own bucket, whose rules would feed it into itself
+              rule: "!has(self.auditLog) || !(self.auditLog.poolRef.name == self.poolRef.name && self.auditLog.bucket == self.?bucket.orValue(''))"
           status:
             default:
               observedGeneration: -1
@@ -454,6 +673,10 @@ spec:
                       - ExpiredDeleteMarker
                       - ExpirationAllVersions
                       - DeleteMarkerAllVersions
+                      - SizeLimit
+                      - Thinning
+                      - ThinningVersions
+                      - ThinningFolders
                       type: string
                     bootstrapComplete:
                       default: false
@@ -501,6 +724,11 @@ spec:
                       format: date-time
                       nullable: true
                       type: string
+                    maxSizeBytes:
+                      description: "For a size limit: its maxSize."
+                      format: int64
+                      nullable: true
+                      type: integer
                     mode:
                       description: How due entries are found.
                       enum:
@@ -523,6 +751,11 @@ spec:
                     ruleId:
                       description: The rule's id.
                       type: string
+                    sizeBytes:
+                      description: "For a size limit: the size of what matches, as last listed, less what the rule has deleted since."
+                      format: int64
+                      nullable: true
+                      type: integer
                     skippedObjectLock:
                       default: 0
                       description: Due entries that were left because of retention or a legal hold.
@@ -563,6 +796,11 @@ spec:
                 - bytes
                 - versions
                 type: object
+              bucket:
+                description: >-
+                  The bucket that spec.bucketClaimRef was first found to have. The policy never
+                  works on another.
+                type: string
               clearances:
                 description: >-
                   The terms on which each counted rule may delete or, for one that the guard
@@ -1036,6 +1274,7 @@ spec:
     selectableFields:
     - jsonPath: .spec.poolRef.name
     - jsonPath: .spec.bucket
+    - jsonPath: .status.bucket
     served: true
     storage: true
     subresources:

@@ -71,11 +71,16 @@ metadata:
 rules:
   # Watch what users ask for, and read it afresh before each batch of deletes.
   - apiGroups: [sluice.dev]
-    resources: [storagepools, lifecyclepolicies, pooldecommissions, poolrebalances]
+    resources: [storagepools, lifecyclepolicies, lifecyclepolicysets, pooldecommissions, poolrebalances]
     verbs: [get, list, watch]
   # Report conditions and progress.
   - apiGroups: [sluice.dev]
-    resources: [storagepools/status, lifecyclepolicies/status, pooldecommissions/status, poolrebalances/status]
+    resources:
+      - storagepools/status
+      - lifecyclepolicies/status
+      - lifecyclepolicysets/status
+      - pooldecommissions/status
+      - poolrebalances/status
     verbs: [update]
   # Open blockers, watch for answers and act on them (there is no status subresource), and remove those long resolved.
   - apiGroups: [sluice.dev]
@@ -89,6 +94,14 @@ rules:
   - apiGroups: [sluice.dev]
     resources: [pooldecommissions]
     verbs: [create, patch]
+  # A LifecyclePolicySet owns one LifecyclePolicy for each bucket.
+  - apiGroups: [sluice.dev]
+    resources: [lifecyclepolicies]
+    verbs: [create, update, delete]
+  # Find the bucket of a policy that names a claim.
+  - apiGroups: [objectbucket.io]
+    resources: [objectbucketclaims]
+    verbs: [get]
   # Record transitions.
   - apiGroups: [events.k8s.io]
     resources: [events]
@@ -106,7 +119,7 @@ metadata:
 rules:
   # See what Sluice is doing.
   - apiGroups: [sluice.dev]
-    resources: [storagepools, lifecyclepolicies, lifecycleblockers, pooldecommissions, bucketmoves, poolrebalances]
+    resources: [storagepools, lifecyclepolicies, lifecyclepolicysets, lifecycleblockers, pooldecommissions, bucketmoves, poolrebalances]
     verbs: [get, list, watch]
 ---
 # Source: sluice/templates/user-roles.yaml
@@ -121,11 +134,11 @@ metadata:
 rules:
   # See what Sluice is doing.
   - apiGroups: [sluice.dev]
-    resources: [storagepools, lifecyclepolicies, lifecycleblockers, pooldecommissions, bucketmoves, poolrebalances]
+    resources: [storagepools, lifecyclepolicies, lifecyclepolicysets, lifecycleblockers, pooldecommissions, bucketmoves, poolrebalances]
     verbs: [get, list, watch]
   # Expire and move data on the pools that an admin has set up.
   - apiGroups: [sluice.dev]
-    resources: [lifecyclepolicies, pooldecommissions, poolrebalances]
+    resources: [lifecyclepolicies, lifecyclepolicysets, pooldecommissions, poolrebalances]
     verbs: [create, update, patch, delete]
   # Resolve blockers.
   - apiGroups: [sluice.dev]
@@ -144,11 +157,11 @@ metadata:
 rules:
   # See what Sluice is doing.
   - apiGroups: [sluice.dev]
-    resources: [storagepools, lifecyclepolicies, lifecycleblockers, pooldecommissions, bucketmoves, poolrebalances]
+    resources: [storagepools, lifecyclepolicies, lifecyclepolicysets, lifecycleblockers, pooldecommissions, bucketmoves, poolrebalances]
     verbs: [get, list, watch]
   # Expire and move data on the pools that an admin has set up.
   - apiGroups: [sluice.dev]
-    resources: [lifecyclepolicies, pooldecommissions, poolrebalances]
+    resources: [lifecyclepolicies, lifecyclepolicysets, pooldecommissions, poolrebalances]
     verbs: [create, update, patch, delete]
   # Resolve blockers.
   - apiGroups: [sluice.dev]
@@ -334,3 +347,49 @@ spec:
             requests:
               cpu: 100m
               memory: 128Mi
+
+---
+# Source: sluice/templates/policy-sets.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: sluice-policy-writes.sluice-system
+  labels:
+    app.kubernetes.io/name: sluice
+    app.kubernetes.io/instance: "sluice"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  # The defaults are spelt out, or each apply would count as a change.
+  matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
+    resourceRules:
+      - apiGroups: [sluice.dev]
+        apiVersions: ["*"]
+        resources: [lifecyclepolicies]
+        operations: [CREATE, UPDATE, DELETE]
+        scope: "*"
+  matchConditions:
+    - name: by-the-operator
+      expression: request.userInfo.username == 'system:serviceaccount:sluice-system:sluice'
+  validations:
+    - expression: >-
+        [object, oldObject].all(policy,
+        policy == null || (has(policy.metadata.labels) && 'sluice.dev/policy-set' in policy.metadata.labels))
+      message: the operator may write only policies that have the label sluice.dev/policy-set
+      reason: Forbidden
+---
+# Source: sluice/templates/policy-sets.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: sluice-policy-writes.sluice-system
+  labels:
+    app.kubernetes.io/name: sluice
+    app.kubernetes.io/instance: "sluice"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: sluice-policy-writes.sluice-system
+  validationActions: [Deny]

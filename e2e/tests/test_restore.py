@@ -24,7 +24,8 @@ DESCRIBED = {
 }
 # The last is too long to be part of its copy's name.
 ODD_KEYS = ["data/a b+&%ü", "data/it's", "data/" + "x" * 230]
-EMPTIES = {"expiration": PAST | {"expiredObjectDeleteMarker": True}, "noncurrentVersionExpiration": {"after": "1s"}}
+BAD = rule("bad", "data/", expiration=PAST, noncurrentVersionExpiration={"after": "1s"})
+TIDY = rule("tidy", expiration={"expiredObjectDeleteMarker": True})
 
 
 def fill(bucket):
@@ -72,8 +73,7 @@ def test_a_bad_rule_is_undone_after_a_sigkill(request, standalone, start_proxy, 
     bucket, archive, log, proxy = store.bucket(versioned=versioned), cold.bucket(), cold.bucket(), start_proxy(store)
     before = fill(bucket)
     kept = {"archive": place("cold", archive, prefix="bin/"), "auditLog": place("cold", log)}
-    bad = rule("bad", "data/", **(EMPTIES if versioned else {"expiration": PAST}))
-    file = saved(tmp_path, bucket, bad, allowUnconditionalDelete=True, **kept)
+    file = saved(tmp_path, bucket, BAD, TIDY, allowUnconditionalDelete=True, **kept)
     standalone.env |= Store.root.variables("SLUICE_POOL_COLD")
     flags = ["-f", file, "--endpoint", proxy.endpoint, "--pool", f"cold={cold.endpoint}"]
 
@@ -89,15 +89,18 @@ def test_a_bad_rule_is_undone_after_a_sigkill(request, standalone, start_proxy, 
     wait_until(lambda: list(bucket.histories()) == ["other"], "the prefix to be emptied")
     standalone.stop()
 
-    destroyed = {line["key"] for line in logged(log) if "copy" in line}
-    assert destroyed == set(before) - {"other"}
-    assert {(line["ruleId"], line["generation"], "attributes" in line) for line in logged(log)} == {("bad", 1, False)}
+    destroyed = [line for line in logged(log) if "copy" in line]
+    assert {line["key"] for line in destroyed} == set(before) - {"other"}
+    assert {(line["ruleId"], line["generation"], "attributes" in line) for line in destroyed} == {("bad", 1, False)}
     restore = ["restore", "data", "--rule", "bad", *flags]
     preview = standalone.cli(*restore).stdout
-    assert ("With --yes, this brings back 5 versions" in preview, "5 at once" in preview) == (True, True)
+    assert ("With --yes, this brings back 5 versions" in preview, "can take 5 keys" in preview) == (True, True)
     assert list(bucket.histories()) == ["other"]
     assert standalone.cli.json(*restore, "--yes")["versions"] == 5
-    assert reads(bucket) == before
+    after = reads(bucket)
+    if name == "ceph":  # It does not tell a version's parts, from which that ETag is made.
+        del before["data/parts"][1]["ETag"], after["data/parts"][1]["ETag"]
+    assert after == before
     assert standalone.cli.json(*restore, "--yes")["entries"] == []
 
 

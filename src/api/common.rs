@@ -7,6 +7,12 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub const BUCKET_PATTERN: &str = "^[A-Za-z0-9][A-Za-z0-9._-]{1,253}[A-Za-z0-9]$";
+
+pub(super) fn at_least_a_second() -> kube::core::Rule {
+    kube::core::Rule::new("self.matches('[1-9]')").message("must be at least 1s")
+}
+
 /// Names a resource in the same namespace.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct LocalRef {

@@ -9,6 +9,8 @@ use kube::{CustomResource, KubeSchema};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
+pub use super::common::BUCKET_PATTERN;
+use super::common::at_least_a_second;
 use super::policy_status::PolicyStatus;
 use super::safekeeping::{Archive, AuditLog, Location, elsewhere};
 use super::{ByteCount, LocalRef, RetryBudget, Span};
@@ -32,7 +34,6 @@ pub const NEEDS_SLASH: &str =
 pub const NEEDS_COUNT: &str =
     "set at least one of keepLast, keepHourly, keepDaily, keepWeekly, keepMonthly and keepYearly";
 
-pub const BUCKET_PATTERN: &str = "^[A-Za-z0-9][A-Za-z0-9._-]{1,253}[A-Za-z0-9]$";
 /// Years before 1970 are left out: Go writes an unset date as 0001-01-01, which would expire everything.
 pub const DATE_PATTERN: &str = r"^(19[7-9][0-9]|[2-8][0-9]{3})-[0-9]{2}-[0-9]{2}(T00:00:00(\.0{1,9})?(Z|[+-]00:00))?$";
 /// Classes and alternatives are refused: taken literally, they would spare nothing and give no sign of it.
@@ -145,10 +146,6 @@ impl PolicySpec {
     pub fn idle_because(&self) -> Option<&'static str> {
         self.suspend.then_some("suspend").or(self.dry_run.then_some("dryRun"))
     }
-}
-
-pub(super) fn at_least_a_second() -> kube::core::Rule {
-    kube::core::Rule::new("self.matches('[1-9]')").message("must be at least 1s")
 }
 
 fn tags_schema(_: &mut SchemaGenerator) -> Schema {

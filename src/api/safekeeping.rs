@@ -3,7 +3,7 @@
 use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
 
-use super::policy::{BUCKET_PATTERN, at_least_a_second};
+use super::common::{BUCKET_PATTERN, at_least_a_second};
 use super::{LocalRef, Span};
 
 /// It leaves room in a key's 1,024 bytes for the names of records.

@@ -28,7 +28,7 @@ impl Policies {
                 let (manifests, lacking) = (manifest::read(path)?, "give --bucket, since the manifest names none");
                 let mut all = manifests.policies;
                 if let Some(set) = manifests.sets.iter().find(|set| set.name == args.policy) {
-                    let own = set.policy_for(args.bucket.as_ref().context(lacking)?)?;
+                    let own = Manifest::try_from(set.policy_for(args.bucket.as_ref().context(lacking)?))?;
                     all.push(Manifest { name: args.policy.clone(), ..own });
                 }
                 let own = all.iter_mut().rfind(|policy| policy.name == args.policy);

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::Circumstances;
 use super::calendar::Calendar;
 use super::clause::Retain;
 use super::timing::Written;
@@ -70,8 +69,6 @@ impl RuleAction {
 /// Takes histories in key order, each once. A backup that it cannot be sure of takes no place.
 pub struct BackupCollector<'a> {
     policy: &'a Policy,
-    /// Its rules that judge a key by itself.
-    others: Policy,
     rule: &'a RuleAction,
     now: Timestamp,
     calendar: Calendar,
@@ -84,8 +81,7 @@ impl<'a> BackupCollector<'a> {
     /// `None` unless the rule thins objects or folders.
     pub fn new(policy: &'a Policy, rule: &'a RuleAction, now: Timestamp) -> Option<Self> {
         let calendar = rule.calendar().filter(|_| rule.needs_listing())?;
-        let others = policy.only(|other| other.enabled && !other.needs_listing());
-        Some(Self { policy, others, rule, now, calendar, folders: BTreeMap::new(), open: None })
+        Some(Self { policy, rule, now, calendar, folders: BTreeMap::new(), open: None })
     }
 
     /// The entries whose attributes should be read before `add`.
@@ -102,10 +98,7 @@ impl<'a> BackupCollector<'a> {
         let current = history.current().filter(|_| self.policy.ranks(history));
         let written = current.and_then(|current| self.policy.rank_of(self.rule, &history.key, current));
         if self.rule.kind == ActionKind::Thinning {
-            return written
-                .filter(|_| !self.is_leaving(history))
-                .into_iter()
-                .for_each(|written| self.place(written, &history.key));
+            return written.into_iter().for_each(|written| self.place(written, &history.key));
         }
         let Some(name) = self.rule.folder_of(&history.key) else { return };
         if self.open.as_ref().is_some_and(|(open, _)| open != name) {
@@ -114,18 +107,6 @@ impl<'a> BackupCollector<'a> {
         let (_, folder) = self.open.get_or_insert_with(|| (name.to_owned(), Folder::default()));
         folder.is_spared |= written.is_none();
         folder.newest = folder.newest.take().max(written.map(|written| (written, history.key.clone())));
-    }
-
-    /// A backup that another rule is about to take cannot stand for its period.
-    fn is_leaving(&self, history: &History) -> bool {
-        let at = Circumstances {
-            now: self.now,
-            read_ahead: Duration::ZERO,
-            object_lock: false,
-            replicates: false,
-            newest: None,
-        };
-        self.others.evaluate(history, &at).actions.iter().any(|action| action.entries.end == history.entries.len())
     }
 
     fn place(&mut self, written: Written, key: &str) {

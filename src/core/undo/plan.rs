@@ -5,6 +5,7 @@ use jiff::Timestamp;
 use super::timeline::Item;
 use super::{ArchivedCopy, Fate, Record, Timeline};
 use crate::core::history::{Entry, EntryKind, History, Versioning};
+use crate::core::lifecycle::is_shield;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
@@ -149,7 +150,10 @@ impl Timeline<'_> {
         let mut written: Vec<_> = self.live.versions().collect();
         let is_missing = |at: &usize| {
             let Item { entry, deleted: Some(record), .. } = &self.items[*at] else { return false };
-            let back = written.iter().position(|it| has_same_bytes(it, entry) && it.written_by() >= record.time);
+            // Where a store does not tell a version's parts, its copy has another ETag.
+            let is_alike =
+                |it: &Entry| has_same_bytes(it, entry) || record.copy.iter().any(|copy| copy.etag == it.etag);
+            let back = written.iter().position(|it| is_alike(it) && it.written_by() >= record.time);
             back.map(|back| written.remove(back)).is_none()
         };
         wanted.iter().copied().filter(is_missing).collect()
@@ -163,7 +167,7 @@ impl Timeline<'_> {
         let Some(at) = after.entries.iter().rposition(|entry| has_same_bytes(entry, &item.entry)) else { return };
         let above = &after.entries[at + 1..];
         let is_rules = |entry: &Entry| self.items.iter().any(|it| it.is_rules_marker && it.entry == *entry);
-        let is_hidden = above.iter().all(is_rules);
+        let is_hidden = above.iter().all(|entry| is_shield(entry) || is_rules(entry));
         if is_hidden && !above.iter().any(Entry::is_null) {
             plan.steps.extend(above.iter().cloned().map(Step::RemoveMarker));
         } else if is_hidden || overwrite {

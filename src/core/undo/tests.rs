@@ -3,16 +3,18 @@ use jiff::Timestamp;
 use super::plan::Left;
 use super::*;
 use crate::core::history::{Attributes, Entry, EntryKind, History, Versioning};
+use crate::core::lifecycle::shield_id;
 
 fn at(hour: i64) -> Timestamp {
     Timestamp::from_second(hour * 3600).unwrap()
 }
 
-/// `a1` is a version with the bytes `a`, written at hour 1, and `M2` a marker.
+/// `a1` is a version with the bytes `a`, written at hour 1, `M2` a marker and `S2` a shield.
 fn entry(word: &str) -> Entry {
     let (name, hour) = word.split_at(1);
     let (id, time) = (uuid::Uuid::from_u128(hour.parse().unwrap()).to_string(), at(hour.parse().unwrap()));
     match name {
+        "S" => Entry { id: shield_id(&Entry::default(), time), time, kind: EntryKind::Marker, ..Entry::default() },
         "M" => Entry { id, time, kind: EntryKind::Marker, ..Entry::default() },
         _ => Entry { id, time, etag: name.into(), attributes: Some(Default::default()), ..Entry::default() },
     }
@@ -21,7 +23,7 @@ fn entry(word: &str) -> Entry {
 /// `a1-5` was archived and destroyed at hour 5, `a1!5` destroyed with no copy, and `a1^5` hidden.
 fn record(word: &str) -> Record {
     let (what, hour) = word.split_once(['-', '!', '^']).unwrap();
-    let is_archived = word.contains('-') && !word.starts_with('M');
+    let is_archived = word.contains('-') && !word.starts_with(['M', 'S']);
     let record = Record {
         time: at(hour.parse().unwrap()),
         act: if word.contains('^') { "AddMarker" } else { "DeleteVersion" }.into(),
@@ -53,6 +55,8 @@ fn undoing_covers_no_clients_write_or_delete_unless_told_to() {
         ("a1 M5 b6", "a1^5", "a Newer", "a Newer", "add a"),
         ("M5", "a1^5 a1-6", "place a, unhide", "add a", "add a"),
         ("", "a1^5 a1-6 M5-7", "place a", "add a", "add a"),
+        ("", "a1^5 a1-6 S4-7 M5-7", "place a", "add a", "add a"),
+        ("a1 S4 M5", "a1^5", "unhide, unhide", "unhide, unhide", "unhide, unhide"),
         ("", "a1-5 b2-5", "place a, place b", "add a, add b", "add a, add b"),
         ("b2", "a1-5", "place a", "a Newer", "add a"),
         ("M2", "a1-5", "place a", "a Newer", "add a"),

@@ -4,6 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Fate, Record};
 use crate::core::history::{Entry, History};
+use crate::core::lifecycle::is_shield;
 
 /// What is known of a store's clock lags by up to this, and a store may list whole seconds.
 const CLOCK_SLACK: SignedDuration = SignedDuration::from_secs(3);
@@ -47,6 +48,8 @@ impl<'a> Timeline<'a> {
                 items.splice(..0, record.entry().map(|entry| item(entry, Some(record))));
             }
         }
+        // A crash can leave one between a version and its marker. It is nobody's delete.
+        items.retain(|item| !is_shield(&item.entry));
         items.sort_by_key(|item| item.entry.time);
         for record in sent().filter(|record| record.only_hides()) {
             let under = items.iter().position(|item| record.describes(&item.entry));

@@ -11,7 +11,8 @@ use tokio::time::Instant;
 use super::{Judge, Walk, read_attributes};
 use crate::core::history::History;
 use crate::core::lifecycle::{
-    ActionId, ActionKind, BackupCollector, Gauge, Newest, NewestCollector, Policy, Reading, RuleAction, Usage,
+    ActionId, ActionKind, BackupCollector, Circumstances, Gauge, Newest, NewestCollector, Policy, Reading, RuleAction,
+    Usage,
 };
 use crate::store::{self, Bucket, MAX_BATCH, Store};
 
@@ -102,9 +103,9 @@ pub async fn confirm(
     }
     for rule in policy.enabled() {
         let listed = newest.backups.get(&rule.hash);
-        if let Some((listed, mut collector)) = listed.zip(BackupCollector::new(policy, rule, now)) {
+        if let Some((listed, mut collector)) = listed.zip(lister.backups(rule, now)) {
             lister.reread(&listed.keys(), &mut collector).await?;
-            confirmed.backups.insert(rule.hash, listed.confirmed_by(collector.finish()));
+            confirmed.backups.insert(rule.hash, listed.confirmed_by(collector.backups.finish()));
         }
     }
     confirmed.usages.clone_from(&newest.usages);
@@ -126,13 +127,24 @@ impl Collector for NewestCollector {
     }
 }
 
-impl Collector for BackupCollector<'_> {
+/// A backup that another rule is about to take cannot stand for its period.
+struct Staying<'a> {
+    backups: BackupCollector<'a>,
+    /// The rules that judge a key by itself. Under `unit: Folders` none, since they take only part of a backup.
+    others: Policy,
+    at: Circumstances<'a>,
+}
+
+impl Collector for Staying<'_> {
     fn unread_in(&self, history: &History) -> Vec<usize> {
-        self.unread(history)
+        self.backups.unread(history)
     }
 
     fn take(&mut self, history: &History) {
-        self.add(history);
+        let verdict = self.others.evaluate(history, &self.at);
+        if verdict.actions.iter().all(|action| action.entries.end < history.entries.len()) {
+            self.backups.add(history);
+        }
     }
 }
 
@@ -142,7 +154,14 @@ struct Lister<'a> {
     bucket: &'a Bucket,
 }
 
-impl Lister<'_> {
+impl<'a> Lister<'a> {
+    fn backups(&self, rule: &'a RuleAction, now: Timestamp) -> Option<Staying<'a>> {
+        let backups = BackupCollector::new(self.policy, rule, now)?;
+        let others =
+            self.policy.only(|other| rule.kind == ActionKind::Thinning && other.enabled && !other.needs_listing());
+        Some(Staying { backups, others, at: Judge::new(self.store, self.bucket, now, None).provisional().at })
+    }
+
     async fn collect(&self, prefixes: Vec<String>, collector: &mut dyn Collector) -> store::Result<()> {
         let mut walk = Walk::new(prefixes, None);
         while !walk.is_done() {
@@ -171,11 +190,11 @@ impl Lister<'_> {
 
     async fn add_backups(&self, newest: &mut Newest) -> store::Result<()> {
         let thins = |kind| matches!(kind, ActionKind::Thinning | ActionKind::ThinningFolders);
-        for rule in self.policy.only(|rule| rule.enabled && thins(rule.kind)).actions() {
+        for rule in self.policy.actions().iter().filter(|rule| rule.enabled && thins(rule.kind)) {
             let now = self.store.now(&self.bucket.name).await?;
-            if let Some(mut collector) = BackupCollector::new(self.policy, rule, now) {
+            if let Some(mut collector) = self.backups(rule, now) {
                 self.collect(vec![rule.filter.prefix.clone()], &mut collector).await?;
-                newest.backups.insert(rule.hash, collector.finish());
+                newest.backups.insert(rule.hash, collector.backups.finish());
             }
         }
         Ok(())
