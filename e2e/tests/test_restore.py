@@ -38,12 +38,12 @@ def fill(bucket):
 
 
 def reads(bucket):
-    live = (key for key, history in bucket.histories().items() if bucket.head(key))
+    live = (key for key in bucket.histories() if bucket.head(key))
     return {key: (bucket.get(key), bucket.attributes(key)) for key in live}
 
 
 def logged(bucket):
-    names = (key for key in bucket.keys() if "/audit/" in key and not key.endswith(".outcomes.jsonl"))
+    names = (key for key in bucket.histories() if "/audit/" in key and not key.endswith(".outcomes.jsonl"))
     return [json.loads(line) for name in names for line in bucket.get(name).splitlines()]
 
 
@@ -78,7 +78,7 @@ def test_a_bad_rule_is_undone_after_a_sigkill(request, standalone, start_proxy, 
     flags = ["-f", file, "--endpoint", proxy.endpoint, "--pool", f"cold={cold.endpoint}"]
 
     def destroys(_):
-        return any("/objects/" in key for key in archive.keys())
+        return any("/objects/" in key for key in archive.histories())
 
     delete = proxy.on(*DELETES, where=destroys, times=1).hold_reply()
     standalone.begin("expire", *flags, "--no-probe", "--watch")
@@ -170,6 +170,6 @@ def test_a_set_archives_through_an_executor_and_keep_for_empties_the_archive(ns,
     template["archive"] = place(ns.pool(minio2).name, archive, keepFor="4s")
     pool = ExecutorNamespace(ns, start_executor).pool(minio)
     ns.create("LifecyclePolicySet", "all", poolRef=pool.ref, selector={"names": [bucket.name]}, template=template)
-    wait_until(lambda: any("/keep-4s/a_" in key for key in archive.keys()), "the copy")
+    wait_until(lambda: any("/keep-4s/a_" in key for key in archive.histories()), "the copy")
     bucket.wait_shapes({"a": "v2"})
     archive.wait_shapes({"theirs": "v1"})
