@@ -51,8 +51,13 @@ def pytest_configure() -> None:
     os.environ.setdefault("GOGC", "400")
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> Generator[None, None, None]:
+    for item in items:
+        cases = [case for mark in item.iter_markers("slow_cases") for case in mark.args]
+        if any(item.name.endswith(f"[{case}]") for case in cases):
+            item.add_marker(pytest.mark.slow)
+    yield
     items.sort(key=lambda item: not item.path.name.startswith(LONG))
 
 

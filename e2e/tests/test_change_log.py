@@ -70,6 +70,7 @@ def test_every_kind_of_change_expires_with_no_scan_across_restarts(ns, seaweedfs
     assert bookmark(ns)[0]["ownerReferences"][0]["name"] == policy.name
 
 
+@pytest.mark.slow
 def test_two_filers_are_both_followed_and_one_retires_quietly(ns, start_store):
     first = start_store(SeaweedFS())
     second = start_store(SecondFiler(first))
@@ -90,6 +91,7 @@ def test_two_filers_are_both_followed_and_one_retires_quietly(ns, start_store):
     assert (modes(policy.status), policy.blockers(), last_scans(policy)) == ([FOLLOWS], [], scans)
 
 
+@pytest.mark.slow
 def test_the_safety_scan_finds_what_a_killed_filer_lost(ns, start_store, operator):
     store = start_store(SeaweedFS())
     bucket = store.bucket()
@@ -111,6 +113,7 @@ def test_the_safety_scan_finds_what_a_killed_filer_lost(ns, start_store, operato
     assert (bucket.keys(), modes(status), policy.blockers()) == ([], [FOLLOWS], [])
 
 
+@pytest.mark.slow
 def test_a_replaced_filer_is_a_lost_log_until_a_resume(ns, start_store):
     store = start_store(SeaweedFS())
     bucket = store.bucket()
@@ -134,6 +137,7 @@ def test_a_replaced_filer_is_a_lost_log_until_a_resume(ns, start_store):
     assert policy.wait_condition("Ready") and last_scans(policy) == scans
 
 
+@pytest.mark.slow
 def test_a_log_that_is_too_short_for_one_action_leaves_its_sibling_alone(ns, seaweedfs):
     pool = ns.pool(seaweedfs, changeLog={"filers": [seaweedfs.filer], "retention": "7d"})
     both = rule(expiration={"days": 30}, noncurrentVersionExpiration={"noncurrentDays": 1})
@@ -141,6 +145,7 @@ def test_a_log_that_is_too_short_for_one_action_leaves_its_sibling_alone(ns, sea
     assert modes(status) == [("ScanOnly", "RetentionBelowHorizon"), FOLLOWS]
 
 
+@pytest.mark.slow
 def test_filers_are_read_over_mutual_tls(ns, start_store):
     store = SeaweedFS()
     client = ns.secret("filer-client", require_tls(store))

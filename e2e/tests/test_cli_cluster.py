@@ -75,6 +75,7 @@ def test_status_shows_a_rebalance_with_its_reason_and_message(cli, ns, minio, mi
     assert (shown.split(), note) == (list(row.values()), f"  even-out: {message}")
 
 
+@pytest.mark.slow
 def test_status_watch_redraws_a_terminal_and_outlasts_an_outage(cli, empty_cluster):
     empty_cluster.install()
     ns, (reader, terminal), screen = Namespace(empty_cluster), pty.openpty(), bytearray()

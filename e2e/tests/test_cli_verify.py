@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from harness.bench.data import Data
 
 DIFFERENT = 3
@@ -60,6 +62,7 @@ def test_verify_sees_what_was_added_to_a_copy_and_a_lock_that_it_lacks(ns, route
     assert problems["held"].endswith("differs in its lock")
 
 
+@pytest.mark.slow
 def test_verify_refuses_a_report_that_has_lost_a_part(ns, route, minio, minio2, cli):
     source = minio.bucket(versioned=True)
     Data(1200, 1).fill(source)

@@ -151,6 +151,7 @@ def test_the_executor_obeys_quarantines_the_guard_and_the_endpoint_list(ns, mini
     assert desk.executor.delete(desk.request("a")) == ("NOOP_RESOLVED", "STALE_POLICY")
 
 
+@pytest.mark.slow
 def test_only_a_client_with_a_certificate_is_served_and_a_renewal_needs_no_restart(bare_ns, start_executor):
     executor = start_executor("pool")
     assert "SeaweedS3LifecycleInternal" in executor.grpcurl("list")

@@ -82,6 +82,7 @@ def test_argo_and_flux_read_each_state_rightly(bare_ns, start_operator, argo_hea
 
 
 @pytest.mark.parametrize("order", ["0123456", "6543210", "5031642"])
+@pytest.mark.slow_cases("0123456")
 def test_applying_in_any_order_converges_and_applying_again_changes_nothing(ns, operator, minio, minio2, order):
     expiring, moving = minio.bucket(versioned=True), minio.bucket(versioned=True)
     expiring.put("a")
@@ -133,6 +134,7 @@ def test_applying_in_any_order_converges_and_applying_again_changes_nothing(ns, 
     assert ns.list("LifecycleBlocker") == []
 
 
+@pytest.mark.slow
 def test_a_helm_upgrade_in_the_middle_of_a_move_loses_nothing(
     request, bare_ns, cluster, start_operator, minio, seaweedfs, start_proxy
 ):

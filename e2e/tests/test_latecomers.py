@@ -1,5 +1,7 @@
 """What turns up on a move's source when nobody is looking any more: a new bucket, or a forgotten writer."""
 
+import pytest
+
 from harness.bucket import Bucket
 from harness.moving import CLAIM_TAG, bucket_tags, set_bucket_tags, writes
 from harness.process import wait_until
@@ -10,6 +12,7 @@ def entry(status, name):
     return {bucket["name"]: bucket for bucket in status["buckets"]}[name]
 
 
+@pytest.mark.slow
 def test_a_bucket_made_after_drain_was_asked_for_is_only_copied_until_it_is_accepted(ns, start_store):
     old, new = start_store(MinIO()), start_store(MinIO())
     Bucket(new, "ready-probe").delete("probe")

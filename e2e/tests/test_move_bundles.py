@@ -54,6 +54,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow_cases("a refusal", "an error inside a 200")
 def test_a_bundle_that_fails_leaves_one_good_copy_of_each_version(route, minio, minio2, fault):
     r = route(filled(minio), minio2, proxied=True)
     rule = FAULTS[fault](r.target_proxy.on(where=is_bundle, times=1))
@@ -62,6 +63,7 @@ def test_a_bundle_that_fails_leaves_one_good_copy_of_each_version(route, minio, 
     assert (r.target.shapes(), move.blockers(phase=None)) == (WRITTEN, [])
 
 
+@pytest.mark.slow
 def test_a_proxy_that_never_lets_a_bundle_through_costs_only_time(route, minio, minio2):
     r = route(filled(minio), minio2, proxied=True)
     r.target_proxy.on(where=is_bundle).handle(lambda *_: Reply(403, [], b"<html>Blocked</html>"))

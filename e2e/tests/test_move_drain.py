@@ -82,6 +82,7 @@ def test_bytes_parts_and_attributes_are_kept(route, across, verify):
     assert source.keys() == r.target.uploads() == []
 
 
+@pytest.mark.slow_cases("seaweedfs-to-minio")
 def test_a_drain_under_a_due_expiration_keeps_all_600_versions(ns, route, across):
     source = across[0].bucket(versioned=True)
     keys = [f"k{n:03}" for n in range(200)]
@@ -126,6 +127,7 @@ def test_no_deleted_key_is_ever_readable_on_the_source(route, across):
     assert set(seen) <= allowed
 
 
+@pytest.mark.slow_cases("seaweedfs-to-minio")
 def test_the_same_move_three_times_leaves_the_target_alone(route, across):
     source = across[0].bucket(versioned=True)
     for key, shape in SHAPES.items():
@@ -174,6 +176,7 @@ def test_copies_are_stamped_and_buckets_are_claimed_beside_their_own_tags(route,
     assert (format_, stamped_id, source_id, size, md5) == ("v2", move_id, version, "2", hashlib.md5(b"v1").hexdigest())
 
 
+@pytest.mark.slow_cases("seaweedfs-to-minio")
 def test_a_bucket_of_several_pages_loses_no_key(route, across):
     source = across[0].bucket(versioned=True)
     keys = [f"logs/{n:04}" for n in range(1100)] + ["logs-old/a", "logs.txt"]

@@ -27,6 +27,7 @@ def assert_moved(r, move, written, timeout=300):
 
 
 @either_host
+@pytest.mark.slow_cases("seaweedfs-to-minio-operator", "minio-to-seaweedfs-standalone")
 def test_a_write_whose_reply_is_lost_leaves_exactly_one_copy(route, across):
     r = route(sample(across[0]), across[1], proxied=True)
     written = r.source.shapes()
@@ -49,6 +50,7 @@ def test_a_write_that_lands_after_its_connection_broke_leaves_exactly_one_copy(r
     assert_moved(r, move, written)
 
 
+@pytest.mark.slow_cases("seaweedfs-to-minio")
 def test_every_kind_of_passing_fault_on_both_pools_needs_no_person(route, across):
     r = route(sample(across[0]), across[1], proxied=True)
     written = r.source.shapes()
@@ -104,6 +106,7 @@ def test_keys_that_cannot_delete_open_a_blocker_and_keep_the_source(ns, store, m
 
 @either_host
 @pytest.mark.parametrize("to", ["minio2", "seaweedfs"])
+@pytest.mark.slow_cases("seaweedfs-standalone", "minio2-operator")
 def test_sigkill_at_each_kind_of_step_loses_and_duplicates_nothing(request, route, minio, to, host):
     r = route(sample(minio), request.getfixturevalue(to), proxied=True)
     written = r.source.shapes()

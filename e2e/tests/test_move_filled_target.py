@@ -17,6 +17,7 @@ def mirrored(route, source, to, versioned=False):
     return r
 
 
+@pytest.mark.slow_cases("seaweedfs-to-minio")
 def test_what_a_mirror_copied_is_adopted_and_follows_the_source(route, across):
     source = across[0].bucket()
     source.fill(["same", "overwritten", "deleted", "differs"])

@@ -22,7 +22,7 @@ def test_a_write_before_cutover_is_moved_too_and_status_says_how_far_behind_the_
     idle = move.wait(lambda s: s["lastPass"]["behindVersions"] == 0 and s["lastPass"]["startTime"] > copied)
     marks = [len(proxy.requests) for proxy in (r.source_proxy, r.target_proxy)]
     move.wait(lambda status: status["lastPass"]["startTime"] > idle["lastPass"]["completionTime"])
-    assert [q for q in r.source_proxy.requests[marks[0] :] + r.target_proxy.requests[marks[1] :] if q.key] == []
+    assert [q for q in r.source_proxy.requests[marks[0] :] + r.target_proxy.requests[marks[1] :] if q.keys] == []
 
 
 def test_cutover_carries_deletions_and_tag_edits_and_copy_only_appends(route, across):
@@ -229,6 +229,7 @@ class Client:
 
 
 @pytest.mark.parametrize("versioned", [True, False])
+@pytest.mark.slow_cases("seaweedfs-to-minio-True", "minio-to-seaweedfs-False")
 def test_a_client_that_works_all_through_the_move_loses_nothing(route, across, versioned):
     source, client = across[0].bucket(versioned=versioned), Client(versioned)
     for _ in range(60):

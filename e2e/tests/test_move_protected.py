@@ -97,6 +97,7 @@ def test_the_targets_default_retention_does_not_lengthen_a_copys(route, across):
     assert locks(r.target, "none")[0].get("ObjectLockRetainUntilDate", now) < now + timedelta(minutes=5)
 
 
+@pytest.mark.slow
 def test_transitioned_versions_move_and_the_drain_waits_for_the_tier(ns, route, start_store, minio2):
     hot, cold = start_store(MinIO(MINIO_SCANNER_SPEED="fastest")), start_store(MinIO())
     Bucket(hot, "ready-probe").delete("probe")

@@ -2,10 +2,13 @@
 
 import time
 
+import pytest
+
 from harness.bench.data import Data
 from harness.moving import records
 
 
+@pytest.mark.slow
 def test_after_a_rehearsal_the_stop_lists_once_and_asks_only_for_the_changed_keys(route, minio, seaweedfs):
     source, data = minio.bucket(versioned=True), Data(2100, 16)
     data.fill(source)

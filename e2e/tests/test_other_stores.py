@@ -29,6 +29,7 @@ def reads(bucket):
 
 
 @pytest.mark.parametrize(("old", "new", "entries"), SMALL + SEVERAL_PAGES)
+@pytest.mark.slow_cases("ceph-ceph-30")
 def test_a_bucket_reads_the_same_after_its_move(request, route, old, new, entries):
     old, new = request.getfixturevalue(old), request.getfixturevalue(new)
     versioned = old.flavor != "Garage"
@@ -144,6 +145,7 @@ def test_garage_keeps_the_claim_for_a_move_that_is_made_anew_and_for_policies(ns
     assert source.uploads() == []
 
 
+@pytest.mark.slow
 def test_ceph_expires_noncurrent_versions_of_many_pages_and_uploads_with_odd_keys(ns, ceph):
     bucket, keys = ceph.bucket(versioned=True), [f"logs/{number:04}" for number in range(340)]
     bucket.fill(keys, "v1,v2,v3")

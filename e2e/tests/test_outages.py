@@ -55,6 +55,7 @@ def test_nothing_is_removed_while_the_api_server_is_down(route, minio, minio2, c
 
 
 @pytest.mark.parametrize("side", ["source", "target"])
+@pytest.mark.slow_cases("target")
 def test_a_restart_of_either_store_needs_no_person(route, start_store, minio, side):
     store = start_store(MinIO() if side == "source" else SeaweedFS())
     r = route(filled(store), minio, proxied=True) if side == "source" else route(filled(minio), store, proxied=True)
@@ -68,6 +69,7 @@ def test_a_restart_of_either_store_needs_no_person(route, start_store, minio, si
     assert_moved(r, move)
 
 
+@pytest.mark.slow
 def test_a_reply_that_stalls_is_given_up_on(route, minio, minio2):
     r = route(filled(minio), minio2, proxied=True)
     stalled = r.target_proxy.on("PutObject", key="k2", times=1).hold_reply()
@@ -76,6 +78,7 @@ def test_a_reply_that_stalls_is_given_up_on(route, minio, minio2):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.slow_cases("seaweedfs-to-minio-0")
 def test_sigkill_in_a_loop_loses_and_duplicates_nothing(route, across, operator, seed):
     r, chance = route(filled(across[0]), across[1], proxied=True), random.Random(seed)
     move = r.move("Drain")

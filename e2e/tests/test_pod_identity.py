@@ -36,6 +36,7 @@ def leaks(ns, operator, issuer):
 
 
 @both_ways
+@pytest.mark.slow_cases("container")
 def test_keys_are_shared_by_pools_renewed_before_they_expire_and_never_shown(
     bare_ns, start_operator, minio, start_proxy, issuer, way
 ):
@@ -90,6 +91,7 @@ def test_a_refusal_shows_its_code_alone_and_passes_when_it_is_mended(bare_ns, st
     assert leaks(bare_ns, operator, issuer) == []
 
 
+@pytest.mark.slow
 def test_work_stops_when_keys_cannot_be_renewed_and_goes_on_when_they_can(bare_ns, start_operator, minio, issuer):
     issuer.life = 10
     operator, bucket = start_operator(ALLOW, env=issuer.env("container")), minio.bucket(versioned=True)

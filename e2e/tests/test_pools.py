@@ -48,6 +48,7 @@ def test_outside_a_window_nothing_runs_and_status_says_when_it_will(ns, minio, m
     assert Bucket(minio2, moving.name).shapes() == {"a": "v1"}
 
 
+@pytest.mark.slow
 def test_windows_open_and_close_by_the_clock(ns, minio):
     # Both change at the next minute that is at least 20 s away.
     edge = 1 if datetime.datetime.now(datetime.UTC).second < 40 else 2

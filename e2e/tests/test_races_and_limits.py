@@ -38,6 +38,7 @@ def race_expiry(ns, bucket, proxy, **actions):
 
 
 @pytest.mark.parametrize(("flavor", "versioned"), [("minio", True), ("seaweedfs", True), ("seaweedfs", False)])
+@pytest.mark.slow_cases("seaweedfs-True")
 def test_1000_overwrites_that_race_expiry_all_stay_readable(request, ns, start_proxy, flavor, versioned):
     store = request.getfixturevalue(flavor)
     bucket = store.bucket(versioned=versioned)
@@ -108,6 +109,7 @@ def test_a_key_that_xml_cannot_carry_moves_where_it_can_and_is_refused_where_it_
         assert move.wait_blocker(reason="Rejected").spec["key"] == "control\x01\x1b[2J"
 
 
+@pytest.mark.slow
 def test_a_policy_of_1000_rules_runs_them_all_with_a_bounded_status(ns, minio):
     bucket = minio.bucket(versioned=True)
     bucket.fill(["0/a", "500/a", "999/a", "1000/a"])

@@ -80,6 +80,7 @@ def test_the_plan_is_fixed_and_its_moves_follow_the_stage_until_a_person_takes_t
     assert media.find() is None
 
 
+@pytest.mark.slow
 def test_a_deleted_move_comes_back_and_deleting_the_rebalance_deletes_no_data(ns, empty_minio, operator, cluster):
     old, new = empty_minio(), empty_minio()
     buckets = fill(old, **{"dotted.name": 40, "stays": 42})

@@ -28,6 +28,7 @@ def wait_shares(cluster, replicas, each):
     wait_until(lambda: shares() == even, f"{each} buckets each", explain=shares)
 
 
+@pytest.mark.slow
 def test_a_moves_buckets_go_to_new_replicas_and_come_back_from_one_that_dies(
     bare_ns, cluster, start_operator, minio, minio2
 ):

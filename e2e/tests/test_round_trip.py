@@ -7,6 +7,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from harness.bucket import Bucket, in_parallel
 from harness.moving import carried
 from harness.process import wait_until
@@ -145,6 +147,7 @@ def move_under_load(ns, applications, pools, to):
     return move
 
 
+@pytest.mark.slow
 def test_eight_buckets_move_there_and_back_while_applications_use_them(ns, minio, seaweedfs):
     applications = [Application(bucket, keys, seed) for seed, (bucket, keys) in enumerate(eight_buckets(minio))]
     old, new = ns.pool(minio), ns.pool(seaweedfs, changeLog={"filers": [seaweedfs.filer]})

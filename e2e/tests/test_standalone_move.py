@@ -76,6 +76,7 @@ def test_a_bucket_that_is_made_during_a_drain_is_named_and_then_only_copied(stan
     assert late.keys() == []
 
 
+@pytest.mark.slow
 def test_each_run_of_copy_catches_up_and_a_lost_folder_loses_nothing(new_standalone, minio, minio2):
     source = minio.bucket(versioned=True)
     source.write("a", "v1")

@@ -12,6 +12,7 @@ from harness.register import Load
 from harness.stores import MinIO
 
 
+@pytest.mark.slow
 def test_a_silent_replica_is_named_and_a_graceful_restart_costs_no_baseline(switch, minio, minio2, operator):
     s, bucket = switch(minio2), minio.bucket()
     first, second = s.gateway(), s.gateway()
@@ -32,6 +33,7 @@ def test_a_silent_replica_is_named_and_a_graceful_restart_costs_no_baseline(swit
     assert "DirectWriters" not in findings(move.wait_phase("CutOver"))
 
 
+@pytest.mark.slow
 def test_a_hold_that_would_last_too_long_is_given_up(switch, minio, minio2, start_proxy):
     s, bucket = switch(minio2, proxy := start_proxy(minio)), minio.bucket()
     gateway = s.gateway()

@@ -95,6 +95,10 @@ pub async fn direct(world: &Arc<World>) {
     director.storm().await;
     director.calm().await;
     director.stop_all();
+    if scenario.archives() {
+        sleep(WRITE_TIMEOUT * 2).await;
+        check::safekeeping::restore_all(world).await.unwrap_or_else(|violation| world.fail(violation));
+    }
 }
 
 impl Director<'_> {

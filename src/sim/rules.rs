@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::check::safekeeping::KEEP_FOR_MINUTES;
 use super::dice::Dice;
 use super::scenario::Scenario;
 use super::world::{BUCKET, REPORTS, Side};
@@ -210,6 +211,10 @@ impl Policy {
         let folder = self.spares_folder.then(|| json!({"glob": format!("{SPARED_FOLDER}**")}));
         let tag = self.spares_tag.then(|| json!({"tags": {SPARE_TAG: "yes"}}));
         let place = scenario.archives().then(|| json!({"poolRef": {"name": REPORTS}, "bucket": REPORTS}));
+        let mut archive = place.clone();
+        if let Some(archive) = archive.as_mut().filter(|_| scenario.obedient) {
+            archive["keepFor"] = format!("{KEEP_FOR_MINUTES}m").into();
+        }
         let spec = json!({
             "poolRef": {"name": self.side.pool()},
             "bucket": BUCKET,
@@ -220,7 +225,7 @@ impl Policy {
             "retryBudget": {"attempts": scenario.attempts},
             "guard": {"maxVersions": self.guard.unwrap_or(100_000)},
             "exclude": folder.into_iter().chain(tag).collect::<Vec<_>>(),
-            "archive": place,
+            "archive": archive,
             "auditLog": place,
             "rules": rules.collect::<Vec<_>>(),
         });

@@ -113,6 +113,8 @@ impl World {
         }
         let hooked = world.clone();
         world.reports.set_hook(move |call| faults::on_call(&hooked, None, call));
+        let observed = world.clone();
+        world.reports.set_observer(move |mutation| check::safekeeping::on_archive_change(&observed, mutation));
         world
     }
 

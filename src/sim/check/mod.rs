@@ -7,7 +7,7 @@ mod ending;
 mod oracle;
 mod reads;
 mod retention;
-mod safekeeping;
+pub mod safekeeping;
 mod undeletes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,7 +25,7 @@ pub use self::ending::{at_the_end, has_cut_over, unfinished};
 use super::Sabotage;
 use super::order::{Order, Role};
 use super::rules::{Policy, Rule};
-use super::world::{BUCKET, Side, World, note};
+use super::world::{BUCKET, REPORTS, Side, World, note};
 use crate::api::Flavor;
 use crate::core::history::Versioning;
 use crate::engine::audit::Act;
@@ -348,7 +348,9 @@ pub fn on_status_lost(world: &World) {
 
 /// The key, if the line is about a removal or a marker.
 fn deletes<'a>(act: &Act<'a>) -> Option<&'a str> {
-    act.key.filter(|_| act.upload_id.is_none() && !matches!(act.audit, "Quarantine" | "PutBack" | "Overtaken"))
+    act.key.filter(|_| {
+        act.pool != REPORTS && act.upload_id.is_none() && !matches!(act.audit, "Quarantine" | "PutBack" | "Overtaken")
+    })
 }
 
 pub fn on_intent(world: &World, actor: &str, act: &Act<'_>) {
