@@ -8,18 +8,23 @@ use async_trait::async_trait;
 use super::bytes::{Buffers, MAX_BUFFERED, ReadError, VersionBytes, ranges};
 use super::{TaskError, concurrently};
 use crate::api::Flavor;
-use crate::core::history::Upload;
+use crate::core::history::{Entry, Upload};
 use crate::core::migration::etag::{self, Proof};
 use crate::store::{self, Body, Bucket, Checksum, Md5, Part, Store, StoreError, Write, Written};
 
 const MIB: u64 = 1 << 20;
 // S3's limits on uploads.
-pub const MAX_PUT: u64 = 5 * 1024 * MIB;
+const MAX_PUT: u64 = 5 * 1024 * MIB;
 const MIN_PART: u64 = 5 * MIB;
 const MAX_PARTS: u64 = 10_000;
 /// The size of parts that we cut ourselves.
 const OWN_PART: u64 = 64 * MIB;
 const PARTS_AT_ONCE: usize = 4;
+
+/// Whether a transfer of this version can open an upload.
+pub fn may_go_in_parts(version: &Entry) -> bool {
+    version.size > MAX_PUT || matches!(etag::shape(&version.etag), Proof::Parts(_))
+}
 
 /// Whoever has to know of a transfer's writes, to tidy up after them.
 #[async_trait]

@@ -85,9 +85,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     let (mut manifests, mut is_current) = read(&args.filename)?;
     let folder = args.common.folder("expire", &format!("expiry on {}", connection.endpoint))?;
     let filers = args.filer.clone().map(|address| Filers { addresses: vec![address], tls: None });
-    let will_write = args.watch
-        || manifests.policies.iter().any(|policy| !policy.spec.dry_run)
-        || manifests.sets.iter().any(|set| !set.spec.template.dry_run);
+    let will_write = args.watch || manifests.specs().iter().any(|spec| !spec.dry_run);
     let store = args.common.connect(Connection { filers, ..connection }, will_write).await?;
     let mut other_pools = Pools::new();
     loop {
@@ -136,8 +134,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 async fn connect_other_pools(args: &Args, manifests: &Manifests, pools: &mut Pools) -> anyhow::Result<()> {
-    let of_sets: Vec<_> = manifests.sets.iter().map(|set| set.spec.policy_for("")).collect();
-    for spec in manifests.policies.iter().map(|policy| &policy.spec).chain(&of_sets) {
+    for spec in manifests.specs() {
         for name in spec.other_pools() {
             if !pools.contains_key(name) {
                 let lacking = || format!("an archive or an audit log is on pool {name}; give --pool {name}=STORE");

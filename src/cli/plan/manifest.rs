@@ -61,6 +61,12 @@ pub struct Manifests {
 }
 
 impl Manifests {
+    /// Each policy's, and each set's template with no bucket.
+    pub fn specs(&self) -> Vec<PolicySpec> {
+        let templates = self.sets.iter().map(|set| set.spec.policy_for(""));
+        self.policies.iter().map(|policy| policy.spec.clone()).chain(templates).collect()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.policies.is_empty() && self.sets.is_empty()
     }
@@ -108,9 +114,7 @@ pub fn parse(text: &str) -> anyhow::Result<Manifests> {
             manifests.sets.push(set.with_context(|| format!("set {name}"))?);
         }
     }
-    let templates: Vec<_> = manifests.sets.iter().map(|set| set.spec.policy_for("")).collect();
-    let specs = manifests.policies.iter().map(|policy| &policy.spec).chain(&templates);
-    for location in specs.flat_map(PolicySpec::locations) {
+    for location in manifests.specs().iter().flat_map(PolicySpec::locations) {
         for set in manifests.sets.iter_mut().filter(|set| set.spec.pool_ref.name == location.pool) {
             set.selector.leave_out(location.bucket);
         }

@@ -9,7 +9,6 @@ use super::{CopyError, Shelf};
 use crate::api::Span;
 use crate::core::history::{Attributes, Encryption, Entry};
 use crate::core::migration::encryption::of_copy;
-use crate::core::migration::etag::{self, Proof};
 use crate::core::migration::loss;
 use crate::core::migration::stamp::STAMP_NAME;
 use crate::core::undo::{ArchivedCopy, KeptAttributes};
@@ -17,7 +16,7 @@ use crate::engine::bytes::VersionBytes;
 use crate::engine::deleter::{Deleter, FenceCheck, OwnCopy, Principal};
 use crate::engine::executor::Local;
 use crate::engine::moves::encryption_of;
-use crate::engine::transfer::MAX_PUT;
+use crate::engine::transfer::may_go_in_parts;
 use crate::store::{self, Write};
 
 pub const OBJECTS: &str = "objects/";
@@ -71,9 +70,7 @@ impl Archive<'_> {
         };
         if !is_sealed(&copy) {
             // The store has ignored what it was asked for.
-            if let Ok(fenced) = to.fenced(self.fence).await {
-                drop(fenced.delete_one(&OwnCopy::in_clear(&write.key, &copy)).await);
-            }
+            copy::discard(to, self.fence, OwnCopy::in_clear(&write.key, &copy)).await;
             return Err(CopyError::Impossible(IN_CLEAR));
         }
         let (pool, bucket) = (place.pool_name.clone(), bucket.name.clone());
@@ -124,13 +121,11 @@ impl Archive<'_> {
 
     /// Those that a crash left. Nobody else writes under a copy's name, and one that stays costs only space.
     async fn abort_earlier_uploads(&self, on: Deleter<'_>, version: &Entry, name: &str) {
-        if version.size <= MAX_PUT && !matches!(etag::shape(&version.etag), Proof::Parts(_)) {
+        if !may_go_in_parts(version) {
             return;
         }
         for upload in Local::uploads_of(on.pool.as_ref(), on.bucket, name).await.unwrap_or_default() {
-            if let Ok(fenced) = on.fenced(self.fence).await {
-                drop(fenced.delete_one(&OwnCopy::upload(&upload)).await);
-            }
+            copy::discard(on, self.fence, OwnCopy::upload(&upload)).await;
         }
     }
 }

@@ -88,10 +88,8 @@ pub(super) async fn verified(
         (to.pool.as_ref(), to.bucket, write.key.as_str(), &Copier { open: Mutex::default(), last_look });
     let sent = Transfer { from, to: store, bucket, buffers: &BUFFERS, sender }.send(write).await;
     let open = sender.open.lock().take();
-    if let Some(upload) = open
-        && let Ok(fenced) = to.fenced(fence).await
-    {
-        drop(fenced.delete_one(&OwnCopy::upload(&upload)).await);
+    if let Some(upload) = open {
+        discard(to, fence, OwnCopy::upload(&upload)).await;
     }
     let written = sent.map_err(|error| match error {
         TransferError::Request(error) => blame(error),
@@ -104,6 +102,13 @@ pub(super) async fn verified(
     match is_copy(from, VersionBytes { store, bucket, key, version: &copy }).await? {
         true => Ok(copy),
         false => Err(CopyError::Spoilt("its copy reads back with other bytes".into())),
+    }
+}
+
+/// Takes away what a failed copy has left, if the fence and the store allow. The caller has its own error to give.
+pub(super) async fn discard(on: Deleter<'_>, fence: &dyn FenceCheck, own: OwnCopy) {
+    if let Ok(fenced) = on.fenced(fence).await {
+        drop(fenced.delete_one(&own).await);
     }
 }
 

@@ -100,9 +100,12 @@ impl Places {
 }
 
 impl Place {
+    fn pool(&self) -> store::Result<&Pool> {
+        self.pool.as_ref().ok_or_else(|| StoreError::new(ErrorKind::Rejected, "the pool is not connected"))
+    }
+
     async fn open(&self) -> store::Result<Shelf<'_>> {
-        let pool =
-            self.pool.as_ref().ok_or_else(|| StoreError::new(ErrorKind::Rejected, "the pool is not connected"))?;
+        let pool = self.pool()?;
         // What is written there gets the bucket's default retention, as any client's write would.
         let bucket = Bucket { default_retention: false, ..pool.bucket(&self.bucket).await? };
         Ok(Shelf { place: self, pool, bucket })

@@ -10,7 +10,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::archive::{KEEP, OBJECTS, RECORDS};
-use super::{Place, Places, Shelf};
+use super::{Place, Places};
 use crate::api::policy::{Expiration, PolicyRule, PolicySpec, RuleFilter};
 use crate::api::{LocalRef, Span};
 use crate::core::history::History;
@@ -42,7 +42,7 @@ pub async fn sweep(context: &Context, places: &Places) {
 }
 
 async fn sweep_once(context: &Context, place: &Place, keep_for: Span) -> Result<(), Interruption> {
-    let Shelf { pool, .. } = place.open().await?;
+    let pool = place.pool()?;
     let bucket = &pool.bucket(&place.bucket).await?;
     let local = Local {
         store: pool.clone(),

@@ -1,12 +1,11 @@
 //! The multipart uploads that a move opens on its target and does not complete.
 
-use crate::core::history::{Entry, Upload};
-use crate::core::migration::etag::{self, Proof};
+use crate::core::history::Upload;
 use crate::engine::TaskError;
 use crate::engine::deleter::OwnCopy;
 use crate::engine::executor::Local;
 use crate::engine::moves::{Route, fence};
-use crate::engine::transfer::MAX_PUT;
+use crate::engine::transfer::may_go_in_parts;
 use crate::store::Write;
 
 /// Whether an upload that is begun on the target shows on the source, so that the two are one bucket.
@@ -50,9 +49,7 @@ pub async fn abort_lost(route: &Route<'_>) -> Result<(), TaskError> {
         let page = route.to.uploads(&route.target, None, next.as_deref()).await?;
         for upload in &page.uploads {
             let history = route.from.history(&route.source, &upload.key).await?;
-            let goes_in_parts =
-                |entry: &Entry| entry.size > MAX_PUT || matches!(etag::shape(&entry.etag), Proof::Parts(_));
-            if history.entries.iter().any(goes_in_parts) {
+            if history.entries.iter().any(may_go_in_parts) {
                 fence::on_target(route).await?.delete_one(&OwnCopy::upload(upload)).await?;
             }
         }
