@@ -1027,6 +1027,20 @@ spec:
                     description: Every key up to this one is counted.
                     nullable: true
                     type: string
+                  left:
+                    description: The ranges that are left, unless they are all that lies above the checkpoint.
+                    items:
+                      properties:
+                        after:
+                          description: The range begins above this key. Absent, it begins with the bucket.
+                          nullable: true
+                          type: string
+                        through:
+                          description: The range's last key. Absent, it ends with the bucket.
+                          nullable: true
+                          type: string
+                      type: object
+                    type: array
                   rules:
                     default: []
                     description: What each rule would expire if it were the only one.
@@ -1132,6 +1146,20 @@ spec:
                         description: Every key up to this one is counted.
                         nullable: true
                         type: string
+                      left:
+                        description: The ranges that are left, unless they are all that lies above the checkpoint.
+                        items:
+                          properties:
+                            after:
+                              description: The range begins above this key. Absent, it begins with the bucket.
+                              nullable: true
+                              type: string
+                            through:
+                              description: The range's last key. Absent, it ends with the bucket.
+                              nullable: true
+                              type: string
+                          type: object
+                        type: array
                       rules:
                         default: []
                         description: What each rule would expire if it were the only one.
@@ -1218,6 +1246,20 @@ spec:
                     description: The generation that it runs under.
                     format: int64
                     type: integer
+                  left:
+                    description: The ranges that are left, unless they are all that lies above the checkpoint.
+                    items:
+                      properties:
+                        after:
+                          description: The range begins above this key. Absent, it begins with the bucket.
+                          nullable: true
+                          type: string
+                        through:
+                          description: The range's last key. Absent, it ends with the bucket.
+                          nullable: true
+                          type: string
+                      type: object
+                    type: array
                   requestedAt:
                     description: The value of `sluice.dev/requested-at` at that time.
                     type: string

@@ -692,6 +692,11 @@ spec:
                         last look.
                       format: int64
                       type: integer
+                    lent:
+                      description: The Leases of the ranges that other replicas may be working on.
+                      items:
+                        type: string
+                      type: array
                     lifecyclePolicy:
                       description: >-
                         The source's own lifecycle rules as a LifecyclePolicy for the target, in JSON,
@@ -726,7 +731,7 @@ spec:
                       properties:
                         left:
                           description: >-
-                            The ranges of keys that it has yet to finish, in key order. They are walked
+                            The ranges of keys that it has yet to finish, in key order. Several are walked
                             side by side.
                           items:
                             properties:
@@ -1321,6 +1326,12 @@ spec:
                             type: string
                           key:
                             description: The key.
+                            type: string
+                          resumes:
+                            description: >-
+                              A digest of the copy that it is to become, while a later attempt may go on from
+                              its parts.
+                            nullable: true
                             type: string
                         required:
                         - key

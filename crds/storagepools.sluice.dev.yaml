@@ -253,7 +253,9 @@ spec:
                     pattern: ^([1-9][0-9]{0,17}(\.[0-9]{1,3})?|0\.[0-9]{0,2}[1-9]0{0,2})([KMGTP]i|[kMGTP])?$
                     x-kubernetes-int-or-string: true
                   concurrency:
-                    description: The most requests in flight. Left out, each replica allows itself 32.
+                    description: >-
+                      The most requests in flight. Left out, each replica finds its own level, from
+                      32 to 256.
                     format: int32
                     maximum: 4096.0
                     minimum: 1.0

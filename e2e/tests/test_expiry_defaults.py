@@ -32,21 +32,19 @@ def test_the_guard_holds_a_bulk_load_when_it_comes_of_age(ns, minio):
 
 def test_the_guards_count_goes_on_from_its_checkpoint(ns, minio, start_proxy, operator):
     bucket, proxy = minio.bucket(versioned=True), start_proxy(minio)
-    bucket.fill(["a/1", "b/1"])
-
-    def under(prefix):
-        return lambda request: request.query.get("prefix") == prefix
-
-    held = proxy.on(*LISTINGS, where=under("b/")).hold()
-    policy = ns.policy(ns.pool(proxy), bucket, *(rule(name, f"{name}/", expiration=PAST) for name in "ab"))
-    policy.wait(lambda status: status["scan"]["count"]["checkpoint"] == "a/1", "the count's checkpoint")
+    keys = [f"k{number:04}" for number in range(1001)]
+    bucket.fill(keys)
+    held = proxy.on(*LISTINGS, where=lambda request: "key-marker" in request.query).hold()
+    policy = ns.policy(ns.pool(proxy), bucket, rule(expiration=PAST))
+    status = policy.wait(lambda status: status["scan"]["count"]["checkpoint"], "the count's checkpoint")
     operator.stop()
     before = len(proxy.seen(*LISTINGS, bucket=bucket.name))
     operator.start()
     held.release()
     policy.wait_condition("Ready")
-    assert proxy.seen(*LISTINGS, bucket=bucket.name)[before].query["key-marker"] == "a/1"
-    assert bucket.shapes() == {"a/1": "v1,M", "b/1": "v1,M"}
+    resumed = proxy.seen(*LISTINGS, bucket=bucket.name)[before]
+    assert resumed.query["key-marker"] == status["scan"]["count"]["checkpoint"]
+    assert bucket.shapes() == dict.fromkeys(keys, "v1,M")
 
 
 def test_ages_from_before_the_cutover_are_kept_and_a_later_stamp_is_ignored(ns, seaweedfs):

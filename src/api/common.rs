@@ -21,6 +21,29 @@ pub struct LocalRef {
     pub name: String,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub struct KeySpan {
+    /// The range begins above this key. Absent, it begins with the bucket.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub after: Option<String>,
+    /// The range's last key. Absent, it ends with the bucket.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub through: Option<String>,
+}
+
+impl KeySpan {
+    pub fn holds(&self, key: &str) -> bool {
+        self.after.as_deref() < Some(key) && self.through.as_deref().is_none_or(|through| key <= through)
+    }
+
+    /// `None` if they share no key.
+    pub fn meet(&self, other: &Self) -> Option<Self> {
+        let (after, through) =
+            (self.after.as_ref().max(other.after.as_ref()), self.through.iter().chain(&other.through).min());
+        (through.is_none() || after < through).then(|| Self { after: after.cloned(), through: through.cloned() })
+    }
+}
+
 /// The kind of store behind an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
 pub enum Flavor {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::decommission_plan::{BucketSetting, Finding, FindingName, PlanCounts, Stage};
 use super::switch::SwitchStatus;
-use super::{PolicyVersion, Retry, Span, is_zero, never_observed};
+use super::{KeySpan, PolicyVersion, Retry, Span, is_zero, never_observed};
 
 /// Where the move stands. The operator writes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -210,6 +210,9 @@ pub struct BucketStatus {
     /// The checkpoint of the pass in progress.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pass: Option<Pass>,
+    /// The Leases of the ranges that other replicas may be working on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lent: Vec<String>,
     /// Keys that failed and are being retried.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub retries: Vec<Retry>,
@@ -320,6 +323,9 @@ pub struct OwnUpload {
     /// The upload's id, once the store has given one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
+    /// A digest of the copy that it is to become, while a later attempt may go on from its parts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumes: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -341,21 +347,11 @@ pub struct Pass {
     /// The same by the target's clock.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target_time: Option<Timestamp>,
-    /// The ranges of keys that it has yet to finish, in key order. They are walked side by side.
+    /// The ranges of keys that it has yet to finish, in key order. Several are walked side by side.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub left: Vec<KeySpan>,
     /// What it has seen so far.
     pub tally: Tally,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct KeySpan {
-    /// The range begins above this key. Absent, it begins with the bucket.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub after: Option<String>,
-    /// The range's last key. Absent, it ends with the bucket.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub through: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -12,12 +12,20 @@ pub const REQUESTED_AT: &str = "sluice.dev/requested-at";
 /// Label on a LifecyclePolicy: the name of the LifecyclePolicySet that wrote it.
 pub const POLICY_SET: &str = "sluice.dev/policy-set";
 
-/// Label on a Lease: `replica` or `bucket`.
+/// Label on a Lease: `replica`, `bucket` or `range`.
 pub const LEASE: &str = "sluice.dev/lease";
 /// On a bucket's Lease: `namespace/pool/bucket`.
 pub const BUCKET: &str = "sluice.dev/bucket";
-/// On a bucket's Lease: an earlier holder's write may still be in flight.
+/// On a bucket's or a range's Lease: an earlier holder's write may still be in flight.
 pub const IN_DOUBT: &str = "sluice.dev/unsettled";
+/// On a range's Lease: its bucket, the task that has lent it, and that task's replica.
+pub const RANGE_OF: &str = "sluice.dev/range-of";
+pub const TASK: &str = "sluice.dev/task";
+pub const LENDER: &str = "sluice.dev/lender";
+/// On a range's Lease: how the loan stands, what the helper is to do, and what it has done.
+pub const STANDING: &str = "sluice.dev/standing";
+pub const ORDER: &str = "sluice.dev/order";
+pub const REPORT: &str = "sluice.dev/report";
 /// On a replica's Lease: the one namespace that it watches. Replicas share work only with those that watch the same.
 pub const SCOPE: &str = "sluice.dev/scope";
 /// On a replica's Lease: it is over, and can never be renewed.
@@ -31,6 +39,10 @@ pub const GIVEN_STAGE: &str = "sluice.dev/given-stage";
 
 pub fn replica_lease(suffix: &str) -> String {
     format!("sluice-replica-{suffix}")
+}
+
+pub fn range_lease(suffix: &str) -> String {
+    format!("sluice-range-{suffix}")
 }
 
 /// A bucket's Lease in a namespace named `replica` starts alike, and has more hyphens.

@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Retry, never_observed};
+use super::{KeySpan, Retry, never_observed};
 
 pub const MAX_ACTIONS: usize = 200;
 pub const MAX_WAVES: usize = 32;
@@ -116,6 +116,9 @@ pub struct ScanProgress {
     /// Every key up to this one is dealt with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<String>,
+    /// The ranges that are left, unless they are all that lies above the checkpoint.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left: Vec<KeySpan>,
     /// The versions and markers listed so far.
     #[serde(default)]
     pub versions: i64,
@@ -166,6 +169,9 @@ pub struct CountProgress {
     /// Every key up to this one is counted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<String>,
+    /// The ranges that are left, unless they are all that lies above the checkpoint.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left: Vec<KeySpan>,
     /// The versions and markers listed so far; of the whole bucket if the guard has a percentage.
     #[serde(default)]
     pub versions: i64,

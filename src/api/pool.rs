@@ -167,7 +167,7 @@ fn default_ca_key() -> String {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Limits {
-    /// The most requests in flight. Left out, each replica allows itself 32.
+    /// The most requests in flight. Left out, each replica finds its own level, from 32 to 256.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 4096))]
     pub concurrency: Option<i32>,

@@ -35,6 +35,9 @@ pub struct Args {
     /// How long a silent replica keeps its buckets
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = lease_duration)]
     lease_duration: Span,
+    /// Let idle replicas help with a bucket that has more versions than this
+    #[arg(long, value_name = "VERSIONS", default_value_t = 25_000)]
+    share_above: u64,
 }
 
 pub(super) fn endpoint_glob(text: &str) -> Result<Glob, globset::Error> {
@@ -98,6 +101,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         allowed_endpoints: GlobSet::new(args.allow_endpoint)?,
         pod_identity: args.allow_pod_identity.then(PodIdentity::from_environment),
         lease_duration: args.lease_duration.duration(),
+        share_above: args.share_above.try_into().unwrap_or(i64::MAX),
     };
     let listener = TcpListener::bind(args.http_address)
         .await

@@ -60,9 +60,9 @@ pub struct Args {
     /// Where to keep checkpoints, blockers and the audit log [default: under ~/.local/state/sluice]
     #[arg(long, value_name = "DIR", env = "SLUICE_STATE_DIR")]
     state_dir: Option<PathBuf>,
-    /// The most requests at once to each store
-    #[arg(long, value_name = "N", default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..=1024))]
-    concurrency: u16,
+    /// The most requests at once to each store [default: from 32 to 256, as many as help]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    concurrency: Option<u16>,
     /// Go by the kind of each store, and do not try it out in a scratch bucket first
     #[arg(long)]
     no_probe: bool,
@@ -98,7 +98,7 @@ impl Args {
         if let Some(why) = answers.hazard() {
             anyhow::bail!("{place}: {why}");
         }
-        let limiter = Limiter::new(Limits { concurrency: self.concurrency.into(), ..Limits::default() });
+        let limiter = Limiter::new(Limits::of(self.concurrency.map(usize::from)));
         s3::connect(connection, &answers, limiter).await.map(Pool::new).context(place)
     }
 }

@@ -5,4 +5,5 @@ pub mod history;
 pub mod lifecycle;
 pub mod migration;
 pub mod routing;
+pub mod splitter;
 pub mod undo;

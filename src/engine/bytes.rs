@@ -20,7 +20,7 @@ const BUFFER_KIB: usize = 64 * 1024;
 /// The largest piece that is held whole in order to learn its MD5 before it is sent.
 pub const MAX_BUFFERED: u64 = 16 * KIB * KIB;
 /// Below this, holding a piece whole is cheaper than streaming it.
-const SMALL: u64 = 256 * KIB;
+pub const SMALL: u64 = 256 * KIB;
 
 /// A budget for buffered bytes, shared by its clones.
 #[derive(Clone)]

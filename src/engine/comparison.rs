@@ -14,7 +14,8 @@ use crate::core::migration::etag::{self, Proof};
 use crate::core::migration::pairing::{Pairing, Terms};
 use crate::core::migration::record::{Outcome, Record};
 use crate::engine::concurrently;
-use crate::store::{Bucket, KeyRange, Store};
+use crate::engine::walk::{PAGES_AT_ONCE, Step, Walk};
+use crate::store::{Bucket, Store};
 
 /// Differences past this many are counted and not listed.
 const MAX_LISTED: usize = 100;
@@ -80,32 +81,41 @@ impl Comparison<'_> {
         for (side, (store, bucket, other_store, other_bucket)) in
             sides.into_iter().enumerate().take(1 + usize::from(extent > Extent::Draining))
         {
-            let mut range = KeyRange::default();
-            loop {
-                let page = store.list(bucket, &range).await?;
-                let keys: Vec<_> = page.histories.iter().map(|history| history.key.clone()).collect();
-                let others = histories(other_store, other_bucket, &keys).await?;
-                let hiding = if side == 0 { store.hiding_keys(bucket, &keys).await? } else { None };
-                let (listed, others, hiding) = (&page.histories, &others, &hiding.unwrap_or_default());
-                let verdicts = concurrently(0..keys.len(), self.to.concurrency(), |at| async move {
-                    match side {
-                        0 if hiding.contains(&listed[at].key) => {
-                            Ok(Some("it hides the keys under it from the source's listings".into()))
-                        }
-                        0 => self.compare(listed[at].clone(), others[at].clone(), extent).await,
-                        _ if others[at].entries.is_empty() => self.orphan(listed[at].clone()).await,
-                        _ => Ok(None),
+            let mut walk = Walk::of_bucket();
+            while !walk.is_done() {
+                // Each page has one of the other side's beside it.
+                let steps = walk.round(store, bucket, PAGES_AT_ONCE / 2).await?;
+                let beside = concurrently(0..steps.len(), steps.len(), |at| {
+                    let keys: Vec<_> = steps[at].histories.iter().map(|history| history.key.clone()).collect();
+                    async move {
+                        let hiding = if side == 0 { store.hiding_keys(bucket, &keys).await? } else { None };
+                        Ok::<_, KeyError>((
+                            histories(other_store, other_bucket, &keys).await?,
+                            hiding.unwrap_or_default(),
+                        ))
                     }
                 });
-                for (history, verdict) in listed.iter().zip(verdicts.await) {
-                    findings.add(&history.key, if side == 0 { history.entries.len() } else { 0 }, verdict)?;
-                }
-                range.after = page.next;
-                if range.after.is_none() {
-                    break;
+                let beside = beside.await;
+                for (Step { histories: listed, rest, .. }, beside) in steps.into_iter().zip(beside) {
+                    let (listed, (others, hiding)) = (&listed, &beside?);
+                    let verdicts = concurrently(0..listed.len(), self.to.concurrency(), |at| async move {
+                        match side {
+                            0 if hiding.contains(&listed[at].key) => {
+                                Ok(Some("it hides the keys under it from the source's listings".into()))
+                            }
+                            0 => self.compare(listed[at].clone(), others[at].clone(), extent).await,
+                            _ if others[at].entries.is_empty() => self.orphan(listed[at].clone()).await,
+                            _ => Ok(None),
+                        }
+                    });
+                    for (history, verdict) in listed.iter().zip(verdicts.await) {
+                        findings.add(&history.key, if side == 0 { history.entries.len() } else { 0 }, verdict)?;
+                    }
+                    walk = rest;
                 }
             }
         }
+        findings.differences.sort_by(|one, other| one.key.cmp(&other.key));
         Ok(())
     }
 

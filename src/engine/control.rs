@@ -14,6 +14,8 @@ use crate::engine::deleter::Principal;
 use crate::engine::in_doubt::InDoubtWrites;
 use crate::engine::rehearsed::SharedRehearsed;
 use crate::engine::routing::SharedJournal;
+use crate::engine::sharing::Sharing;
+use crate::engine::walk::PAGES_AT_ONCE;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ControlError {
@@ -80,6 +82,11 @@ pub trait Control: Send + Sync {
         true
     }
 
+    /// How many pages the task may list at once in its turn. It is less, the more tasks have one.
+    fn room_for_pages(&self) -> usize {
+        PAGES_AT_ONCE
+    }
+
     /// How many keys the task may keep in a list between turns. It is less, the more policies there are.
     fn room_for_keys(&self) -> usize {
         usize::MAX
@@ -144,6 +151,7 @@ pub struct Context {
     pub journal: SharedJournal,
     /// Shared like the bucket lock.
     pub rehearsed: SharedRehearsed,
+    pub sharing: Sharing,
 }
 
 impl Context {

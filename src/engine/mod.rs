@@ -19,13 +19,16 @@ pub mod rehearsed;
 pub mod retry;
 pub mod routing;
 pub mod safekeeping;
+pub mod sharing;
 pub mod status_sink;
 pub mod supervisor;
 pub mod transfer;
+pub mod walk;
 
 use std::time::Duration;
 
-use futures::{StreamExt, stream};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 
 use self::control::ControlError;
 use crate::cancel::Cancelled;
@@ -71,11 +74,24 @@ pub async fn concurrently<I, T, F: Future<Output = T>>(
     limit: usize,
     work: impl Fn(I) -> F,
 ) -> Vec<T> {
-    let numbered = stream::iter(items.into_iter().enumerate()).map(|(index, item)| {
+    concurrently_within(items, || limit, work).await
+}
+
+/// The same under a limit that may change meanwhile.
+pub async fn concurrently_within<I, T, F: Future<Output = T>>(
+    items: impl IntoIterator<Item = I>,
+    limit: impl Fn() -> usize,
+    work: impl Fn(I) -> F,
+) -> Vec<T> {
+    let (mut running, mut results) = (FuturesUnordered::new(), Vec::new());
+    for (index, item) in items.into_iter().enumerate() {
+        while running.len() >= limit().max(1) {
+            results.extend(running.next().await);
+        }
         let work = work(item);
-        async move { (index, work.await) }
-    });
-    let mut results: Vec<_> = numbered.buffer_unordered(limit.max(1)).collect().await;
+        running.push(async move { (index, work.await) });
+    }
+    results.extend(running.collect::<Vec<_>>().await);
     results.sort_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()
 }

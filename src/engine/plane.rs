@@ -53,6 +53,7 @@ impl<S: Default + Send + 'static> Plane<S> {
             in_doubt: Default::default(),
             journal: Default::default(),
             rehearsed: Arc::default(),
+            sharing: Default::default(),
         }
     }
 }

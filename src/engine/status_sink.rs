@@ -26,6 +26,18 @@ pub trait Record: Send + Sync {
     async fn record(&self, status: &Self::Status, health: &Health) -> Result<(), ApiError>;
 }
 
+/// For a task whose status nobody needs.
+pub struct Unrecorded;
+
+#[async_trait]
+impl<S: Send + 'static> StatusSink<S> for Unrecorded {
+    fn publish(&self, _: S, _: Health) {}
+
+    async fn save(&self, _: S, _: Health) -> Result<(), ControlError> {
+        Ok(())
+    }
+}
+
 pub struct Sink<R: Record> {
     record: R,
     gap: Duration,

@@ -36,14 +36,14 @@ pub struct Caches {
     pub rebalances: Arc<Cache<PoolRebalance>>,
     /// By its subject's uid.
     pub blockers: Arc<Cache<LifecycleBlocker>>,
-    /// Those of buckets only.
+    /// Those of buckets and of ranges.
     pub leases: Arc<Cache<Lease>>,
 }
 
 impl Caches {
     pub async fn fill(tasks: &mut JoinSet<()>, cluster: &Cluster, settings: &Settings) -> Result<Self, RunError> {
         let watched = (settings.watched_namespace.as_deref(), None);
-        let of_buckets = format!("{}=bucket", names::LEASE);
+        let of_buckets = format!("{} in (bucket,range)", names::LEASE);
         let own = (Some(&*settings.own_namespace), Some(&*of_buckets));
         Ok(Self {
             pools: Cache::start(tasks, cluster, watched, false, |_| Vec::new()).await?,

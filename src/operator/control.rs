@@ -23,6 +23,7 @@ use crate::cancel::Cancellation;
 use crate::engine::audit::Source;
 use crate::engine::control::{Context, Control, ControlError, Fence, Turn};
 use crate::engine::supervisor::{BucketId, TaskContext};
+use crate::engine::walk::PAGES_AT_ONCE;
 
 /// What all policies together may remember of the keys that fall due next, at a few hundred bytes each.
 const REMEMBERED_KEYS: usize = 250_000;
@@ -82,6 +83,7 @@ impl LiveControl {
             in_doubt: task.in_doubt.clone(),
             journal: task.journal.clone(),
             rehearsed: task.rehearsed.clone(),
+            sharing: task.sharing.clone(),
         }
     }
 
@@ -203,6 +205,10 @@ impl Control for LiveControl {
 
     async fn take_up(&self) -> Option<Turn> {
         Some(self.queue.take_up().await)
+    }
+
+    fn room_for_pages(&self) -> usize {
+        PAGES_AT_ONCE / self.operator.turns.taken_in_all().max(1)
     }
 
     fn room_for_keys(&self) -> usize {

@@ -34,8 +34,8 @@ impl LeaseApi for Operator {
         send(self, name, api(self).get_opt(name)).await
     }
 
-    async fn list_replicas(&self) -> Result<Vec<Lease>, ApiError> {
-        Ok(api(self).list(&ListParams::default().labels(&format!("{}=replica", names::LEASE))).await?.items)
+    async fn list(&self, role: &str) -> Result<Vec<Lease>, ApiError> {
+        Ok(api(self).list(&ListParams::default().labels(&format!("{}={role}", names::LEASE))).await?.items)
     }
 
     async fn put(&self, lease: &Lease) -> Result<Lease, ApiError> {

@@ -69,6 +69,7 @@ pub struct Settings {
     /// `None` unless pools may use it.
     pub pod_identity: Option<Result<PodIdentity, IdentityError>>,
     pub lease_duration: Duration,
+    pub share_above: i64,
 }
 
 /// What the reconcilers and the tasks share.
@@ -103,7 +104,8 @@ pub async fn run(
     let Ok(caches) = stop.race(Caches::fill(&mut background, &cluster, &settings)).await else { return Ok(()) };
     let (caches, scope) = (caches?, settings.watched_namespace.clone());
     startup::check_selectors(&cluster, scope.as_deref()).await?;
-    let membership = Membership { replica: settings.replica.clone(), scope, lease_duration: settings.lease_duration };
+    let Settings { lease_duration, share_above, .. } = *settings;
+    let membership = Membership { replica: settings.replica.clone(), scope, lease_duration, share_above };
     let (outlines, live_specs, pools, selections, audit, buffers, turns) = Default::default();
     let (events, supervisor) =
         (Events::start(&mut background, cluster.clone(), &settings.replica), Supervisor::new(membership));

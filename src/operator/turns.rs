@@ -65,6 +65,10 @@ impl Turns {
         Queue { permits: self.lanes[lane as usize].clone(), share, held: Default::default() }
     }
 
+    pub fn taken_in_all(&self) -> usize {
+        Lane::ALL.into_iter().map(|lane| self.taken(lane)).sum()
+    }
+
     pub fn taken(&self, lane: Lane) -> usize {
         let Permits { common, reserved } = &self.lanes[lane as usize];
         COMMON + RESERVED - common.available_permits() - reserved.available_permits()

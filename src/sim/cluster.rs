@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
+use kube::ResourceExt;
 
 use super::rules::Policy;
 use super::world::Side;
-use crate::api::PolicyVersion;
 use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::api::decommission::{BucketStatus, DecommissionSpec};
 use crate::api::policy::PolicySpec;
 use crate::api::policy_status::PolicyStatus;
+use crate::api::{KeySpan, PolicyVersion, names};
 use crate::engine::control::Fence;
-use crate::engine::supervisor::holder_of;
+use crate::engine::supervisor::{RangeLease, holder_of};
 
 #[derive(Clone)]
 pub struct PolicyResource {
@@ -45,10 +46,29 @@ pub struct Cluster {
     pub leases: BTreeMap<String, Arc<Lease>>,
 }
 
+pub fn replica_in(identity: &str) -> Option<u64> {
+    identity.strip_prefix('r')?.split('_').next()?.parse().ok()
+}
+
 impl Cluster {
     /// The replica that the Lease of this side's bucket names.
     pub fn holder(&self, side: Side) -> Option<u64> {
-        holder_of(self.leases.get(&side.bucket().lease_name())?)?.strip_prefix('r')?.split('_').next()?.parse().ok()
+        replica_in(holder_of(self.leases.get(&side.bucket().lease_name())?)?)
+    }
+
+    /// The Leases that helpers hold, each with the ranges that this annotation has left, or else its order.
+    pub fn lent(&self, annotation: &str) -> Vec<(RangeLease, Vec<KeySpan>)> {
+        let held = |lease: &Arc<Lease>| {
+            let range = RangeLease::of(lease).filter(|range| range.holder.is_some())?;
+            let left = |name: &str| {
+                let said: serde_json::Value = serde_json::from_str(lease.annotations().get(name)?).ok()?;
+                let left = said.get("pass").map_or(&said["left"], |pass| &pass["left"]);
+                (said.get("left").or(said.get("pass")))
+                    .map(|_| serde_json::from_value(left.clone()).unwrap_or_default())
+            };
+            Some((range, left(annotation).or_else(|| left(names::ORDER))?))
+        };
+        self.leases.values().filter_map(held).collect()
     }
 
     pub fn policies_on(&self, side: Side) -> impl Iterator<Item = &PolicyResource> {

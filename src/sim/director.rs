@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::check::{self, Cause, Promise};
-use super::cluster::Cluster;
+use super::cluster::{Cluster, replica_in};
 use super::faults::WRITE_TIMEOUT;
 use super::replica::Replica;
 use super::rules::{Policy, Rule};
@@ -14,6 +14,7 @@ use super::scenario::{self, MIDNIGHT};
 use super::world::{BUCKET, Side, World, note};
 use super::{clients, people};
 use crate::api::decommission::{MovePhase, Stage, Verify};
+use crate::api::names;
 use crate::core::history::Versioning;
 
 const MAX_CALM: Duration = Duration::from_secs(3600);
@@ -148,9 +149,11 @@ impl Director<'_> {
         }
     }
 
-    /// The replica that holds the source's Lease, as a rule.
+    /// The replica that holds the source's Lease, as a rule, or one that helps it.
     fn victim(&self) -> usize {
-        let holder = self.world.cluster.lock().holder(Side::Source);
+        let cluster = self.world.cluster.lock();
+        let helper = cluster.lent(names::ORDER).pop().filter(|_| self.world.dice.percent(50));
+        let holder = helper.and_then(|(range, _)| replica_in(&range.holder?)).or(cluster.holder(Side::Source));
         self.replicas.iter().position(|it| Some(it.id) == holder).unwrap_or(0)
     }
 

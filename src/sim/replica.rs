@@ -26,7 +26,7 @@ use crate::api::names;
 use crate::cancel::Cancellation;
 use crate::engine::api_error::ApiError;
 use crate::engine::supervisor::{
-    Host, LeaseApi, Membership, PoolName, Supervisor, TaskContext, TaskFailure, holder_of,
+    Host, LeaseApi, Membership, PoolName, RangeLease, Supervisor, TaskContext, TaskFailure, holder_of,
 };
 
 const LEASE_DURATION: Duration = Duration::from_secs(15);
@@ -84,7 +84,12 @@ impl Replica {
     }
 
     async fn serve(self: Arc<Self>) {
-        let membership = Membership { replica: format!("r{}", self.id), scope: None, lease_duration: LEASE_DURATION };
+        let membership = Membership {
+            replica: format!("r{}", self.id),
+            scope: None,
+            lease_duration: LEASE_DURATION,
+            share_above: 0,
+        };
         let supervisor = Supervisor::new(membership);
         let supervising = async { supervisor.run(&self, supervisor.join(&self).await.ok(), &self.leaving).await };
         tokio::select! {
@@ -136,7 +141,13 @@ impl Replica {
             });
             cluster.leases.extend(stored.clone().map(|lease| (name.clone(), Arc::new(lease))));
             if !names::is_replica_lease(&name) {
-                note!(world, "replica r{} gives {name} to {:?}", self.id, stored.as_ref().and_then(holder_of));
+                note!(
+                    world,
+                    "replica r{} gives {name} to {:?} {}",
+                    self.id,
+                    stored.as_ref().and_then(holder_of),
+                    stored.as_ref().and_then(RangeLease::of).map_or(String::new(), |it| it.standing.to_string())
+                );
                 world.cluster_changed.notify_waiters();
             }
             Ok(stored)
@@ -159,12 +170,12 @@ impl LeaseApi for Replica {
         ask_api(&self.world, || self.world.cluster.lock().leases.get(name).map(|lease| Lease::clone(lease))).await
     }
 
-    async fn list_replicas(&self) -> Result<Vec<Lease>, ApiError> {
+    async fn list(&self, role: &str) -> Result<Vec<Lease>, ApiError> {
         let list = || {
             let leases = &self.world.cluster.lock().leases;
             leases
                 .iter()
-                .filter(|(name, _)| names::is_replica_lease(name))
+                .filter(|(_, lease)| lease.labels()[names::LEASE] == role)
                 .map(|(_, lease)| Lease::clone(lease))
                 .collect()
         };
@@ -217,8 +228,12 @@ impl Host for Replica {
         }
     }
 
-    fn bucket_leases(&self) -> Vec<Arc<Lease>> {
+    fn cached_leases(&self) -> Vec<Arc<Lease>> {
         self.cached_leases.lock().clone()
+    }
+
+    fn is_idle(&self) -> bool {
+        true
     }
 
     fn share_pools(&self, _: BTreeMap<&PoolName, usize>) {}

@@ -62,6 +62,8 @@ pub struct Scenario {
     /// The log loses nothing, so policies do without frequent scans.
     pub sound_log: bool,
     pub replicas: usize,
+    /// It has many keys and short pages, so that replicas lend each other ranges.
+    pub shares: bool,
     /// The retry budget.
     pub attempts: i32,
     pub keys: Vec<&'static str>,
@@ -75,13 +77,14 @@ impl Scenario {
         let flavors = [(); 2].map(|()| dice.pick(&[MinIO, MinIO, MinIO, SeaweedFS, SeaweedFS, Aws, Generic]));
         let versioning = dice.pick(&[Enabled, Enabled, Enabled, Enabled, Unversioned, Unversioned, Suspended]);
         let (minio, versioned) = (flavors[0] == MinIO, versioning == Enabled);
-        let (locks, moves) = (versioned && dice.percent(25), dice.percent(75));
+        let shares = dice.percent(15);
+        let (locks, moves) = (versioned && dice.percent(25), dice.percent(if shares { 40 } else { 80 }));
         let replicates = minio && versioned && dice.percent(20);
         let filers = if flavors[0] == SeaweedFS { dice.pick(&[&[][..], &["f1"], &["f1", "f2"]]) } else { &[] };
         let target_policy = moves && dice.percent(15);
         let strength = dice.pick(&[1, 1, 3]);
         let rate = |most: u64| if dice.percent(55) { dice.within(1..=most * strength) } else { 0 };
-        let mut keys: Vec<_> = KEYS.into_iter().filter(|_| dice.percent(45)).collect();
+        let mut keys: Vec<_> = KEYS.into_iter().filter(|_| shares || dice.percent(45)).collect();
         keys.push("z");
         keys.extend(dice.percent(10).then_some(NESTED_KEY));
         keys.extend(dice.percent(8).then_some(RESERVED_KEY));
@@ -99,11 +102,12 @@ impl Scenario {
             mirrored,
             restores: versioned && dice.percent(15),
             obedient: dice.percent(50),
-            reports: dice.percent(50),
+            reports: dice.percent(50) && (moves || !shares),
             verify: dice.pick(&[Verify::ReadBack, Verify::ReadBack, Verify::Checksum]),
             filers,
             sound_log: !filers.is_empty() && dice.percent(50),
-            replicas: dice.pick(&[1, 2]),
+            replicas: if shares { 3 } else { dice.pick(&[1, 2]) },
+            shares,
             attempts: dice.pick(&[30, 30, 30, 2]),
             keys,
             weather: Weather {
@@ -176,7 +180,7 @@ pub fn furnish(world: &Arc<World>) {
         }
     }
 
-    let writes = dice.within(2..=14);
+    let writes = dice.within(2..=14) + if scenario.shares { 10 } else { 0 };
     let mut ages: Vec<_> = (0..writes).map(|_| dice.within(1..=dice.pick(&[100_000, 600_000_000]))).collect();
     ages.sort_unstable();
     let versioned_from = if scenario.replicates { 0 } else { dice.pick(&[0, 0, 2]) };
@@ -199,7 +203,7 @@ pub fn furnish(world: &Arc<World>) {
         clients::mirror(world);
     }
     for store in [source, target] {
-        store.set_page_size(dice.pick(&[2, 5, 1000, 1000]));
+        store.set_page_size(if scenario.shares { 2 } else { dice.pick(&[2, 5, 1000, 1000]) });
         store.set_concurrency(dice.pick(&[1, 4, 8]));
         store.set_defects(Defects {
             lists_free_versions: Sabotage::CountAFreeVersionAsAMarker.is_on(),

@@ -50,6 +50,10 @@ pub async fn run(world: &Arc<World>, replica: u64, order: &Order, task: &TaskCon
     let actor = format!("r{}/{}#{}", replica, order.subject.name, world.serial());
     let access = Access::new(world, &task.lease, order, &actor);
     let policy = live.policy(uid).cloned();
+    let loan = task.sharing.loan();
+    if loan.is_some() && order.work.is_err() {
+        return Err(TaskFailure::Behind);
+    }
     if let Err(why) = &order.work {
         return Ok(match (policy, live.moving) {
             (Some(policy), _) => {
@@ -60,6 +64,10 @@ pub async fn run(world: &Arc<World>, replica: u64, order: &Order, task: &TaskCon
     }
     note!(world, "{actor} starts at generation {}", order.generation);
     check::on_start(world, &actor, replica, order, &fence);
+    if let Some(loan) = loan {
+        note!(world, "{actor} helps under {} with {}", loan.name(), loan.order());
+        check::on_help(world, &actor, loan.name());
+    }
     let context = Context {
         namespace: "default".into(),
         subject: order.subject.clone(),
@@ -72,9 +80,14 @@ pub async fn run(world: &Arc<World>, replica: u64, order: &Order, task: &TaskCon
         in_doubt: task.in_doubt.clone(),
         journal: task.journal.clone(),
         rehearsed: task.rehearsed.clone(),
+        sharing: task.sharing.clone(),
     };
     let store = |memory: &Memory| Pool::new(memory.store_for(&actor)).until(cancel.clone());
     if let Some(policy) = policy {
+        if loan.is_some() {
+            let (spec, status) = ((*policy.spec).clone(), (*policy.status).clone());
+            return Box::pin(expiry::help(context, spec, status, store(world.store(order.side)))).await;
+        }
         if policy.status.observed_generation != order.generation {
             access.record(&*policy.status).await?;
         }
@@ -99,7 +112,7 @@ pub async fn run(world: &Arc<World>, replica: u64, order: &Order, task: &TaskCon
         sink.drive(Box::pin(expiry::run(context, job, sink.clone()))).await?;
     } else {
         let moving = live.moving.take().expect("the subject exists");
-        if moving.status.observed_generation != order.generation {
+        if moving.status.observed_generation != order.generation && loan.is_none() {
             access.record(&moving.status).await?;
         }
         let policies = live.policies_on(Side::Source).map(|policy| SourcePolicy {
@@ -124,6 +137,9 @@ pub async fn run(world: &Arc<World>, replica: u64, order: &Order, task: &TaskCon
             target_has_policy: world.scenario.target_policy,
             buffers: crate::engine::bytes::Buffers::default(),
         };
+        if loan.is_some() {
+            return Box::pin(moves::help(context, job)).await;
+        }
         let sink = access.sink();
         sink.drive(Box::pin(moves::run(context, job, sink.clone()))).await?;
     }

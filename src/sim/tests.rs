@@ -82,6 +82,19 @@ pub fn run_seeds(usual: Range<u64>, run: fn(u64, Detail) -> Run, test: &str) {
 }
 
 #[test]
+fn helpers_copy_drain_and_expire() {
+    let mut unseen = vec!["helpers' writes in Copy", "helpers' removals in Drain", "helpers' writes for a policy"];
+    for seed in DEFAULT_SEEDS.filter(|seed| Scenario::draw(&Dice::new(*seed)).shares) {
+        let counts = run(seed, Detail::Nothing).counts;
+        unseen.retain(|name| !counts.contains_key(name));
+        if unseen.is_empty() {
+            return;
+        }
+    }
+    panic!("no seed has {unseen:?}");
+}
+
+#[test]
 fn a_seed_gives_the_same_trace_every_time() {
     replays(run);
 }

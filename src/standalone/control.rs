@@ -16,6 +16,7 @@ use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::engine::audit::Source;
 use crate::engine::control::{Context, Control, ControlError, Fence, Turn};
 use crate::engine::supervisor::TaskContext;
+use crate::engine::walk::PAGES_AT_ONCE;
 
 /// It stands where audit lines and routes have a namespace.
 pub const NAMESPACE: &str = "standalone";
@@ -26,11 +27,21 @@ pub type IsCurrent = Arc<dyn Fn() -> bool + Send + Sync>;
 
 /// What bounds the process's memory.
 #[derive(Clone)]
-pub enum Room {
-    /// So many moves have their buckets in hand at once.
-    Buckets(Arc<Semaphore>),
-    /// So many policies list at once.
-    Turns(Arc<Semaphore>),
+pub struct Room {
+    /// A place is for a move that has its bucket in hand, and not for a policy's turn at listing.
+    is_for_buckets: bool,
+    places: Arc<Semaphore>,
+    size: usize,
+}
+
+impl Room {
+    pub fn for_buckets(size: usize) -> Self {
+        Self { is_for_buckets: true, ..Self::for_turns(size) }
+    }
+
+    pub fn for_turns(size: usize) -> Self {
+        Self { is_for_buckets: false, places: Semaphore::new(size).into(), size }
+    }
 }
 
 pub struct LocalControl {
@@ -86,6 +97,7 @@ impl LocalControl {
             in_doubt: task.in_doubt.clone(),
             journal: task.journal.clone(),
             rehearsed: task.rehearsed.clone(),
+            sharing: task.sharing.clone(),
         }
     }
 
@@ -143,10 +155,14 @@ impl Control for LocalControl {
     }
 
     async fn admit(&self) -> Option<Turn> {
-        self.turn(if let Room::Turns(places) = &self.room { Some(places) } else { None }).await
+        self.turn((!self.room.is_for_buckets).then_some(&self.room.places)).await
     }
 
     async fn take_up(&self) -> Option<Turn> {
-        self.turn(if let Room::Buckets(places) = &self.room { Some(places) } else { None }).await
+        self.turn(self.room.is_for_buckets.then_some(&self.room.places)).await
+    }
+
+    fn room_for_pages(&self) -> usize {
+        PAGES_AT_ONCE / (self.room.size - self.room.places.available_permits()).max(1)
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 use super::blockers::BlockerFile;
 pub use super::control::IsCurrent;
@@ -103,7 +103,7 @@ struct Started {
 impl Expiry<'_> {
     /// Returns once each policy has had its scan or needs a person; or `cancel` has fired, and no request is on its way.
     pub async fn run(&self, mut wanted: watch::Receiver<Policies>, cancel: &Cancellation) -> anyhow::Result<()> {
-        let (room, mut buckets) = (Room::Turns(Semaphore::new(TURNS_AT_ONCE).into()), BTreeMap::new());
+        let (room, mut buckets) = (Room::for_turns(TURNS_AT_ONCE), BTreeMap::new());
         let (mut started, mut tasks) = (BTreeMap::<String, Started>::new(), FuturesUnordered::new());
         let mut policies = wanted.borrow_and_update().clone();
         let mut outcome = Ok(());

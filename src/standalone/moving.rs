@@ -8,7 +8,6 @@ use anyhow::{Context as _, bail};
 use async_trait::async_trait;
 use futures::FutureExt;
 use jiff::Timestamp;
-use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 use super::blockers::BlockerFile;
@@ -119,8 +118,7 @@ impl Move {
         if !keeps_going {
             spec.catch_up_interval = Span::from_secs(0);
         }
-        let (room, fleet) =
-            (Room::Buckets(Semaphore::new(BUCKETS_AT_ONCE).into()), Fleet::new(Arc::new(HttpsDialer::default())));
+        let (room, fleet) = (Room::for_buckets(BUCKETS_AT_ONCE), Fleet::new(Arc::new(HttpsDialer::default())));
         let (started, (buffers, newcomers)) = (Timestamp::now(), Default::default());
         Ok(Arc::new(Self {
             folder,

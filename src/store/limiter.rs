@@ -8,23 +8,45 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::latency::Latency;
+use super::level::Level;
 
 /// A burst of throttled replies is one signal, so it halves the concurrency once.
 const BACK_OFF_GAP: Duration = Duration::from_secs(1);
+/// After that, quick replies do not raise it for this long.
+const CAUTION: Duration = Duration::from_secs(60);
 /// Unused rate is saved up for this long.
 const BURST_SECONDS: f64 = 0.25;
 const LONGEST_NAP_SECONDS: f64 = 60.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Limits {
+    /// The most requests at once.
     pub concurrency: usize,
+    /// How many it begins with. Only throttling takes it lower.
+    pub initial: usize,
     pub requests_per_second: Option<f64>,
     pub bytes_per_second: Option<u64>,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { concurrency: 32, requests_per_second: None, bytes_per_second: None }
+        Self { concurrency: 256, initial: 32, requests_per_second: None, bytes_per_second: None }
+    }
+}
+
+impl Limits {
+    /// What a person has chosen is used in full from the start.
+    pub fn of(concurrency: Option<usize>) -> Self {
+        concurrency.map_or_else(Self::default, |all| Self { concurrency: all, initial: all, ..Self::default() })
+    }
+
+    fn least(self) -> usize {
+        self.initial.min(self.concurrency).max(1)
+    }
+
+    /// Under a bandwidth limit, more requests would only make each slower.
+    fn most(self) -> usize {
+        if self.bytes_per_second.is_some() { self.least() } else { self.concurrency.max(1) }
     }
 }
 
@@ -43,8 +65,9 @@ pub struct Limiter {
 struct State {
     limits: Limits,
     running: usize,
-    /// The concurrency that the store has shown it can take, while that is below the limit.
+    /// The concurrency that the store has shown it can take, while that is not the initial one.
     window: Option<f64>,
+    level: Level,
     backed_off: Option<Instant>,
     requests: Allowance,
     bytes: Allowance,
@@ -52,7 +75,7 @@ struct State {
 
 impl State {
     fn concurrency(&self) -> usize {
-        self.window.map_or(usize::MAX, |window| window as usize).min(self.limits.concurrency).max(1)
+        self.window.map_or(self.limits.least(), |window| window as usize).clamp(1, self.limits.most())
     }
 }
 
@@ -94,7 +117,8 @@ impl Drop for Slot {
 impl Limiter {
     pub fn new(limits: Limits) -> Arc<Self> {
         let empty = || Allowance { balance: 0.0, updated: Instant::now() };
-        let state = State { limits, running: 0, window: None, backed_off: None, requests: empty(), bytes: empty() };
+        let (running, window, level, backed_off) = Default::default();
+        let state = State { limits, running, window, level, backed_off, requests: empty(), bytes: empty() };
         Arc::new(Self {
             latency: Latency::default(),
             state: Mutex::new(state),
@@ -110,21 +134,28 @@ impl Limiter {
         self.changed.notify_waiters();
     }
 
-    /// The limit, or less while the store is throttling.
+    /// More than at first where that helps, and less while the store is throttling.
     pub fn concurrency(&self) -> usize {
         self.state.lock().concurrency()
+    }
+
+    /// The same, and never more than at first.
+    pub(super) fn streams(&self) -> usize {
+        let state = self.state.lock();
+        state.concurrency().min(state.limits.least())
     }
 
     /// One request's share of the bandwidth limit while the most are running.
     pub(super) fn bytes_per_second_each(&self) -> Option<u64> {
         let limits = self.state.lock().limits;
-        limits.bytes_per_second.map(|rate| rate / limits.concurrency.max(1) as u64)
+        limits.bytes_per_second.map(|rate| rate / limits.most() as u64)
     }
 
     pub(super) async fn admit(self: &Arc<Self>) -> Slot {
         let _turn = self.request_queue.lock().await;
         self.wait(|state| {
             if state.running >= state.concurrency() {
+                state.level.was_full = true;
                 return Err(Duration::from_secs_f64(LONGEST_NAP_SECONDS));
             }
             state.requests.take(1.0, state.limits.requests_per_second)?;
@@ -159,11 +190,17 @@ impl Limiter {
         }
     }
 
-    /// One more request at once for each full round of good replies.
-    pub(super) fn recover(&self) {
-        let mut state = self.state.lock();
-        let limit = state.limits.concurrency as f64;
-        state.window = state.window.map(|window| window + 1.0 / window).filter(|window| *window < limit);
+    /// Takes a reply that is no throttling. After that, it allows one more request for each full round of them.
+    pub(super) fn recover(&self, operation: &'static str, took: Duration) {
+        let state = &mut *self.state.lock();
+        let (now, least, most) = (state.concurrency(), state.limits.least(), state.limits.most());
+        if now < least {
+            state.window = state.window.map(|window| window + 1.0 / window).filter(|window| *window < least as f64);
+        } else if let Some(factor) = state.level.observe(operation, took, now)
+            && state.backed_off.is_none_or(|time| time.elapsed() >= CAUTION)
+        {
+            state.window = Some((now as f64 * factor).min(most as f64)).filter(|window| *window > least as f64);
+        }
     }
 }
 
@@ -185,8 +222,11 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn requests_and_bytes_keep_to_their_rates() {
-        let limiter =
-            Limiter::new(Limits { concurrency: 4, requests_per_second: Some(10.0), bytes_per_second: Some(1000) });
+        let limiter = Limiter::new(Limits {
+            requests_per_second: Some(10.0),
+            bytes_per_second: Some(1000),
+            ..Limits::of(Some(4))
+        });
         let start = Instant::now();
         for _ in 0..101 {
             limiter.admit().await;
@@ -208,7 +248,32 @@ mod tests {
             limiter.back_off();
         }
         assert_eq!(limiter.concurrency(), 1);
-        (0..600).for_each(|_| limiter.recover());
+        (0..600).for_each(|_| limiter.recover("GetObject", BACK_OFF_GAP));
         assert_eq!(limiter.concurrency(), 32);
+    }
+
+    /// The concurrency after 20,000 requests to a store that is this far away, and works on so many at once.
+    async fn level(limits: Limits, distance: u64, workers: usize) -> usize {
+        let (limiter, store) = (Limiter::new(limits), tokio::sync::Semaphore::new(workers));
+        let client = async |_| {
+            for _ in 0..50 {
+                let (_slot, sent) = (limiter.admit().await, Instant::now());
+                tokio::time::sleep(Duration::from_millis(distance)).await;
+                let _worker = store.acquire().await;
+                tokio::time::sleep(Duration::from_millis(2)).await;
+                limiter.recover("GetObject", sent.elapsed());
+            }
+        };
+        futures::future::join_all((0..400).map(client)).await;
+        limiter.concurrency()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn concurrency_rises_until_the_store_is_busy_and_never_past_a_limit() {
+        assert_eq!(level(Limits::default(), 50, 100).await, 256);
+        assert!((100..=160).contains(&level(Limits::default(), 48, 4).await));
+        assert!((32..=50).contains(&level(Limits::default(), 0, 2).await));
+        assert_eq!(level(Limits::of(Some(40)), 50, 100).await, 40);
+        assert_eq!(level(Limits { bytes_per_second: Some(1), ..Limits::default() }, 50, 100).await, 32);
     }
 }

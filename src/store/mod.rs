@@ -9,6 +9,7 @@ mod dialect;
 mod error;
 pub mod filer;
 mod latency;
+mod level;
 mod lifetime;
 mod limiter;
 #[cfg(test)]
@@ -56,8 +57,18 @@ pub trait Store: Lister + Reader + Writer + Buckets + Documents + Identities {
 
     fn capabilities(&self) -> Capabilities;
 
+    /// Two pools with the same are one server.
+    fn endpoint(&self) -> Option<&str> {
+        None
+    }
+
     /// How many requests the pool's limits let run at once, as of now.
     fn concurrency(&self) -> usize;
+
+    /// The same for requests with long bodies, which each take memory and gain nothing from a higher level.
+    fn streams(&self) -> usize {
+        self.concurrency()
+    }
 
     /// The same store. If `bare`, its listings may leave attributes out, which on MinIO saves most of their cost.
     fn bare_if(&self, bare: bool) -> Arc<dyn Store>;
@@ -190,6 +201,16 @@ pub trait Writer: Send + Sync {
     async fn create_upload(&self, bucket: &Bucket, write: &Write) -> Result<Upload>;
 
     async fn put_part(&self, bucket: &Bucket, upload: &Upload, number: i32, body: Body) -> Result<Written>;
+
+    /// Has the store itself fill a part, from a version in one of its buckets.
+    async fn copy_part(&self, _: &Bucket, _: &Upload, _number: i32, _: Excerpt<'_>) -> Result<Written> {
+        Err(lacking("copy of a part"))
+    }
+
+    /// The parts that an upload has, each with its size. `None` if it is gone.
+    async fn uploaded_parts(&self, _: &Bucket, _: &Upload) -> Result<Option<Vec<(Part, u64)>>> {
+        Ok(None)
+    }
 
     async fn complete_upload(&self, bucket: &Bucket, write: &Write, upload: &Upload, parts: &[Part])
     -> Result<Written>;

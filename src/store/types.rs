@@ -275,3 +275,11 @@ pub struct Part {
     pub etag: String,
     pub checksum: Option<Checksum>,
 }
+
+/// Some of a version's bytes.
+pub struct Excerpt<'a> {
+    pub bucket: &'a Bucket,
+    pub key: &'a str,
+    pub version: &'a Entry,
+    pub range: std::ops::Range<u64>,
+}

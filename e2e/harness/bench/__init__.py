@@ -6,7 +6,20 @@ from pathlib import Path
 
 from .. import ROOT, build
 from ..process import running
-from . import buckets, change_log, gateway, memory, policies, policy_set, replicas, stop, takeover
+from . import (
+    buckets,
+    change_log,
+    gateway,
+    memory,
+    policies,
+    policy_set,
+    ranges,
+    replicas,
+    resume,
+    small_buckets,
+    stop,
+    takeover,
+)
 from .races import RACES
 
 
@@ -22,6 +35,10 @@ BENCHMARKS: dict[str, Callable[[Path], bool]] = {
     "memory": memory.measure,
     "synthetic": lambda _: in_process("ten_million"),
     "replicas": replicas.measure,
+    "ranges": ranges.measure,
+    "listing": lambda _: in_process("listings_of_10_million"),
+    "resume": resume.measure,
+    "small-buckets": small_buckets.measure,
     "takeover": takeover.measure,
     "policies": policies.measure,
     "policy-set": policy_set.measure,

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import threading
 import time
@@ -10,19 +11,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from .. import CACHE
 from ..bucket import Bucket
 from ..cluster import Cluster, Json
 from ..namespace import Namespace, Resource, rule
 from ..operator import Operator
 from ..process import peak_memory, running, scratch
 from ..stores import Store
-from .data import MIB
+from .data import MIB, Data
 from .meter import Cost, Counting, cpu_seconds, metered
 
 PATIENCE = 3600
 POLL = 0.1
 RCLONE_SMALL = "-M --transfers 32 --checkers 32 --s3-no-head --s3-no-check-bucket --fast-list --use-server-modtime"
 RCLONE_LARGE = f"{RCLONE_SMALL} --transfers 8 --s3-upload-cutoff 1G --multi-thread-streams 0"
+S3SYNC = "1.62.4"
+S3SYNC_SMALL = "--worker-size 32 --disable-payload-signing --disable-tagging --show-no-progress"
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Course:
     endpoints: list[str]
     source: Bucket
     target: Bucket
+    data: Data
 
 
 Contender = Callable[[Course], Cost]
@@ -120,11 +125,15 @@ def sluice_expiry(course: Course) -> Cost:
 
 
 def _peer_environment(course: Course) -> dict[str, str]:
-    env, root = {"RCLONE_CONFIG": os.devnull}, Store.root
+    env, root = {"RCLONE_CONFIG": os.devnull, "AWS_REGION": "us-east-1", **Store.root.variables()}, Store.root
     for name, store, endpoint in zip(("old", "new"), course.stores, course.endpoints, strict=False):
         env[f"MC_HOST_{name}"] = endpoint.replace("//", f"//{root.access_key}:{root.secret_key}@")
-        remote = {"TYPE": "s3", "PROVIDER": {"MinIO": "Minio"}.get(store.flavor, store.flavor), "ENDPOINT": endpoint}
-        remote |= {"ACCESS_KEY_ID": root.access_key, "SECRET_ACCESS_KEY": root.secret_key}
+        remote = {
+            "TYPE": "s3",
+            "PROVIDER": {"MinIO": "Minio", "Garage": "Other"}.get(store.flavor, store.flavor),
+            "ENDPOINT": endpoint,
+        }
+        remote |= {"ACCESS_KEY_ID": root.access_key, "SECRET_ACCESS_KEY": root.secret_key, "REGION": "us-east-1"}
         env |= {f"RCLONE_CONFIG_{name.upper()}_{option}": value for option, value in remote.items()}
     return env
 
@@ -133,10 +142,10 @@ def _sample_peak(pid: int, cost: Cost, ended: threading.Event) -> None:
     """The peak that `wait4` gives is never less than this process's own size, which a child inherits."""
     with contextlib.suppress(OSError, IndexError):
         while not ended.wait(POLL):
-            cost.peak_mib = peak_memory(pid) / MIB
+            cost.peak_mib = max(cost.peak_mib, peak_memory(pid) / MIB)
 
 
-def _run_peer(course: Course, words: list[str], cost: Cost) -> None:
+def run_peer(course: Course, words: list[str], cost: Cost) -> None:
     log = scratch("peer") / "log"
     with log.open("w") as out, running(words, _peer_environment(course), stdout=out, stderr=subprocess.STDOUT) as child:
         watchdog, ended = threading.Timer(PATIENCE, child.kill), threading.Event()
@@ -148,7 +157,7 @@ def _run_peer(course: Course, words: list[str], cost: Cost) -> None:
             watchdog.cancel()
             ended.set()
     assert status == 0, f"{words} failed:\n{log.read_text()[-2000:]}"
-    cost.client_cpu = usage.ru_utime + usage.ru_stime
+    cost.client_cpu += usage.ru_utime + usage.ru_stime
 
 
 def peer(command: str) -> Contender:
@@ -156,7 +165,52 @@ def peer(command: str) -> Contender:
 
     def run(course: Course) -> Cost:
         with metered(course.stores) as cost:
-            _run_peer(course, command.format(bucket=course.source.name).split(), cost)
+            run_peer(course, command.format(bucket=course.source.name).split(), cost)
+        return cost
+
+    return run
+
+
+def s5cmd(*commands: str) -> Contender:
+    """It takes one endpoint, so a copy to another store goes through `{folder}`. The second command is the target's."""
+
+    def run(course: Course) -> Cost:
+        folder = scratch("s5cmd")
+        with metered(course.stores) as cost:
+            for command, endpoint in zip(commands, course.endpoints, strict=True):
+                words = command.format(bucket=course.source.name, folder=folder).split()
+                run_peer(
+                    course, ["s5cmd", "--log=error", "--numworkers=32", f"--endpoint-url={endpoint}", *words], cost
+                )
+        shutil.rmtree(folder)
+        return cost
+
+    return run
+
+
+def _s3sync_program() -> str:
+    """The one on PATH, or else the crate's, which takes about ten minutes to build the first time."""
+    root = CACHE / f"s3sync-{S3SYNC}"
+    if not (program := shutil.which("s3sync") or shutil.which("s3sync", path=root / "bin")):
+        options = ["--locked", "--no-default-features", f"--version={S3SYNC}", f"--root={root}"]
+        with running(["cargo", "install", "s3sync", *options]) as cargo:
+            assert cargo.wait() == 0, "s3sync could not be installed"
+    return program or str(root / "bin/s3sync")
+
+
+def s3sync(options: str = "") -> Contender:
+    def run(course: Course) -> Cost:
+        words, root = [_s3sync_program(), *S3SYNC_SMALL.split(), *options.split()], Store.root
+        for side, endpoint in zip(("source", "target"), course.endpoints, strict=True):
+            keys = [f"--{side}-access-key={root.access_key}", f"--{side}-secret-access-key={root.secret_key}"]
+            words += [
+                f"--{side}-endpoint-url={endpoint}",
+                f"--{side}-force-path-style",
+                f"--{side}-region=us-east-1",
+                *keys,
+            ]
+        with metered(course.stores) as cost:
+            run_peer(course, [*words, *[f"s3://{course.source.name}"] * 2], cost)
         return cost
 
     return run
@@ -172,7 +226,7 @@ def mc_batch(course: Course) -> Cost:
     with metered(course.stores) as cost:
         started = json.loads(old.mc("--json", "batch", "start", "store", str(job)))
         # It follows the job, and ends with it.
-        _run_peer(course, ["mc", "--json", "batch", "status", "old", started["result"]["id"]], cost)
+        run_peer(course, ["mc", "--json", "batch", "status", "old", started["result"]["id"]], cost)
     return cost
 
 

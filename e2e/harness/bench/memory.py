@@ -40,8 +40,8 @@ def _contents(bucket: Bucket) -> dict[str, list[str]]:
 CASES: list[tuple[str, Callable[[Bucket], None], int]] = [
     ("10,000 objects of 4 KiB", Data(10_000, 4 * KIB).fill, 64),
     ("100,000 objects of 4 KiB", Data(100_000, 4 * KIB).fill, 64),
-    ("2 GiB in one PUT", _large_in_one_put, 256),
-    ("2 GiB in 16 MiB parts", _large_in_parts, 256),
+    ("2 GiB in one PUT", _large_in_one_put, 128),
+    ("2 GiB in 16 MiB parts", _large_in_parts, 128),
 ]
 
 

@@ -10,7 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..ceph import Ceph
 from ..cluster import http_get
+from ..garage import Garage
 from ..process import free_port
 from ..stores import MinIO, SeaweedFS
 
@@ -34,7 +36,17 @@ class CountingSeaweedFS(SeaweedFS):
         return _counts(r'^SeaweedFS_s3_request_total\{.*type="(\w+)".*\} (\S+)$', page)
 
 
-Counting = CountingMinIO | CountingSeaweedFS
+class UncountedCeph(Ceph):
+    def requests(self) -> Counter[str]:
+        return Counter()
+
+
+class UncountedGarage(Garage):
+    def requests(self) -> Counter[str]:
+        return Counter()
+
+
+Counting = CountingMinIO | CountingSeaweedFS | UncountedCeph | UncountedGarage
 
 
 def _counts(pattern: str, page: str) -> Counter[str]:

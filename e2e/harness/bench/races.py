@@ -12,7 +12,8 @@ from . import contenders as of
 from .contenders import RCLONE_LARGE, RCLONE_SMALL, Contender, Course
 from .data import KIB, MIB, Data, check_gone
 from .distance import Distance
-from .meter import Cost, Counting, CountingMinIO, CountingSeaweedFS, median
+from .floor import floor
+from .meter import Cost, Counting, CountingMinIO, CountingSeaweedFS, UncountedCeph, UncountedGarage, median
 
 ROUNDS = int(os.environ.get("SLUICE_BENCH_ROUNDS", 3))
 SMALL = Data(10_000, 4 * KIB)
@@ -26,6 +27,8 @@ class Target:
     theirs: tuple[str, ...]
     least: float | None = None
     figure: str = "seconds"
+    # It is also reached if `ours` takes no more than so many times as long as the floor.
+    near_floor: float | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Race:
             buckets = [store.bucket("race", versioned=self.versioned) for store in stores]
             self.data.fill(buckets[0])
             ways = [stack.enter_context(Distance(store, self.delay)) if self.delay else store for store in stores]
-            course = Course(cluster, binary, stores, [way.endpoint for way in ways], buckets[0], buckets[-1])
+            course = Course(cluster, binary, stores, [way.endpoint for way in ways], buckets[0], buckets[-1], self.data)
             cost = self.contenders[name](course)
             if self.target_store:
                 self.data.check(course.target)
@@ -85,40 +88,58 @@ def _judge(target: Target, medians: dict[str, Cost]) -> bool:
     best = min(target.theirs, key=lambda name: getattr(medians[name], target.figure))
     ratio: float = getattr(medians[best], target.figure) / getattr(medians[target.ours], target.figure)
     reached = target.least is None or ratio >= target.least
+    if target.near_floor:
+        over_floor = medians[target.ours].seconds / medians["floor"].seconds
+        print(f"{target.ours} over the floor, seconds: {over_floor:.2f} (or at most {target.near_floor:.2f})")
+        reached |= over_floor <= target.near_floor
     verdict = f" (target {target.least:.2f}: {'reached' if reached else 'MISSED'})" if target.least else ""
     print(f"{best} over {target.ours}, {target.figure}: {ratio:.2f}{verdict}", flush=True)
     return reached
 
 
-COPIERS = {
-    "Sluice": of.sluice_move("Copy"),
+PEERS = {
     "rclone copy": of.peer(f"rclone copy {RCLONE_SMALL} old:{{bucket}} new:{{bucket}}"),
     "mc mirror": of.peer("mc --quiet mirror old/{bucket} new/{bucket}"),
+    "s5cmd cp": of.s5cmd("cp s3://{bucket}/* {folder}/", "cp {folder}/ s3://{bucket}/"),
+    "s3sync": of.s3sync(),
 }
+COPIERS = {"Sluice": of.sluice_move("Copy"), **PEERS}
+WITH_FLOOR = COPIERS | {"floor": floor(copies=True, deletes=False)}
 MOVERS = {
     "Sluice, Checksum": of.sluice_move("Drain", verify="Checksum"),
     "Sluice, ReadBack": of.sluice_move("Drain", verify="ReadBack"),
     "rclone move": of.peer(f"rclone move {RCLONE_SMALL} old:{{bucket}} new:{{bucket}}"),
+    "floor": floor(copies=True, deletes=True),
 }
-BOTH = ("rclone copy", "mc mirror")
+
+
+def _copy_to(name: str, store: Callable[[], Counting], versioned: bool = True) -> Race:
+    target = Target("Sluice", tuple(PEERS), 1.2, near_floor=1.1)
+    return Race(f"Copy 10,000 objects of 4 KiB to {name}", SMALL, WITH_FLOOR, (target,), store, versioned)
+
+
 RACES = {
     "copy": Race(
         "Copy 10,000 objects of 4 KiB",
         SMALL,
-        COPIERS,
-        (Target("Sluice", BOTH, 1.3), Target("Sluice", ("rclone copy",), 3, "client_cpu")),
+        WITH_FLOOR,
+        (
+            Target("Sluice", tuple(PEERS), 1.5),
+            Target("Sluice", ("rclone copy",), 5, "client_cpu"),
+            Target("Sluice", tuple(PEERS), 1, "client_cpu"),
+        ),
     ),
     "drain": Race(
         "Move 10,000 objects of 4 KiB",
         SMALL,
         MOVERS,
-        (Target("Sluice, Checksum", ("rclone move",), 1.25), Target("Sluice, ReadBack", ("rclone move",), 1)),
+        (Target("Sluice, Checksum", ("rclone move",), 1.25), Target("Sluice, ReadBack", ("rclone move",), 1.25)),
         empties_source=True,
     ),
     "versions": Race(
         "Copy 2,000 keys of 5 versions",
         Data(2000, 4 * KIB, 5),
-        {"Sluice": COPIERS["Sluice"], "mc batch replicate": of.mc_batch},
+        {"Sluice": COPIERS["Sluice"], "mc batch replicate": of.mc_batch, "s3sync": of.s3sync("--enable-versioning")},
         (Target("Sluice", ("mc batch replicate",)),),
     ),
     "large": Race(
@@ -137,21 +158,23 @@ RACES = {
         {
             "Sluice": of.sluice_expiry,
             "mc rm": of.peer("mc --quiet rm --recursive --force old/{bucket}"),
+            "s5cmd rm": of.s5cmd("rm s3://{bucket}/*"),
             "MinIO scanner": of.minio_scanner,
+            "floor": floor(copies=False, deletes=True),
         },
-        (Target("Sluice", ("mc rm",), 1 / 1.4), Target("Sluice", ("MinIO scanner",), 3)),
+        (Target("Sluice", ("mc rm",), 1), Target("Sluice", ("MinIO scanner",), 3)),
         target_store=None,
         versioned=False,
         empties_source=True,
     ),
-    "seaweedfs": Race(
-        "Copy 10,000 objects of 4 KiB to SeaweedFS", SMALL, COPIERS, (Target("Sluice", BOTH),), CountingSeaweedFS
-    ),
+    "seaweedfs": _copy_to("SeaweedFS", CountingSeaweedFS),
+    "ceph": _copy_to("Ceph", UncountedCeph),
+    "garage": _copy_to("Garage", UncountedGarage, versioned=False),
     "distance": Race(
         "Copy 10,000 objects of 4 KiB, with 20 ms added to each request",
         SMALL,
         COPIERS,
-        (Target("Sluice", BOTH),),
+        (Target("Sluice", tuple(PEERS)),),
         delay=0.02,
     ),
 }

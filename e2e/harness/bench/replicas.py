@@ -14,7 +14,7 @@ from .distance import Distance
 from .meter import CountingMinIO
 
 BUCKETS = 12
-# Starting and ending a bucket takes about 80 round trips in a row, which more replicas do not shorten.
+# More replicas do not shorten the round trips that start and end a bucket.
 DATA = Data(2500, 4 * KIB)
 # Three replicas then copy at most 240 objects a second, which leaves two cores half idle.
 DELAY = 0.4
@@ -29,8 +29,13 @@ def _copy(binary: Path, replicas: int) -> float:
             DATA.fill(bucket)
         for _ in range(replicas):
             stack.enter_context(Operator(cluster, binary))
-        # With no `limits`, each replica allows itself 32 requests at once on each pool.
-        pools = [ns.pool(store, endpoint=stack.enter_context(Distance(store, DELAY)).endpoint) for store in (old, new)]
+        ways, limits = (
+            [stack.enter_context(Distance(store, DELAY)) for store in (old, new)],
+            {"concurrency": 32 * replicas},
+        )
+        pools = [
+            ns.pool(store, endpoint=way.endpoint, limits=limits) for store, way in zip((old, new), ways, strict=True)
+        ]
         for pool in pools:
             pool.wait_condition("Ready")
         start = time.monotonic()

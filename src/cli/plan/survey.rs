@@ -11,8 +11,10 @@ use crate::cli::output::{self, plural};
 use crate::cli::pool::patiently;
 use crate::core::history::History;
 use crate::core::lifecycle::{Circumstances, DAY, Forecast, Newest, Permits, Policy, Timing, later, outermost};
-use crate::engine::executor::{Judge, Ranking, Walk, is_unconditional, read_attributes};
+use crate::engine::executor::{Judge, Ranking, is_unconditional, read_attributes};
 use crate::engine::expiry::census::{Count, Ruling};
+use crate::engine::walk::PAGES_AT_ONCE;
+use crate::engine::walk::Walk;
 use crate::store::{self, Bucket, Store};
 
 /// What is read for one step of a forecast can change what the next step needs.
@@ -48,7 +50,7 @@ impl Survey<'_> {
             (self.start(ranking.as_deref(), report.at), self.start(old_ranking.as_deref(), report.at));
 
         let mut unconditional = 0;
-        let mut walk = Walk::new(outermost([policy.prefixes(), old_policy.prefixes()].concat()), None);
+        let mut walk = Walk::new(outermost([policy.prefixes(), old_policy.prefixes()].concat()));
         while !walk.is_done() {
             let (mut histories, rest) = patiently(|| walk.page(store, bucket)).await?;
             let after = self.forecasts(policy, &mut histories, &start, (report.at, report.end)).await?;
@@ -150,7 +152,7 @@ impl Survey<'_> {
         let permits = self.old.map(|old| Permits::of(spec, &old.status, self.cutover)).unwrap_or_default();
         let is_new = |rule| !permits.cleared.contains(&rule);
         let Some(mut count) = Count::new(policy, guard, self.now, is_new) else { return Ok(()) };
-        while !patiently(async || count.step(self.store, self.bucket, start.newest).await).await? {}
+        while !patiently(async || count.step(self.store, self.bucket, start.newest, PAGES_AT_ONCE).await).await? {}
         for Ruling { rule_id, excess, .. } in count.rulings(&permits, self.now) {
             let note = |excess| format!("If rule {rule_id} is new, the guard will stop it: it expires {excess}.");
             report.notes.extend(excess.map(note));

@@ -20,8 +20,9 @@ use crate::core::history::{History, Versioning};
 use crate::core::undo::{Plan, Record, Timeline};
 use crate::engine::concurrently;
 use crate::engine::deleter::{Deleter, Principal};
-use crate::engine::executor::{Judge, Marks, Walk, read_attributes};
+use crate::engine::executor::{Judge, Marks, read_attributes};
 use crate::engine::safekeeping::Restorer;
+use crate::engine::walk::Walk;
 use crate::store::{self, MAX_BATCH};
 
 #[derive(clap::Args)]
@@ -139,7 +140,7 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
     } else if let Some(key) = &args.key {
         records.entry(key.clone()).or_default();
     } else {
-        let mut walk = Walk::new(vec![prefix.to_owned()], None);
+        let mut walk = Walk::new(vec![prefix.to_owned()]);
         while !walk.is_done() {
             let (histories, rest) =
                 patiently(|| walk.page(pool.as_ref(), bucket)).await.context("cannot list the bucket")?;

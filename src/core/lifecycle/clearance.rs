@@ -105,6 +105,10 @@ pub struct Permits {
     pub cleared: BTreeSet<RuleHash>,
     /// For a rule that is not cleared, the terms that a Resume would give it.
     pub terms: BTreeMap<RuleHash, Clearance>,
+    /// The versions of each rule's allowance that are other replicas' to take.
+    pub reserved: BTreeMap<RuleHash, i64>,
+    /// The versions that each rule has taken under these permits, on any day.
+    pub spent: BTreeMap<RuleHash, i64>,
 }
 
 impl Permits {
@@ -115,7 +119,7 @@ impl Permits {
         }
         let terms = status.clearances.iter().filter_map(|it| Some((it.rule_hash.parse().ok()?, it.clone())));
         let cleared = status.cleared_rules.iter().filter_map(|hash| hash.parse().ok());
-        Self { cleared: cleared.collect(), terms: terms.collect() }
+        Self { cleared: cleared.collect(), terms: terms.collect(), ..Self::default() }
     }
 
     /// Whether the rule is cleared, but no count says on what terms.
@@ -137,11 +141,16 @@ impl Permits {
         let mut sums = BTreeMap::<_, i64>::new();
         wanted.into_iter().for_each(|(rule, versions)| *sums.entry(rule).or_default() += versions);
         sums.retain(|rule, versions| {
-            let is_spent =
-                |it: &Clearance| expired_today(it, now) + *versions > limit(guard, it.versions).max(it.approved);
-            self.has_lapsed(*rule, now) || (*versions > 0 && self.terms.get(rule).is_some_and(is_spent))
+            self.has_lapsed(*rule, now)
+                || (*versions > 0 && self.room(*rule, guard, now).is_some_and(|room| *versions > room))
         });
         sums.into_keys().collect()
+    }
+
+    /// How many more versions the rule may take here before it is counted again. `None` if it has no terms.
+    pub fn room(&self, rule: RuleHash, guard: &Guard, now: Timestamp) -> Option<i64> {
+        let (terms, reserved) = (self.terms.get(&rule)?, self.reserved.get(&rule).copied().unwrap_or_default());
+        Some(limit(guard, terms.versions).max(terms.approved) - expired_today(terms, now) - reserved)
     }
 
     pub fn is_overspent(&self, rule: RuleHash, guard: &Guard, now: Timestamp) -> bool {
@@ -165,6 +174,7 @@ impl Permits {
             terms.expired_since_time = Some(now);
         }
         terms.expired = before.saturating_add(versions);
+        *self.spent.entry(rule).or_default() += versions;
     }
 
     /// Judges a finished count. Returns the rule's new terms and, if they need a Resume, the limit that it goes past.

@@ -139,7 +139,7 @@ impl Policy {
     }
 
     /// The enabled actions whose prefix the key has.
-    pub(super) fn for_key(&self, key: &str) -> impl Iterator<Item = &Arc<RuleAction>> {
+    pub fn for_key(&self, key: &str) -> impl Iterator<Item = &Arc<RuleAction>> {
         self.by_prefix.range(..=key.len()).filter_map(|(&length, actions)| actions.get(key.get(..length)?)).flatten()
     }
 

@@ -1,60 +1,70 @@
 //! Cuts a bucket into key ranges that are walked side by side, and says what is left of each.
 
-use crate::api::decommission::KeySpan;
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::api::KeySpan;
 
 /// The ranges of a pass that lists ahead. It holds two pages of each, so this sets its memory.
 pub const RANGES: usize = 3;
 /// The same for a pass that writers wait for, which holds one page of each.
 pub const MAX_RANGES: usize = 4 * RANGES;
+/// The most pieces that Plan cuts a bucket into, for replicas to share.
+const MAX_PIECES: usize = 8 * MAX_RANGES;
 /// A range's last page is partly wasted, so no more ranges are cut than have this many.
 const PAGES_IN_RANGE: usize = 4;
-const MAX_SAMPLES: usize = 128;
+const MAX_SAMPLES: usize = 32 * MAX_PIECES;
 /// Any text will do as a cut, and short ones keep status small.
 const MAX_CUT_BYTES: usize = 128;
 
-/// Takes the keys at which a listing's pages end, in bounded memory, and gives cuts that part the listing evenly.
+/// Takes the keys at which a listing's pages end, in any order and in bounded memory, and gives cuts that part it evenly.
 #[derive(Default)]
 pub struct Sampler {
-    samples: Vec<String>,
+    /// Those with the lowest lots.
+    samples: BTreeMap<u64, String>,
     pages: u64,
-    /// One page end in 2^halvings is kept.
-    halvings: u32,
 }
 
 impl Sampler {
     pub fn add(&mut self, page_end: &str) {
         self.pages += 1;
-        if self.pages.is_multiple_of(1 << self.halvings) {
-            self.samples.push(page_end[..page_end.floor_char_boundary(MAX_CUT_BYTES)].to_owned());
-        }
-        if self.samples.len() == MAX_SAMPLES {
-            self.samples = self.samples.drain(..).skip(1).step_by(2).collect();
-            self.halvings += 1;
+        // Multiples of the golden ratio spread evenly over each range, however many take turns.
+        let lot = self.pages.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        self.samples.insert(lot, page_end[..page_end.floor_char_boundary(MAX_CUT_BYTES)].to_owned());
+        if self.samples.len() > MAX_SAMPLES {
+            self.samples.pop_last();
         }
     }
 
     pub fn cuts(&self) -> Vec<String> {
-        let ranges = ((self.samples.len() + 1) / PAGES_IN_RANGE / RANGES * RANGES).clamp(RANGES, MAX_RANGES);
-        let at = |part: usize| (part * (self.samples.len() + 1) / ranges).checked_sub(1);
-        let mut cuts: Vec<_> = (1..ranges).filter_map(|part| self.samples.get(at(part)?)).cloned().collect();
-        cuts.dedup();
-        cuts
+        let mut samples: Vec<_> = self.samples.values().cloned().collect();
+        samples.sort();
+        let most = (samples.len() + 1) / PAGES_IN_RANGE;
+        let unit = if most >= MAX_RANGES { MAX_RANGES } else { RANGES };
+        fewer(&samples, (most / unit * unit).clamp(RANGES, MAX_PIECES))
     }
 }
 
-/// Up to `RANGES` ranges in key order that hold every key exactly once, whatever the cuts are.
-pub fn between(cuts: &[String]) -> Vec<KeySpan> {
-    let step = ((cuts.len() + 1) / RANGES).max(1);
-    let even = cuts.iter().skip(step - 1).step_by(step).filter(|cut| !cut.is_empty());
-    between_all(&even.take(RANGES - 1).cloned().collect::<Vec<_>>())
+/// The cuts that part the bucket evenly into up to so many ranges.
+pub fn fewer(cuts: &[String], ranges: usize) -> Vec<String> {
+    let at = |part: usize| cuts.get((part * (cuts.len() + 1) / ranges).checked_sub(1)?);
+    let mut even: Vec<_> = (1..ranges).filter_map(at).filter(|cut| !cut.is_empty()).cloned().collect();
+    even.sort();
+    even.dedup();
+    even
 }
 
-/// The same with as many ranges as there are cuts for.
-pub fn between_all(cuts: &[String]) -> Vec<KeySpan> {
-    let mut cuts: Vec<_> = cuts.iter().filter(|cut| !cut.is_empty()).take(MAX_RANGES - 1).cloned().map(Some).collect();
-    cuts.sort();
-    cuts.dedup();
-    let (starts, ends) = ([None].into_iter().chain(cuts.clone()), cuts.into_iter().chain([None]));
+/// Up to so many ranges in key order that hold every key exactly once, whatever the cuts are.
+pub fn between(cuts: &[String], ranges: usize) -> Vec<KeySpan> {
+    pieces(&KeySpan::default(), &fewer(cuts, ranges))
+}
+
+/// A range in key order, parted at the cuts that lie inside it.
+pub fn pieces(range: &KeySpan, cuts: &[String]) -> Vec<KeySpan> {
+    let inside: BTreeSet<_> =
+        cuts.iter().filter(|cut| range.holds(cut) && range.through.as_ref() != Some(cut)).collect();
+    let inside = inside.iter().map(|cut| Some(String::clone(cut)));
+    let (starts, ends) =
+        ([range.after.clone()].into_iter().chain(inside.clone()), inside.chain([range.through.clone()]));
     starts.zip(ends).map(|(after, through)| KeySpan { after, through }).collect()
 }
 
@@ -84,7 +94,7 @@ mod tests {
     fn cuts_of(pages: usize) -> Vec<usize> {
         let mut sampler = Sampler::default();
         (1..pages).for_each(|page| sampler.add(&format!("{page:07}")));
-        ends(&between(&sampler.cuts()))
+        ends(&between(&sampler.cuts(), RANGES))
     }
 
     fn ends(ranges: &[KeySpan]) -> Vec<usize> {
@@ -96,7 +106,7 @@ mod tests {
         for (pages, gap) in [(23, 7), (24, 4), (48, 4), (120, 10)] {
             let mut sampler = Sampler::default();
             (1..pages).for_each(|page| sampler.add(&format!("{page:07}")));
-            let ends = ends(&between_all(&sampler.cuts()));
+            let ends = ends(&between(&sampler.cuts(), MAX_RANGES));
             assert_eq!((ends.len(), ends[0]), (pages / gap - 1, gap), "{pages} pages");
         }
     }
@@ -116,14 +126,21 @@ mod tests {
         assert_eq!(sampler.cuts(), [format!("x{}", "é".repeat(63))]);
     }
 
-    fn holds(range: &KeySpan, key: &str) -> bool {
-        range.after.as_deref() < Some(key) && range.through.as_deref().is_none_or(|through| key <= through)
+    #[test]
+    fn pages_of_ranges_that_are_listed_side_by_side_give_even_pieces() {
+        let mut sampler = Sampler::default();
+        (0..96_000).for_each(|page| sampler.add(&format!("{:07}", page % 32 * 3000 + page / 32)));
+        let cuts = sampler.cuts();
+        assert_eq!((cuts.len(), sampler.samples.len() <= MAX_SAMPLES), (MAX_PIECES - 1, true));
+        for (end, part) in ends(&pieces(&KeySpan::default(), &cuts)).into_iter().zip(1..) {
+            assert!(end.abs_diff(part * 1000) < 500, "{end}");
+        }
     }
 
     #[test]
     fn exactly_the_keys_that_were_not_handled_are_left() {
         let keys: Vec<String> = ('a'..='l').map(String::from).collect();
-        let ranges = between(&["h", "", "d", "d"].map(String::from));
+        let ranges = between(&["h", "", "d", "d"].map(String::from), MAX_RANGES);
         for ends in 0..4_usize.pow(3) {
             // A page ends at the range's first, second or third key, or covers all four.
             let end = |at: usize| {
@@ -133,7 +150,7 @@ mod tests {
             for done in keys.iter().map(|key| Some(key.as_str())).chain([None]) {
                 for (at, key) in keys.iter().enumerate() {
                     let handled = end(at / 4).is_none_or(|end| *key <= end) && done.is_none_or(|done| **key <= *done);
-                    let holders = left(&listed, done).iter().filter(|range| holds(range, key)).count();
+                    let holders = left(&listed, done).iter().filter(|range| range.holds(key)).count();
                     assert_eq!(holders, usize::from(!handled), "{key} in {listed:?} after {done:?}");
                 }
             }

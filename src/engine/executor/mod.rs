@@ -2,7 +2,6 @@
 
 pub mod grpc;
 mod judge;
-mod listing;
 mod local;
 mod order;
 mod ranking;
@@ -12,7 +11,6 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 
 pub use self::judge::{Judge, read_attributes};
-pub use self::listing::{Walk, needs_attributes};
 pub use self::local::{Deed, Doomed, Local, Relay};
 pub use self::order::{Noop, Order, Outcome, Target, Witness, is_unconditional};
 pub use self::ranking::Ranking;
@@ -32,6 +30,11 @@ pub async fn tags_or_none(store: &dyn Store, bucket: &str) -> store::Result<Tags
         Err(error) if error.kind == ErrorKind::NotImplemented => Ok(Tags::new()),
         tags => tags,
     }
+}
+
+/// Whether a verdict on this bucket's entries can turn on their attributes.
+pub fn needs_attributes(bucket: &Bucket, policy: &Policy) -> bool {
+    bucket.object_lock || policy.reads_attributes()
 }
 
 /// What moves have left in a bucket's tags.

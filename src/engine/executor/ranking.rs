@@ -8,12 +8,13 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::{Judge, Walk, read_attributes};
+use super::{Judge, read_attributes};
 use crate::core::history::History;
 use crate::core::lifecycle::{
     ActionId, ActionKind, BackupCollector, Circumstances, Gauge, Newest, NewestCollector, Policy, Reading, RuleAction,
     Usage,
 };
+use crate::engine::walk::Walk;
 use crate::store::{self, Bucket, MAX_BATCH, Store};
 
 /// A ranking is trusted for this long, or for `RANKING_FACTOR` times what it took to make.
@@ -163,7 +164,7 @@ impl<'a> Lister<'a> {
     }
 
     async fn collect(&self, prefixes: Vec<String>, collector: &mut dyn Collector) -> store::Result<()> {
-        let mut walk = Walk::new(prefixes, None);
+        let mut walk = Walk::new(prefixes);
         while !walk.is_done() {
             let (histories, rest) = walk.page(self.store, self.bucket).await?;
             self.rank(histories, collector).await?;
@@ -222,7 +223,7 @@ impl<'a> Lister<'a> {
         let judge = Judge::new(store, bucket, now, Some(newest)).provisional();
         let lister = store.bare_if(!policy.reads_attributes());
         loop {
-            let mut walk = Walk::new(vec![rule.filter.prefix.clone()], None);
+            let mut walk = Walk::new(vec![rule.filter.prefix.clone()]);
             while !walk.is_done() {
                 let (mut histories, rest) = walk.page(lister.as_ref(), bucket).await?;
                 let unread = histories.iter().map(|history| gauge.unread(history)).collect();

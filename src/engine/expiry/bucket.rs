@@ -40,9 +40,9 @@ impl BucketView {
     }
 
     /// Returns whether the count is complete.
-    pub async fn count_page(&mut self, policy: &Policy, count: &mut Count) -> store::Result<bool> {
+    pub async fn count_pages(&mut self, policy: &Policy, count: &mut Count, room: usize) -> store::Result<bool> {
         let newest = self.ranking.fresh(policy, self.store.as_ref(), &self.settings).await?;
-        let complete = count.step(self.store.as_ref(), &self.settings, newest.as_deref()).await?;
+        let complete = count.step(self.store.as_ref(), &self.settings, newest.as_deref(), room).await?;
         self.read_clock().await?;
         Ok(complete)
     }

@@ -5,12 +5,17 @@ use std::ops::Range;
 
 use jiff::Timestamp;
 
+use super::pages::Listed;
 use crate::api::policy::Guard;
 use crate::api::policy_status::{Backlog, Clearance, CountProgress, RuleTally};
 use crate::core::history::History;
 use crate::core::lifecycle::{Action, ActionKind, Newest, Pace, Permits, Policy, RuleHash, Verdict, Why, later};
-use crate::engine::executor::{Judge, Walk};
+use crate::engine::executor::Judge;
+use crate::engine::walk::Walk;
 use crate::store::{self, Bucket, Store};
+
+/// The scan that follows a count of no more entries than this needs no listing of its own.
+const MOST_KEPT: i64 = 16_000;
 
 /// Which of these sorted histories start with `prefix`.
 pub fn under(histories: &[History], prefix: &str) -> Range<usize> {
@@ -64,6 +69,8 @@ pub struct Count {
     rules: Vec<Counted>,
     guard: Guard,
     walk: Walk,
+    /// Its pages, while they are all of the listing and few enough to keep for the scan.
+    kept: Option<Listed>,
 }
 
 impl Count {
@@ -90,42 +97,71 @@ impl Count {
         }
         let tallies = rules.iter().map(|rule| RuleTally { rule_hash: rule.hash.to_string(), ..RuleTally::default() });
         let progress = CountProgress { start_time: now, rules: tallies.collect(), ..CountProgress::default() };
-        (!rules.is_empty()).then(|| Self { progress, rules, guard: guard.clone(), walk: Walk::new(prefixes, None) })
+        (!rules.is_empty()).then(|| Self {
+            progress,
+            rules,
+            guard: guard.clone(),
+            walk: Walk::new(prefixes),
+            kept: None,
+        })
     }
 
     /// Goes on from a stored count, if that was of the same rules.
     pub fn resume(mut self, stored: Option<&CountProgress>) -> Self {
         let hashes = |count: &CountProgress| count.rules.iter().map(|rule| rule.rule_hash.clone()).collect::<Vec<_>>();
         if let Some(stored) = stored.filter(|stored| hashes(stored) == hashes(&self.progress)) {
-            self.walk = self.walk.resume(stored.checkpoint.clone());
+            self.walk = self.walk.resume(stored.checkpoint.as_ref(), &stored.left);
             self.progress = stored.clone();
         }
         self
     }
 
-    /// Returns whether the listing is complete.
-    pub async fn step(&mut self, store: &dyn Store, bucket: &Bucket, newest: Option<&Newest>) -> store::Result<bool> {
-        let bare = !self.rules.iter().any(|rule| rule.dated.reads_attributes() || rule.others.reads_attributes());
-        let (mut histories, rest) = self.walk.page(store.bare_if(bare).as_ref(), bucket).await?;
-        let (now, mut tallies) = (store.now(&bucket.name).await?, self.progress.rules.clone());
-        for (rule, tally) in self.rules.iter().zip(&mut tallies) {
-            let range = under(&histories, &rule.prefix);
-            let matching = &mut histories[range];
-            let times = [rule.pace.date.map_or(now, |date| date.max(now)), later(now, rule.pace.ahead)];
-            for (policy, at) in [&rule.dated, &rule.others].into_iter().zip(times) {
-                if policy.actions().is_empty() {
-                    continue;
-                }
-                let verdicts = Judge::new(store, bucket, at, newest).provisional().verdicts(policy, matching).await?;
-                for (history, (verdict, _)) in matching.iter().zip(verdicts) {
-                    self.tally(tally, rule.pace, (history, &verdict), now);
+    /// Keeps its pages from now on, if it is at its start.
+    pub(super) fn keep_pages(&mut self, bucket: &Bucket) {
+        let is_unbegun = self.progress.checkpoint.is_none() && self.progress.left.is_empty();
+        self.kept = is_unbegun.then(|| Listed::new(bucket, self.is_bare()));
+    }
+
+    pub(super) fn take_pages(&mut self) -> Option<Listed> {
+        self.kept.take()
+    }
+
+    fn is_bare(&self) -> bool {
+        !self.rules.iter().any(|rule| rule.dated.reads_attributes() || rule.others.reads_attributes())
+    }
+
+    /// Lists up to `room` pages at once. Returns whether the listing is complete.
+    pub async fn step(
+        &mut self,
+        store: &dyn Store,
+        bucket: &Bucket,
+        newest: Option<&Newest>,
+        room: usize,
+    ) -> store::Result<bool> {
+        for mut step in self.walk.round(store.bare_if(self.is_bare()).as_ref(), bucket, room).await? {
+            let (now, mut tallies) = (store.now(&bucket.name).await?, self.progress.rules.clone());
+            for (rule, tally) in self.rules.iter().zip(&mut tallies) {
+                let range = under(&step.histories, &rule.prefix);
+                let matching = &mut step.histories[range];
+                let times = [rule.pace.date.map_or(now, |date| date.max(now)), later(now, rule.pace.ahead)];
+                for (policy, at) in [&rule.dated, &rule.others].into_iter().zip(times) {
+                    if policy.actions().is_empty() || matching.is_empty() {
+                        continue;
+                    }
+                    let verdicts =
+                        Judge::new(store, bucket, at, newest).provisional().verdicts(policy, matching).await?;
+                    for (history, (verdict, _)) in matching.iter().zip(verdicts) {
+                        self.tally(tally, rule.pace, (history, &verdict), now);
+                    }
                 }
             }
+            self.progress.rules = tallies;
+            self.progress.versions += entries_in(&step.histories);
+            (self.progress.checkpoint, self.progress.left) = step.rest.place(&[]);
+            self.walk = step.rest.clone();
+            self.kept.take_if(|_| self.progress.versions > MOST_KEPT);
+            self.kept.iter_mut().zip([step]).for_each(|(kept, step)| kept.steps.push_back(step));
         }
-        self.progress.rules = tallies;
-        self.progress.versions += entries_in(&histories);
-        self.progress.checkpoint.clone_from(&rest.after);
-        self.walk = rest;
         Ok(self.walk.is_done())
     }
 

@@ -112,7 +112,7 @@ impl Member {
         let is_new = |rule| !(held || spent.contains(&rule) || permits.cleared.contains(&rule));
         if let Some(mut count) = Count::new(policy, &source.spec.guard, now, is_new) {
             let newest = ranking.fresh(policy, store, bucket).await?;
-            while !count.step(store, bucket, newest.as_deref()).await? {}
+            while !count.step(store, bucket, newest.as_deref(), self.context.control.room_for_pages()).await? {}
             for ruling in count.rulings(permits, store.now(&bucket.name).await?) {
                 permits.terms.insert(ruling.hash, ruling.terms);
                 let rules = if ruling.excess.is_some() { &mut *spent } else { &mut permits.cleared };

@@ -32,6 +32,15 @@ impl Guard {
         self.recount.is_some() || !self.just_counted.is_empty()
     }
 
+    pub fn wants_count(&self) -> bool {
+        self.recount.is_some()
+    }
+
+    /// For a count that has not begun, when more of the rules' allowances may have come free.
+    pub fn drop_count(&mut self) {
+        self.recount = None;
+    }
+
     /// For a turn that every key source has had its part in.
     pub fn end_turn(&mut self) {
         self.just_counted.clear();
@@ -75,7 +84,7 @@ impl Guard {
         Err(TurnError::Recount)
     }
 
-    /// Counts one page for the rules that need new terms. Returns whether there were any; nothing is deleted meanwhile.
+    /// Counts some pages for the rules that need new terms. Returns whether there were any; nothing is deleted meanwhile.
     pub async fn recount_turn(&mut self, task: &mut Task) -> Result<bool, TurnError> {
         if self.recount.is_none() && !task.spec.dry_run {
             let (permits, stored) = (&task.schedule.permits, task.schedule.status.recount.as_ref());
@@ -94,7 +103,7 @@ impl Guard {
             return Ok(false);
         };
         task.schedule.status.recount = Some(count.progress.clone());
-        if task.bucket.count_page(&task.schedule.policy, &mut count).await? {
+        if task.bucket.count_pages(&task.schedule.policy, &mut count, task.context.control.room_for_pages()).await? {
             let rulings = count.rulings(&task.schedule.permits, task.bucket.now);
             enact(task, &rulings, true).await?;
             task.schedule.status.recount = None;

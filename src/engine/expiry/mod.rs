@@ -2,6 +2,7 @@
 //!
 //! `runner` gives turns to the key sources (`scan`, `pending`, `log`), which only name keys. `visit` judges those,
 //! `guard` bounds what may go, and `sender` hands it to the executor. `task` is the state that they have in common.
+//! A scan can lend ranges (`loans`) to the same task on another replica (`helper`).
 
 mod answers;
 mod bucket;
@@ -12,8 +13,11 @@ mod fence;
 mod first;
 mod guard;
 mod health;
+mod helper;
 mod holds;
 mod key_error;
+mod ledger;
+mod loans;
 mod log;
 mod pages;
 mod pending;
@@ -36,6 +40,7 @@ use tokio::sync::watch;
 use tracing::Instrument;
 
 pub use self::first::{SourcePolicies, SourcePolicy};
+pub use self::helper::help;
 pub use self::log::{CursorStore, Logged};
 use self::runner::Runner;
 use self::schedule::ScanSchedule;

@@ -38,7 +38,7 @@ impl KeyRef {
     }
 
     /// An upper bound on its size in JSON, where a character can take six bytes.
-    fn weight(&self) -> usize {
+    pub fn weight(&self) -> usize {
         let escaped = self.key.bytes().filter(|byte| matches!(byte, 0..0x20 | b'"' | b'\\')).count();
         self.key.len() + 5 * escaped + OVERHEAD
     }

@@ -70,7 +70,7 @@ impl Runner {
         Self {
             guard: Guard::default(),
             sender: Sender::new(options.executor(&context, &store, &spec, generation)),
-            scanner: Scanner::new(requested_at),
+            scanner: Scanner::new(requested_at, log.is_some()),
             log,
             feed,
             blockers_are_stale: true,
@@ -80,6 +80,8 @@ impl Runner {
                 bucket: BucketView::new(store, spec.bucket.clone(), now),
                 pending: Pending::default(),
                 holds: Holds::default(),
+                lent: Vec::new(),
+                wanted_back: Vec::new(),
                 refusals: options.executor.is_some().then(Refusals::default),
                 failing: None,
                 context,
@@ -92,6 +94,8 @@ impl Runner {
 
     pub async fn run(mut self) {
         while self.cycle().await.is_ok() {}
+        // It fails only with the Lease lost, and then no status is written.
+        let _ = self.scanner.take_back(&mut self.task).await;
         // Counts what the last batch did. Before the first report there is nothing new to say.
         if self.task.bucket.read_at.is_some() && self.save_bookmark(true).await.is_ok() {
             status::publish(&mut self.task);
@@ -127,7 +131,9 @@ impl Runner {
             status::publish(task);
         }
         sender.report_losses(&mut task.blockers).await?;
-        match self.work().await {
+        let worked = self.work().await;
+        self.stop_helpers(worked.is_err()).await?;
+        match worked {
             Ok(()) | Err(TurnError::Recount) => {}
             Err(error) => return Err(error),
         }
@@ -168,6 +174,17 @@ impl Runner {
         }
         scanner.turn(visitor).await?;
         guard.end_turn();
+        Ok(())
+    }
+
+    /// Helpers go no further than the scan itself would: not during a count, and not while it fails or is held.
+    async fn stop_helpers(&mut self, has_failed: bool) -> Result<(), Cancelled> {
+        let Self { task, guard, scanner, .. } = self;
+        let is_stopped = has_failed || task.schedule.status.scan.is_none() || task.is_held(&StreamId::SCAN);
+        if scanner.has_lent() && (is_stopped || guard.wants_count()) {
+            scanner.take_back(task).await?;
+            guard.drop_count();
+        }
         Ok(())
     }
 

@@ -7,18 +7,23 @@ use jiff::Timestamp;
 use tokio::sync::watch;
 
 use super::bucket::BucketView;
-use super::census::{Count, entries_in};
+use super::census::Count;
 use super::error::TurnError;
 use super::guard;
 use super::holds::{Positions, StreamId};
-use super::pages::Pages;
+use super::ledger::Ledger;
+use super::loans::Loans;
+use super::pages::{Listed, Pages};
 use super::pending::KeyRef;
 use super::schedule::{ScanSchedule, Unscanned, earliest};
 use super::task::Task;
 use super::visit::Visitor;
 use crate::api::policy_status::{Backlog, ScanProgress, ScanSummary};
+use crate::cancel::Cancelled;
 use crate::core::lifecycle::{ActionId, ActionKind, RuleAction, later};
-use crate::engine::executor::{Ranking, Walk, needs_attributes};
+use crate::engine::executor::Ranking;
+use crate::engine::sharing::LOOK_GAP;
+use crate::engine::walk::Walk;
 use crate::store::{ErrorKind, StoreError};
 
 /// The least time between two routine scans.
@@ -35,11 +40,14 @@ pub struct Scanner {
     scan: Option<Scan>,
     /// No routine scan begins before this.
     rest_until: Timestamp,
+    loans: Loans,
+    /// A change log passes over what is written during a count, and leaves it to a listing that comes later.
+    has_log: bool,
 }
 
 impl Scanner {
-    pub fn new(requested_at: watch::Receiver<String>) -> Self {
-        Self { requested_at, scan: None, rest_until: Timestamp::MIN }
+    pub fn new(requested_at: watch::Receiver<String>, has_log: bool) -> Self {
+        Self { requested_at, scan: None, rest_until: Timestamp::MIN, loans: Loans::default(), has_log }
     }
 
     /// When the scan next has something to do.
@@ -48,6 +56,9 @@ impl Scanner {
         if task.is_held(&StreamId::SCAN) {
             return None;
         }
+        if self.only_waits() {
+            return Some(later(task.bucket.now, LOOK_GAP));
+        }
         if schedule.status.scan.is_some() || !schedule.is_scanned() || self.is_requested(schedule) {
             return Some(Timestamp::MIN);
         }
@@ -55,11 +66,36 @@ impl Scanner {
         routine.map(|time| time.max(self.rest_until))
     }
 
-    /// Frees the page that was listed ahead.
+    /// Whether all that is left of the scan is lent.
+    fn only_waits(&self) -> bool {
+        !self.loans.is_empty()
+            && matches!(&self.scan, Some(Scan { phase: Phase::Keys(pages), .. }) if pages.walk().is_done())
+    }
+
+    /// Frees the pages that were listed ahead.
     pub fn drop_read_ahead(&mut self) {
-        if let Some(Scan { phase: Phase::Keys(pages), .. }) = &mut self.scan {
-            pages.drop_ahead();
+        match self.scan.as_mut().map(|scan| &mut scan.phase) {
+            Some(Phase::Keys(pages)) => pages.drop_ahead(),
+            Some(Phase::Count(count)) => drop(count.take_pages()),
+            _ => {}
         }
+    }
+
+    pub fn has_lent(&self) -> bool {
+        !self.loans.is_empty()
+    }
+
+    /// Has every helper stop, and goes on with its ranges if the scan still stands.
+    pub async fn take_back(&mut self, task: &mut Task) -> Result<(), Cancelled> {
+        self.follow(&task.schedule);
+        let Some(Scan { phase: Phase::Keys(pages), progress, next_due, .. }) = &mut self.scan else {
+            return self.loans.take_back(task, None).await;
+        };
+        self.loans.take_back(task, Some(Ledger { pages, progress, next_due })).await?;
+        if !task.is_held(&StreamId::SCAN) {
+            task.schedule.status.scan = Some(progress.clone());
+        }
+        Ok(())
     }
 
     fn is_requested(&self, schedule: &ScanSchedule) -> bool {
@@ -73,14 +109,17 @@ impl Scanner {
     }
 
     pub async fn turn(&mut self, visitor: &mut Visitor<'_>) -> Result<(), TurnError> {
-        if self.next_work(visitor.task).is_none_or(|time| time > visitor.task.bucket.now) {
+        if self.next_work(visitor.task).is_none_or(|time| time > visitor.task.bucket.now && !self.only_waits()) {
             return Ok(());
         }
         visitor.refresh_bucket().await?;
         self.follow(&visitor.task.schedule);
+        if self.scan.is_none() {
+            self.loans.take_back(visitor.task, None).await?;
+        }
         let mut scan = self.scan.take().unwrap_or_else(|| self.begin(visitor.task));
         visitor.task.schedule.unscanned = Unscanned::default();
-        let step = scan.step(visitor).await;
+        let step = scan.step(visitor, &mut self.loans).await;
         let task = &mut *visitor.task;
         if matches!(step, Ok(true)) {
             self.finish(task, scan);
@@ -112,17 +151,20 @@ impl Scanner {
         });
         task.bucket.ranking = Ranking::default();
         let mut scan = Scan { progress, ..Scan::default() };
-        let needs_count = !task.spec.dry_run && scan.progress.checkpoint.is_none() && !guard::waits(task);
+        let needs_count = !task.spec.dry_run && !has_begun(&scan.progress) && !guard::waits(task);
         let is_new = |rule| needs_count && !task.schedule.permits.cleared.contains(&rule);
         let stored = scan.progress.count.take();
         match Count::new(&task.schedule.policy, &task.spec.guard, task.bucket.now, is_new) {
             Some(count) => {
-                let count = count.resume(stored.as_ref());
+                let mut count = count.resume(stored.as_ref());
+                if !self.has_log {
+                    count.keep_pages(&task.bucket.settings);
+                }
                 scan.progress.rules.clear();
                 scan.progress.count = Some(count.progress.clone());
                 scan.phase = Phase::Count(Box::new(count));
             }
-            None => scan.begin_keys(task),
+            None => drop(scan.begin_keys(task, None)),
         }
         let ScanProgress { checkpoint, rules, count, .. } = &scan.progress;
         tracing::info!(?checkpoint, complete = rules.is_empty(), counts_first = count.is_some(), "a scan begins");
@@ -169,6 +211,10 @@ impl Scanner {
     }
 }
 
+fn has_begun(progress: &ScanProgress) -> bool {
+    progress.checkpoint.is_some() || !progress.left.is_empty()
+}
+
 #[derive(Default)]
 struct Scan {
     /// It is copied to status whenever no key before it is unresolved.
@@ -204,7 +250,8 @@ impl Scan {
         Unscanned { counted, owed_since: self.owed_since }
     }
 
-    fn begin_keys(&mut self, task: &mut Task) {
+    /// Returns whether it begins with the pages that were `counted`.
+    fn begin_keys(&mut self, task: &mut Task, counted: Option<Listed>) -> bool {
         let rules: BTreeSet<_> = self.progress.rules.iter().collect();
         let wanted = task.schedule.active.only(|action| rules.is_empty() || rules.contains(&action.hash.to_string()));
         let (prefixes, uploads) = (wanted.prefixes(), !wanted.upload_prefixes().is_empty());
@@ -214,55 +261,59 @@ impl Scan {
         };
         self.covers =
             task.schedule.active.actions().iter().filter(|action| covered(action)).map(|action| action.id()).collect();
-        if self.progress.checkpoint.is_none() {
+        if !has_begun(&self.progress) {
             let covered = task.schedule.actions.iter().filter(|action| self.covers.contains(&action.rule.id()));
             self.owed_since = earliest(covered.map(|action| action.reach)).filter(|time| *time <= task.bucket.now);
             self.covers
                 .iter()
                 .for_each(|id| task.schedule.update(*id, |action| (action.reach, action.overflowed) = (None, false)));
         }
-        self.phase = Phase::Keys(Pages::new(Walk::new(prefixes, self.progress.checkpoint.clone())));
+        let walk = Walk::new(prefixes).resume(self.progress.checkpoint.as_ref(), &self.progress.left);
+        let mut pages = Pages::new(walk);
+        let is_listed = counted.is_some_and(|counted| pages.begin_with(counted));
+        self.phase = Phase::Keys(pages);
+        is_listed
     }
 
     /// Returns whether the scan is complete. After an error the same step is taken again.
-    async fn step(&mut self, visitor: &mut Visitor<'_>) -> Result<bool, TurnError> {
+    async fn step(&mut self, visitor: &mut Visitor<'_>, loans: &mut Loans) -> Result<bool, TurnError> {
         let task = &mut *visitor.task;
         match &mut self.phase {
             Phase::Count(count) => {
-                let complete = task.bucket.count_page(&task.schedule.policy, count).await?;
+                let complete = task
+                    .bucket
+                    .count_pages(&task.schedule.policy, count, task.context.control.room_for_pages())
+                    .await?;
                 task.note_sizes();
                 self.progress.count = Some(count.progress.clone());
                 if complete {
                     self.counted = guard::settle(task, count).await?;
                     task.bucket.read_clock().await?;
                     self.progress.count = None;
-                    self.progress.start_time = task.bucket.now;
-                    self.begin_keys(task);
+                    let counted = count.take_pages();
+                    // A scan has seen all that was written before its first listing.
+                    if !self.begin_keys(task, counted) {
+                        self.progress.start_time = task.bucket.now;
+                    }
                 }
             }
-            Phase::Keys(pages) if pages.walk.is_done() => {
+            Phase::Keys(pages) if pages.walk().is_done() && loans.is_empty() => {
                 let uploads = self.covers.iter().any(|(_, kind)| *kind == ActionKind::AbortMultipartUpload);
                 self.phase = if uploads { Phase::Uploads { page: None, pages: 0 } } else { Phase::Finish };
             }
             Phase::Keys(pages) => {
                 // An empty prefix has a size too, though it has no key to ask for a ranking.
-                if pages.walk.after.is_none() && self.covers.iter().any(|(_, kind)| *kind == ActionKind::SizeLimit) {
+                if !has_begun(&self.progress) && self.covers.iter().any(|(_, kind)| *kind == ActionKind::SizeLimit) {
                     let BucketView { ranking, store, settings, .. } = &mut task.bucket;
                     ranking.fresh(&task.schedule.policy, store.as_ref(), settings).await?;
                 }
-                let bare = !needs_attributes(&task.bucket.settings, &task.schedule.policy);
-                let (histories, rest) = pages.next(&task.bucket.store.bare_if(bare), &task.bucket.settings).await?;
-                let listed = entries_in(&histories);
-                let visited = visitor.expire(histories, Duration::ZERO, &BTreeSet::new()).await?;
-                visitor.conclude(&StreamId::SCAN, &visited, Positions::new()).await?;
-                let progress = &mut self.progress;
-                progress.versions += listed;
-                progress.due += visited.due;
-                progress.unconditional += visited.unconditional;
-                progress.doubtful_keys += visited.doubtful;
-                progress.checkpoint.clone_from(&rest.walk.after);
-                self.next_due = earliest([self.next_due, visited.next_due]);
-                *pages = rest;
+                let mut ledger = Ledger { pages, progress: &mut self.progress, next_due: &mut self.next_due };
+                loans.tend(task, &mut ledger, self.counted.versions).await?;
+                if !ledger.pages.walk().is_done() {
+                    let batch = ledger.visit(visitor).await?;
+                    visitor.conclude(&StreamId::SCAN, &batch.visited, Positions::new()).await?;
+                    ledger.pass(batch, &visitor.task.lent);
+                }
             }
             Phase::Uploads { page, pages } => {
                 let listing = task.bucket.store.uploads(&task.bucket.settings, None, page.as_deref()).await?;

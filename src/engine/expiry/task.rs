@@ -13,6 +13,7 @@ use super::holds::{Hold, Holds, StreamId};
 use super::pending::{KeyRef, Pending};
 use super::refusals::Refusals;
 use super::schedule::{ScanSchedule, earliest};
+use crate::api::KeySpan;
 use crate::api::policy::PolicySpec;
 use crate::api::policy_status::PolicyStatus;
 use crate::core::history::{Doubt, History};
@@ -33,6 +34,10 @@ pub struct Task {
     pub schedule: ScanSchedule,
     pub pending: Pending,
     pub holds: Holds,
+    /// The ranges that helpers have yet to scan. No key in them is expired here.
+    pub lent: Vec<KeySpan>,
+    /// Those of them in which a key waits for its look.
+    pub wanted_back: Vec<KeySpan>,
     pub blockers: Blockers,
     /// Kept only where the executor is remote.
     pub refusals: Option<Refusals>,

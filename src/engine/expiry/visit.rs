@@ -17,6 +17,7 @@ use super::refusals::Refusals;
 use super::schedule::{ScanSchedule, earliest};
 use super::sender::{Sender, Sent};
 use super::task::Task;
+use crate::api::KeySpan;
 use crate::api::blocker::LifecycleBlocker;
 use crate::api::policy_status::Backlog;
 use crate::core::history::{History, Upload, Versioning};
@@ -28,6 +29,8 @@ use crate::store::MAX_BATCH;
 
 /// Keeps a store that confirms deletes without doing them from driving a tight loop.
 const FOLLOW_UP_PAUSE: Duration = Duration::from_millis(500);
+/// How long a key waits for a helper to return its range.
+const WHILE_LENT: Duration = Duration::from_secs(2);
 
 /// A batch of keys to look at, with what the change log told of them.
 #[derive(Default)]
@@ -178,6 +181,15 @@ impl Visitor<'_> {
         let (task, mut visited) = (&mut *self.task, Visited::default());
         let set_aside = set_aside(&task.blockers);
         histories.retain(|history| !set_aside.contains(&history.key));
+        let lent: Vec<_> = histories.extract_if(.., |it| task.lent.iter().any(|span| span.holds(&it.key))).collect();
+        let is_wanted = |span: &&KeySpan| lent.iter().any(|it| span.holds(&it.key)) && !task.wanted_back.contains(span);
+        task.wanted_back.extend(task.lent.iter().filter(is_wanted).cloned().collect::<Vec<_>>());
+        for history in lent {
+            let Some(action) = task.schedule.active.for_key(&history.key).next().map(|action| action.id()) else {
+                continue;
+            };
+            task.look_again(KeyRef::history(&history.key), later(task.bucket.now, WHILE_LENT), action);
+        }
         let (store, bucket) = (task.bucket.store.clone(), task.bucket.settings.clone());
         let newest =
             task.bucket.ranking.for_histories(&task.schedule.policy, store.as_ref(), &bucket, &histories).await?;

@@ -168,14 +168,15 @@ impl<'a> Claimant<'a> {
         self.give_way().await?;
         self.write_tag(Side::Source, id, State::Copying).await?;
         // That process writes its heartbeat and then reads the tags, so one of the two sees the other.
-        if let Err(stop) = self.give_way().await {
+        let (is_free, seen) = tokio::join!(biased; self.give_way(), Tag::read(to, target));
+        if let Err(stop) = is_free {
             release(from, source, Some(id)).await.or_else(|error| match error.kind {
                 ErrorKind::NotImplemented => Ok(None),
                 _ => Err(error),
             })?;
             return Err(stop);
         }
-        let seen = Tag::read(to, target).await?;
+        let seen = seen?;
         if seen.state_in(id, Side::Source).is_some() {
             release(from, source, Some(id)).await?;
             return Err(self.same_bucket());

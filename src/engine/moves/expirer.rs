@@ -40,6 +40,9 @@ impl<'a> Expirer<'a> {
         if due.is_empty() {
             return Ok(());
         }
+        if self.route.task.is_helper() {
+            return Err(self.route.task.give_back());
+        }
         let records = |due: &[DueEntry]| -> Vec<Record> {
             let record =
                 |due: &DueEntry| Record::new(record::Outcome::Expired, context.source, &due.key, &due.entry, None);

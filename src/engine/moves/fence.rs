@@ -21,12 +21,9 @@ use crate::store::{self, Bucket, BucketConfig};
 /// Policies that appear this soon after the move came with it, in one apply, and are no change of mind.
 const APPLIED_TOGETHER: SignedDuration = SignedDuration::from_secs(3);
 
-pub async fn native_rules(job: &Job, source: &Bucket, target: Option<&Bucket>) -> store::Result<[Option<String>; 2]> {
+pub async fn native_rules(job: &Job, source: &Bucket, target: &Bucket) -> store::Result<[Option<String>; 2]> {
     let from = job.source.bucket_config(&source.name, BucketConfig::Lifecycle);
-    let to = async {
-        let Some(target) = target else { return Ok(None) };
-        job.target.bucket_config(&target.name, BucketConfig::Lifecycle).await
-    };
+    let to = job.target.bucket_config(&target.name, BucketConfig::Lifecycle);
     Ok(tokio::try_join!(biased; from, to)?.into())
 }
 
@@ -130,7 +127,7 @@ impl FenceCheck for Route<'_> {
             if self.terms.is_reversed() { (&self.target, &self.source) } else { (&self.source, &self.target) };
         let (rules, source_tag, target_tag, source, target) = tokio::try_join!(
             biased;
-            native_rules(job, from, Some(to)),
+            native_rules(job, from, to),
             Tag::read(job.source.as_ref(), &from.name),
             Tag::read(job.target.as_ref(), &to.name),
             job.source.bucket(&from.name),

@@ -13,6 +13,7 @@ mod drain;
 mod estimate;
 mod expirer;
 mod fence;
+mod helper;
 mod key_error;
 mod listing;
 mod open;
@@ -37,7 +38,6 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use jiff::Timestamp;
 use tokio::time::Instant;
 use tracing::{Instrument, info_span};
@@ -45,6 +45,7 @@ use tracing::{Instrument, info_span};
 use self::claim::is_about_to_cut_over;
 pub use self::claim::release;
 pub use self::drain::completion::is_refilled;
+pub use self::helper::help;
 pub use self::key_error::KeyError;
 use self::key_error::{Cause, During};
 pub use self::listing::Listing;
@@ -67,6 +68,7 @@ use crate::engine::deleter::Pool;
 use crate::engine::expiry_first::ExpiryFirst;
 use crate::engine::retry::backoff;
 use crate::engine::routing::Gateways;
+use crate::engine::status_sink::Unrecorded;
 use crate::engine::{FenceError, TaskError};
 
 /// How often a resting move makes sure that its blockers are still there.
@@ -133,20 +135,9 @@ pub async fn run(context: Context, job: Job, sink: Arc<dyn StatusSink<BucketStat
 
 /// For a move that may do no work: finishes or gives up a switch that was cut short, since clients' writes wait for it.
 pub async fn settle_switch(context: Context, job: Job) {
+    // The next step takes all that it needs from the route.
     let task = Task::new(context, job, Arc::new(Unrecorded));
     while switching::settled_routing(&task).await.is_err() && task.context.cancel.sleep(MIN_PAUSE).await.is_ok() {}
-}
-
-/// The next step takes all that it needs from the route.
-struct Unrecorded;
-
-#[async_trait]
-impl StatusSink<BucketStatus> for Unrecorded {
-    fn publish(&self, _: BucketStatus, _: Health) {}
-
-    async fn save(&self, _: BucketStatus, _: Health) -> Result<(), ControlError> {
-        Ok(())
-    }
 }
 
 /// Finds out where the move stands, and does the pass that comes next.
@@ -157,6 +148,7 @@ async fn step(task: &Task, blockers: &mut Blockers, in_hand: &mut Option<Turn>) 
     }
     // Clients may be waiting for this, so nothing that can fail comes before it.
     let routing = Box::pin(switching::settled_routing(task)).await?;
+    pass::loans::collect_leftovers(task).await?;
     context.cancel.race(blockers.refresh()).await??;
     // Cutover's tag may still be on its way, and until it has landed or never will, nobody knows whose the target is.
     if tracker.read(|status| status.claim.is_none() || is_about_to_cut_over(status)) {

@@ -6,10 +6,8 @@ use std::time::Duration;
 use super::claim::{Claimant, Standing, Tag, recorded_state};
 use super::copier::uploads;
 use super::cutover::hidden::blind_pool;
-use super::fence::native_rules;
 use super::preflight::{Survey, preflight};
 use super::report::Report;
-use super::route::terms;
 use super::settings::create_target;
 use super::step::{IDLE, bucket_failure};
 use super::{Route, Step, Stop, Task};
@@ -18,7 +16,8 @@ use crate::api::decommission::MovePhase;
 use crate::api::reason::Reason;
 use crate::core::migration::claim::State;
 use crate::engine::blockers::{Blockers, Failure};
-use crate::store::{ErrorKind, StoreError};
+use crate::engine::deleter::Pool;
+use crate::store::{BucketConfig, ErrorKind, StoreError};
 
 fn about(role: &str, pool: &str, bucket: &str) -> impl Fn(StoreError) -> StoreError {
     let place = format!("{role} bucket {bucket} on pool {pool}");
@@ -34,22 +33,21 @@ pub async fn open<'a>(
 ) -> Result<ControlFlow<Step, Route<'a>>, Stop> {
     let Task { job, tracker, .. } = task;
     let (names, claimant) = (&job.status, Claimant::new(task));
-    let source = async {
-        let source = job.source.bucket(&names.name).await.map_err(about("Source", job.source.name(), &names.name))?;
-        Ok::<_, StoreError>((source, Tag::read(job.source.as_ref(), &names.name).await?))
+    let look = async |store: &Pool, name: &str| {
+        let (rules, tag) = (store.bucket_config(name, BucketConfig::Lifecycle), Tag::read(store.as_ref(), name));
+        tokio::join!(biased; store.bucket(name), tag, rules)
     };
-    let target = async {
-        match job.target.bucket(&names.target_name).await {
-            Ok(target) => Ok((Some(target), Tag::read(job.target.as_ref(), &names.target_name).await?)),
-            Err(error) if error.kind == ErrorKind::NoSuchBucket && tracker.read(|status| status.claim.is_none()) => {
-                Ok((None, Tag::Absent))
-            }
-            Err(error) => Err(about("Target", job.target.name(), &names.target_name)(error)),
-        }
-    };
+    let ((source, source_tag, source_rules), (target, target_tag, target_rules)) =
+        tokio::join!(biased; look(&job.source, &names.name), look(&job.target, &names.target_name));
     // If both fail, the message is always the source's.
-    let (source, target) = tokio::join!(biased; source, target);
-    let ((source, source_tag), (target, target_tag)) = (source?, target?);
+    let (source, source_tag) = (source.map_err(about("Source", job.source.name(), &names.name))?, source_tag?);
+    let (target, target_tag, target_rules) = match target {
+        Ok(target) => (Some(target), target_tag?, target_rules),
+        Err(error) if error.kind == ErrorKind::NoSuchBucket && tracker.read(|status| status.claim.is_none()) => {
+            (None, Tag::Absent, Ok(None))
+        }
+        Err(error) => return Err(about("Target", job.target.name(), &names.target_name)(error).into()),
+    };
     let tags = [source_tag, target_tag];
     let (id, state) = match claimant.standing(&tags, routed) {
         Standing::Unclaimed(id) => (id, None),
@@ -74,7 +72,7 @@ pub async fn open<'a>(
             .update(|status| (status.cutover_time, status.source_cutover_time, status.verified) = (None, None, None));
     }
 
-    let native_rules = native_rules(job, &source, target.as_ref()).await?;
+    let native_rules = [source_rules?, target_rules?];
     let survey = Survey {
         source: &source,
         target: target.as_ref(),
@@ -86,36 +84,14 @@ pub async fn open<'a>(
     if let Some(planned) = preflight(task, &survey).await? {
         return Ok(ControlFlow::Break(planned));
     }
-    let report = match (&job.spec.report, &job.report) {
-        (Some(location), Some(store)) => {
-            let opened = Report::open(store.clone(), location, &source.name, &id).await;
-            Some(opened.map_err(about("Report", store.name(), &location.bucket))?.marking(&task.context.in_doubt))
-        }
-        _ => None,
-    };
+    let report = open_report(task, &id).await?;
     let Some(target) = target else {
         create_target(job, &source).await?;
         let message = "The target bucket is created.";
         return Ok(ControlFlow::Break(Step::waiting(MovePhase::Copying, Reason::Copying, message, Duration::ZERO)));
     };
-    let (from, to) = (job.source.as_ref(), job.target.as_ref());
-    let terms = tracker.read(|status| terms(&id, (from, &source), (to, &target), &job.spec, status));
     let (reached, state) = (state, state.unwrap_or(State::Copying));
-    let (default_encryption, acl_terms) = Default::default();
-    let route = Route {
-        task,
-        tracker,
-        from,
-        to,
-        source,
-        target,
-        report,
-        state,
-        terms,
-        native_rules,
-        default_encryption,
-        acl_terms,
-    };
+    let route = Route::new(task, (&id, state), [source, target], native_rules, report);
     if reached.is_none() {
         if tags.contains(&Tag::Unsupported) && uploads::show_on_source(&route).await? {
             return Err(claimant.same_bucket());
@@ -129,6 +105,12 @@ pub async fn open<'a>(
         claimant.advance(&id, state).await?;
     }
     Ok(ControlFlow::Continue(route))
+}
+
+pub async fn open_report(Task { context, job, .. }: &Task, id: &str) -> Result<Option<Report>, StoreError> {
+    let (Some(location), Some(store)) = (&job.spec.report, &job.report) else { return Ok(None) };
+    let opened = Report::open(store.clone(), location, &job.status.name, id).await;
+    Ok(Some(opened.map_err(about("Report", store.name(), &location.bucket))?.marking(&context.in_doubt)))
 }
 
 fn claim_failure(message: String) -> Failure {

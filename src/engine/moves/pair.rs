@@ -1,8 +1,8 @@
 //! Both sides of one key, and the reads that complete a history.
 
 use super::{During, KeyError};
+use crate::api::KeySpan;
 use crate::api::blocker::BlockerReason;
-use crate::api::decommission::KeySpan;
 use crate::core::history::{Doubt, Entry, History, NULL_ID, Versioning};
 use crate::core::lifecycle::is_shield;
 use crate::core::migration::encoded_word::is_plain;

@@ -16,7 +16,7 @@ use crate::core::migration::pairing::{Pairing, Switched, Terms};
 use crate::core::migration::sync::{self, Conflict, SyncPlan};
 use crate::core::migration::verified::CutoverRecord;
 use crate::engine::bytes::VersionBytes;
-use crate::engine::concurrently;
+use crate::engine::concurrently_within;
 use crate::store::{self, Bucket, Store};
 
 pub struct Route<'a> {
@@ -64,7 +64,34 @@ pub fn terms(
     }
 }
 
-impl Route<'_> {
+impl<'a> Route<'a> {
+    /// From the source to the target, for the move `id`.
+    pub fn new(
+        task: &'a Task,
+        (id, state): (&str, State),
+        [source, target]: [Bucket; 2],
+        native_rules: [Option<String>; 2],
+        report: Option<Report>,
+    ) -> Self {
+        let (Task { job, tracker, .. }, (default_encryption, acl_terms)) = (task, Default::default());
+        let (from, to) = (job.source.as_ref(), job.target.as_ref());
+        let terms = tracker.read(|status| terms(id, (from, &source), (to, &target), &job.spec, status));
+        Self {
+            task,
+            tracker,
+            from,
+            to,
+            source,
+            target,
+            report,
+            state,
+            terms,
+            native_rules,
+            default_encryption,
+            acl_terms,
+        }
+    }
+
     /// Whether `to` is not the clients'.
     pub fn is_before_cutover(&self) -> bool {
         (self.state == State::Copying) != self.terms.is_reversed()
@@ -85,21 +112,12 @@ impl Route<'_> {
             (terms.adopted_time, terms.switched) =
                 (None, Some(Switched { is_reversed: side == Side::Target, ..switched }));
         }
-        let (source, target, native_rules) = (source.clone(), target.clone(), self.native_rules.clone());
-        let (default_encryption, acl_terms) = Default::default();
+        let buckets = [source.clone(), target.clone()];
         Self {
-            task,
-            tracker,
             from,
             to,
-            source,
-            target,
-            report: None,
-            state,
             terms,
-            native_rules,
-            default_encryption,
-            acl_terms,
+            ..Self::new(task, (&self.terms.move_id, state), buckets, self.native_rules.clone(), None)
         }
     }
 
@@ -133,7 +151,7 @@ impl Route<'_> {
         items: impl IntoIterator<Item = I>,
         work: impl Fn(I) -> F,
     ) -> Vec<T> {
-        concurrently(items, self.concurrency(), work).await
+        concurrently_within(items, || self.concurrency(), work).await
     }
 
     /// Asks both pools for this one key.

@@ -1,13 +1,18 @@
 //! What stays the same for the life of a bucket's task.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
+use tokio::time::Instant;
+
+use super::step::RECHECK;
 use super::summary::{advice, outstanding};
 use super::{Job, Stop, Tracker};
 use crate::api::decommission::{BucketStatus, FindingName, Stage};
 use crate::api::reason::Reason;
+use crate::cancel::Cancelled;
 use crate::core::migration::claim::STANDALONE_PREFIX;
+use crate::engine::TaskError;
 use crate::engine::control::{Context, StatusSink};
 use crate::engine::deleter::Principal;
 use crate::engine::retry::backoff;
@@ -24,6 +29,10 @@ pub struct Task {
     pub tracker: Tracker,
     /// The bucket has no route. Only this task could give it one.
     pub is_unrouted: AtomicBool,
+    /// When this task's own Cutover ended.
+    pub cut_over: OnceLock<Instant>,
+    /// Drain's next pass is for the keys that are left. Only a replica that has counted missing copies may let them go.
+    pub counts_alone: AtomicBool,
 }
 
 impl Task {
@@ -33,9 +42,26 @@ impl Task {
             principal: context.principal(),
             tracker: Tracker::new(&context, &job, sink),
             is_unrouted: false.into(),
+            cut_over: OnceLock::new(),
+            counts_alone: false.into(),
             context,
             job,
         }
+    }
+
+    pub fn has_just_cut_over(&self) -> bool {
+        self.cut_over.get().is_some_and(|time| time.elapsed() < RECHECK)
+    }
+
+    /// Whether it works on ranges that the bucket's own task has lent it.
+    pub fn is_helper(&self) -> bool {
+        self.context.sharing.loan().is_some()
+    }
+
+    /// Ends a helper's work at something that only its lender may do.
+    pub fn give_back(&self) -> TaskError {
+        self.context.cancel.cancel();
+        Cancelled.into()
     }
 
     /// What the ids of this host's moves begin with.

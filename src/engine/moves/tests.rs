@@ -4,6 +4,7 @@ mod late_writes;
 mod no_versions;
 mod passes;
 mod stop;
+mod uploads;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 

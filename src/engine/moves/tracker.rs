@@ -15,6 +15,7 @@ use crate::store;
 
 /// A rate over less time than this says little.
 const SHORTEST_SAMPLE: Duration = Duration::from_secs(1);
+const COUNT_GAP: Duration = Duration::from_millis(100);
 const MAX_FINDING_BYTES: usize = 16 << 10;
 
 pub struct Tracker {
@@ -31,6 +32,8 @@ struct Inner {
     status: BucketStatus,
     /// When the running pass was taken up, and the progress then.
     baseline: Option<(Instant, Progress)>,
+    /// When `count_one` last published.
+    counted: Option<Instant>,
 }
 
 impl Tracker {
@@ -41,7 +44,7 @@ impl Tracker {
             context.in_doubt.mark();
             status.quiet_time = context.control.now().checked_add(write_timeout).ok();
         }
-        let inner = Mutex::new(Inner { status, baseline: None });
+        let inner = Mutex::new(Inner { status, baseline: None, counted: None });
         let (context, stage) = (context.clone(), job.spec.stage);
         Self { inner, sink, context, stage, write_timeout, announcing: Default::default() }
     }
@@ -60,6 +63,17 @@ impl Tracker {
 
     pub fn count(&self, edit: impl FnOnce(&mut Progress)) {
         self.update(|status| edit(status.progress.get_or_insert_default()));
+    }
+
+    /// The same for each of many versions. It shows within a moment if more follow, and else with the next change.
+    pub fn count_one(&self, edit: impl FnOnce(&mut Progress)) {
+        let mut inner = self.inner.lock();
+        edit(inner.status.progress.get_or_insert_default());
+        if inner.counted.is_none_or(|time| time.elapsed() >= COUNT_GAP) {
+            inner.counted = Some(Instant::now());
+            drop(inner);
+            self.update(|_| ());
+        }
     }
 
     /// Returns once the status is stored.

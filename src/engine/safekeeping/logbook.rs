@@ -9,7 +9,7 @@ use md5::{Digest, Md5};
 use super::Shelf;
 use crate::core::undo::{Ending, FORMAT, Record};
 use crate::engine::bytes::VersionBytes;
-use crate::engine::executor::Walk;
+use crate::engine::walk::Walk;
 use crate::engine::{concurrently, jsonl};
 use crate::store::{self, StoreError};
 
@@ -52,7 +52,7 @@ pub(super) async fn find(
     wanted: &impl Fn(&str) -> bool,
 ) -> store::Result<Vec<Record>> {
     let (store, bucket) = (&*shelf.pool.bare_if(true), &shelf.bucket);
-    let (mut walk, mut objects) = (Walk::new(vec![format!("{}{folder}", shelf.place.folder)], None), BTreeMap::new());
+    let (mut walk, mut objects) = (Walk::new(vec![format!("{}{folder}", shelf.place.folder)]), BTreeMap::new());
     while !walk.is_done() {
         let (histories, rest) = walk.page(store, bucket).await?;
         for mut history in histories.into_iter().filter(|history| may_have(&history.key, prefix)) {

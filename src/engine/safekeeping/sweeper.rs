@@ -17,8 +17,9 @@ use crate::core::history::History;
 use crate::core::lifecycle::Policy;
 use crate::engine::control::Context;
 use crate::engine::deleter::{FenceCheck, Principal};
-use crate::engine::executor::{Batch, Executor, Interruption, Judge, Local, Marks, Order, Outcome, Walk};
+use crate::engine::executor::{Batch, Executor, Interruption, Judge, Local, Marks, Order, Outcome};
 use crate::engine::in_doubt::InDoubtWrites;
+use crate::engine::walk::Walk;
 use crate::engine::{FenceError, TaskError};
 use crate::store::{ErrorKind, MAX_BATCH, StoreError};
 
@@ -55,7 +56,6 @@ async fn sweep_once(context: &Context, place: &Place, keep_for: Span) -> Result<
     let (fence, lister) = (&SweepFence { context, local: &local, bucket: &bucket.name }, pool.bare_if(true));
     let mut walk = Walk::new(
         [OBJECTS, RECORDS].map(|kind| format!("{}{kind}{}/{KEEP}", place.folder, context.subject.name)).into(),
-        None,
     );
     let mut failure = None;
     while !walk.is_done() {

@@ -12,8 +12,10 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::Instant;
 
 use super::bucket::{Assignment, BucketSupervisor};
+use super::helping::{Helping, Sight};
 use super::lease::{BucketId, holder_of};
-use super::session::{Roster, Session};
+use super::range::{RangeLease, Seen};
+use super::session::{Roster, Session, Strangers};
 use super::sharing::{Share, assign};
 use super::tasks::{TaskContext, TaskSet};
 use super::{Host, PoolName, Supervisor, Task, Work};
@@ -33,8 +35,9 @@ struct Assigner<'a, H: Host> {
     running: FuturesUnordered<BoxFuture<'static, (BucketId, Option<bool>)>>,
     of_leader: watch::Sender<Arc<Work<H::Task>>>,
     no_work: Arc<Work<H::Task>>,
-    /// Holders that no roster has shown, and since when.
-    strangers: BTreeMap<String, Instant>,
+    strangers: Strangers,
+    helping: Helping<H::Task>,
+    began: Instant,
 }
 
 /// Returns when the session is lost or `stop` fires, after all work has ended. True if every Lease was released.
@@ -46,9 +49,11 @@ pub async fn follow<H: Host>(
 ) -> bool {
     let (assigned, running, no_work, strangers): (_, _, Arc<Work<H::Task>>, _) = Default::default();
     let (of_leader, leaders_work) = watch::channel(no_work.clone());
-    let leaders_tasks = TaskSet::new(host.clone(), TaskContext::under(session.cancel.child()));
+    let leaders_tasks = TaskSet::new(host.clone(), TaskContext::under(session.cancel.child()), None);
     let leading = host.spawn(Box::pin(lead(leaders_tasks, leaders_work)));
-    let mut assigner = Assigner { supervisor, host, session, assigned, running, of_leader, no_work, strangers };
+    let (helping, began) = (Helping::default(), Instant::now());
+    let mut assigner =
+        Assigner { supervisor, host, session, assigned, running, of_leader, no_work, strangers, helping, began };
     let mut roster = session.roster.clone();
 
     while stop.check().is_ok() && session.cancel.check().is_ok() {
@@ -60,6 +65,7 @@ pub async fn follow<H: Host>(
             () = stop.wait() => break,
             () = session.cancel.wait() => break,
             Some(ended) = assigner.running.next() => assigner.forget(ended),
+            _ = assigner.helping.ended() => {}
             () = supervisor.changed.notified() => {}
             Ok(()) = roster.changed() => {}
         }
@@ -73,7 +79,9 @@ pub async fn follow<H: Host>(
         sender.send_modify(|assignment| assignment.leave = true);
     }
     assigner.of_leader.send_replace(assigner.no_work.clone());
+    assigner.helping.recall();
     let mut released_all = session.cancel.check().is_ok();
+    released_all &= assigner.helping.finish().await;
     while let Some((_, released)) = assigner.running.next().await {
         released_all &= released == Some(true);
     }
@@ -94,9 +102,21 @@ async fn lead<H: Host>(mut tasks: TaskSet<H>, mut wanted: watch::Receiver<Arc<Wo
 impl<H: Host> Assigner<'_, H> {
     fn step(&mut self, roster: &Roster) {
         let me = self.session.identity.as_str();
-        let (mut wanted, leases) = (self.supervisor.buckets.lock().clone(), self.leases());
-        self.note_strangers(&leases, roster);
-        for bucket in leases.keys().chain(self.assigned.keys()) {
+        let (mut wanted, (leases, ranges)) = (self.supervisor.buckets.lock().clone(), self.leases());
+        let holders: BTreeSet<_> = leases.values().filter_map(|lease| holder_of(lease)).collect();
+        self.strangers.keep(&holders);
+        holders.iter().for_each(|holder| self.strangers.note(holder, roster));
+        self.helping.step(
+            self.host,
+            self.session,
+            &Sight { ranges: &ranges, buckets: &leases, wanted: &wanted, roster },
+        );
+        // Just after its start a replica may not know all the work, and a report that is deleted unread is lost.
+        let knows_work = self.began.elapsed() > self.supervisor.membership.lease_duration;
+        let lent = || ranges.iter().map(|(range, _)| range);
+        for bucket in
+            leases.keys().chain(self.assigned.keys()).chain(lent().filter(|_| knows_work).map(|it| &it.bucket))
+        {
             if !wanted.contains_key(bucket) {
                 wanted.insert(bucket.clone(), self.no_work.clone());
             }
@@ -120,7 +140,9 @@ impl<H: Host> Assigner<'_, H> {
         let staffed = wanted.iter().zip(&owners).map(|((bucket, work), owner)| {
             (work, [peer(*owner), holder(bucket).filter(|holder| !self.has_ended(holder, roster))])
         });
-        for (work, replicas) in staffed.chain([(&of_leader, [peer(Some(0)), None])]) {
+        let helped =
+            ranges.iter().filter_map(|(range, _)| Some((wanted.get(&range.bucket)?, [range.holder.as_deref(), None])));
+        for (work, replicas) in staffed.chain(helped).chain([(&of_leader, [peer(Some(0)), None])]) {
             for pool in work.values().flat_map(Task::pools) {
                 workers.entry(pool).or_default().extend(replicas.into_iter().flatten());
             }
@@ -134,11 +156,15 @@ impl<H: Host> Assigner<'_, H> {
 
         for ((bucket, work), owner) in wanted.into_iter().zip(owners) {
             let mine = owner.is_some() && owner == position(me);
-            let new = Assignment { work, leave: !mine, confirmed: holder(&bucket) == Some(me) };
+            let lent = || lent().filter(|range| range.bucket == bucket);
+            let orphans =
+                lent().filter(|it| knows_work && !work.contains_key(&it.task)).map(|it| it.name.clone()).collect();
+            let (confirmed, has_lent) = (holder(&bucket) == Some(me), lent().next().is_some());
+            let new = Assignment { work, leave: !mine, confirmed, has_lent, orphans };
             if let Some(sender) = self.assigned.get(&bucket) {
                 sender.send_if_modified(|old| {
-                    let is_same =
-                        Arc::ptr_eq(&old.work, &new.work) && (old.leave, old.confirmed) == (new.leave, new.confirmed);
+                    let is_same = Arc::ptr_eq(&old.work, &new.work)
+                        && (old.leave, old.confirmed, &old.orphans) == (new.leave, new.confirmed, &new.orphans);
                     *old = new;
                     !is_same
                 });
@@ -159,32 +185,25 @@ impl<H: Host> Assigner<'_, H> {
         });
     }
 
-    /// The bucket Leases in this replica's scope.
-    fn leases(&self) -> BTreeMap<BucketId, Arc<Lease>> {
-        let scope = self.supervisor.membership.scope.as_ref();
-        let leases = self.host.bucket_leases().into_iter().filter_map(|lease| Some((BucketId::of(&lease)?, lease)));
-        leases.filter(|(bucket, _)| scope.is_none_or(|namespace| *namespace == bucket.namespace)).collect()
+    /// The Leases in this replica's scope: those of buckets, and those of ranges.
+    fn leases(&self) -> (BTreeMap<BucketId, Arc<Lease>>, Vec<Seen>) {
+        let (scope, leases) = (self.supervisor.membership.scope.as_ref(), self.host.cached_leases());
+        let is_ours = |bucket: &BucketId| scope.is_none_or(|namespace| *namespace == bucket.namespace);
+        let buckets = leases.iter().filter_map(|lease| Some((BucketId::of(lease).filter(is_ours)?, lease.clone())));
+        let ranges = leases.iter().filter_map(|lease| Some((RangeLease::of(lease)?, lease.clone())));
+        (buckets.collect(), ranges.filter(|(range, _)| is_ours(&range.bucket)).collect())
     }
 
-    fn note_strangers(&mut self, leases: &BTreeMap<BucketId, Arc<Lease>>, roster: &Roster) {
-        let holders = leases.values().filter_map(|lease| holder_of(lease));
-        self.strangers = holders
-            .filter(|holder| !roster.alive.contains(*holder))
-            .map(|holder| (holder.to_owned(), self.strangers.get(holder).copied().unwrap_or_else(Instant::now)))
-            .collect();
-    }
-
-    /// A holder with no replica Lease is new, or its Lease was deleted; then it stops within one duration.
     fn has_ended(&self, holder: &str, roster: &Roster) -> bool {
-        let duration = self.supervisor.membership.lease_duration;
-        roster.ended.contains(holder)
-            || self.strangers.get(holder).is_some_and(|since| roster.as_of > *since + duration)
+        self.strangers.has_ended(holder, roster, self.supervisor.membership.lease_duration)
     }
 
     fn start(&mut self, bucket: BucketId, assignment: Assignment<H::Task>, seen: Option<Arc<Lease>>) {
         let ((sender, assigned), (finish, finished)) = (watch::channel(assignment), oneshot::channel());
         let (identity, session) = (self.session.identity.clone(), self.session.cancel.clone());
-        let supervisor = BucketSupervisor { host: self.host.clone(), identity, session, bucket: bucket.clone() };
+        let (membership, roster) = (self.supervisor.membership.clone(), self.session.roster.clone());
+        let supervisor =
+            BucketSupervisor { host: self.host.clone(), identity, session, bucket: bucket.clone(), membership, roster };
         self.host.spawn(Box::pin(supervisor.run(seen, assigned).map(|released| finish.send(released).unwrap_or(()))));
         self.assigned.insert(bucket.clone(), sender);
         self.running.push(Box::pin(finished.map(|released| (bucket, released.ok()))));

@@ -10,14 +10,16 @@ use kube::ResourceExt;
 use tokio::sync::watch;
 
 use super::lease::{BucketId, holder_of, lease_metadata};
+use super::lender::{Books, Loans};
+use super::session::Roster;
 use super::tasks::{TaskContext, TaskSet};
-use super::{Host, Work};
+use super::{Host, Membership, Task, Work};
 use crate::api::names;
 use crate::cancel::Cancellation;
 use crate::engine::api_error::ApiError;
 
 /// Longer than any store's write timeout.
-const SETTLE_TIME: Duration = Duration::from_secs(30);
+pub const SETTLE_TIME: Duration = Duration::from_secs(30);
 const RETRY_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
@@ -27,6 +29,10 @@ pub struct Assignment<T> {
     pub leave: bool,
     /// The cache shows the Lease as this replica's.
     pub confirmed: bool,
+    /// The cache shows Leases on its ranges.
+    pub has_lent: bool,
+    /// Those of them whose task has gone.
+    pub orphans: Vec<String>,
 }
 
 pub struct BucketSupervisor<H: Host> {
@@ -34,6 +40,8 @@ pub struct BucketSupervisor<H: Host> {
     pub identity: String,
     pub session: Cancellation,
     pub bucket: BucketId,
+    pub membership: Membership,
+    pub roster: watch::Receiver<Roster>,
 }
 
 impl<H: Host> BucketSupervisor<H> {
@@ -56,9 +64,23 @@ impl<H: Host> BucketSupervisor<H> {
         if took_over {
             context.in_doubt.mark();
         }
-        let mut tasks = TaskSet::new(self.host.clone(), context.clone());
-        self.follow(&mut assigned, &mut tasks, &context).await;
+        let loans = Arc::new(self.loans(&context));
+        let Assignment { work, has_lent, .. } = assigned.borrow().clone();
+        // A holder that releases a bucket has taken back all that it lent.
+        let mut has_all = !took_over && !has_lent;
+        if !has_all && let Ok(ranges) = loans.take_over().await {
+            // Only a move has use for what its helpers last reported.
+            for range in ranges.iter().filter(|range| work.get(&range.task).is_some_and(|task| !task.is_move())) {
+                loans.forget(&range.name).await;
+            }
+            has_all = true;
+        }
+        let mut tasks = TaskSet::new(self.host.clone(), context.clone(), Some(loans.clone()));
+        self.follow(&mut assigned, &mut tasks, &context, &loans).await;
         tasks.stop_others(&Work::new()).await;
+        if !has_all || loans.take_back_of(|_| true).await.is_err() {
+            context.in_doubt.mark();
+        }
         if self.session.check().is_err() {
             return false;
         }
@@ -69,6 +91,19 @@ impl<H: Host> BucketSupervisor<H> {
             Err(error) => tracing::warn!(bucket = %self.bucket, %error, "cannot release the Lease"),
         }
         released.is_ok()
+    }
+
+    fn loans(&self, context: &TaskContext) -> Loans {
+        Loans {
+            api: self.host.clone(),
+            bucket: self.bucket.clone(),
+            identity: self.identity.clone(),
+            membership: self.membership.clone(),
+            roster: self.roster.clone(),
+            lease: context.lease.clone(),
+            in_doubt: context.in_doubt.clone(),
+            books: Books::default(),
+        }
     }
 
     /// Takes the Lease if it is still exactly `seen`, which the caller has judged free or abandoned.
@@ -110,14 +145,28 @@ impl<H: Host> BucketSupervisor<H> {
         assigned: &mut watch::Receiver<Assignment<H::Task>>,
         tasks: &mut TaskSet<H>,
         context: &TaskContext,
+        loans: &Loans,
     ) {
         while context.lease.check().is_ok() {
-            let Assignment { work, leave, confirmed } = assigned.borrow_and_update().clone();
+            let Assignment { work, leave, confirmed, orphans, .. } = assigned.borrow_and_update().clone();
             if leave {
                 return;
             }
             // Nothing starts, and so no status shows a new generation, until every outdated task has ended.
             if tasks.stop_others(&work).await {
+                continue;
+            }
+            // The bucket lock does not reach another replica, so a policy deletes there only while it is the one task.
+            let lending = work.iter().filter(|(_, task)| task.is_move() || work.len() == 1);
+            if loans.allow(lending.map(|(name, _)| name.clone()).collect()).await.is_err() {
+                return;
+            }
+            for name in &orphans {
+                if loans.take_back(name).await.is_ok() {
+                    loans.forget(name).await;
+                }
+            }
+            if assigned.has_changed().unwrap_or_default() {
                 continue;
             }
             if work.is_empty() && !context.in_doubt.within(SETTLE_TIME) {

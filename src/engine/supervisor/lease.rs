@@ -23,7 +23,8 @@ pub trait LeaseApi: Send + Sync {
 
     async fn get(&self, name: &str) -> Result<Option<Lease>, ApiError>;
 
-    async fn list_replicas(&self) -> Result<Vec<Lease>, ApiError>;
+    /// Those with this value of the label `LEASE`.
+    async fn list(&self, role: &str) -> Result<Vec<Lease>, ApiError>;
 
     /// Creates the Lease or, if it has a resourceVersion, replaces exactly that version.
     async fn put(&self, lease: &Lease) -> Result<Lease, ApiError>;
@@ -45,7 +46,11 @@ impl BucketId {
     }
 
     pub fn of(lease: &Lease) -> Option<Self> {
-        let (namespace, rest) = lease.annotations().get(names::BUCKET)?.split_once('/')?;
+        Self::parse(lease.annotations().get(names::BUCKET)?)
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let (namespace, rest) = text.split_once('/')?;
         rest.split_once('/').map(|(pool, bucket)| Self::new(namespace, pool, bucket))
     }
 

@@ -1,11 +1,16 @@
 //! Keeps the work that a host wants running, with each bucket on one replica at a time.
 //!
 //! A replica holds a Lease of its own (`session`), takes its share of the buckets (`assignment`), and for each of
-//! them holds that bucket's Lease and runs its tasks (`bucket`). The operator and the simulation both run this.
+//! them holds that bucket's Lease and runs its tasks (`bucket`). A task can offer ranges of its bucket (`lender`) to
+//! replicas that are idle (`helping`, `borrower`). The operator and the simulation both run this.
 
 mod assignment;
+mod borrower;
 mod bucket;
+mod helping;
 mod lease;
+mod lender;
+mod range;
 mod session;
 mod sharing;
 mod tasks;
@@ -22,6 +27,8 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 
 pub use self::lease::{BucketId, LeaseApi, holder_of};
+#[cfg(test)]
+pub use self::range::RangeLease;
 use self::session::Session;
 pub use self::tasks::{TaskContext, TaskFailure};
 use crate::cancel::Cancellation;
@@ -50,12 +57,16 @@ pub trait Host: LeaseApi + Sized + 'static {
     fn spawn(self: &Arc<Self>, work: BoxFuture<'static, ()>) -> JoinHandle<()>;
 
     /// Returns when it is cancelled or has nothing more to do. After a failure it is run again.
+    /// With a loan in the context it runs once, on those ranges only, and writes no status.
     async fn run(self: Arc<Self>, task: &Self::Task, context: &TaskContext) -> Result<(), TaskFailure>;
 
     fn task_failed(&self, task: &Self::Task, failure: &TaskFailure);
 
-    /// The buckets' Leases, from a cache that may lag. Call `Supervisor::wake` when it changes.
-    fn bucket_leases(&self) -> Vec<Arc<Lease>>;
+    /// The Leases of buckets and of ranges, from a cache that may lag. Call `Supervisor::wake` when it changes.
+    fn cached_leases(&self) -> Vec<Arc<Lease>>;
+
+    /// Whether none of its own tasks is working on keys just now.
+    fn is_idle(&self) -> bool;
 
     /// Tells how many replicas work on each pool that is in use.
     fn share_pools(&self, replicas: BTreeMap<&PoolName, usize>);
@@ -68,6 +79,8 @@ pub struct Membership {
     /// The one namespace that it works in, or `None` for all. Replicas share work only with those of the same scope.
     pub scope: Option<String>,
     pub lease_duration: Duration,
+    /// Work on more versions of one bucket than this is shared with other replicas.
+    pub share_above: i64,
 }
 
 pub struct Supervisor<T> {

@@ -36,6 +36,30 @@ pub struct Roster {
     pub as_of: Instant,
 }
 
+/// Holders that no roster has shown, and since when.
+#[derive(Default)]
+pub struct Strangers(BTreeMap<String, Instant>);
+
+impl Strangers {
+    pub fn note(&mut self, holder: &str, roster: &Roster) {
+        if roster.alive.contains(holder) {
+            self.0.remove(holder);
+        } else if !self.0.contains_key(holder) {
+            self.0.insert(holder.to_owned(), Instant::now());
+        }
+    }
+
+    pub fn keep(&mut self, holders: &BTreeSet<&str>) {
+        self.0.retain(|holder, _| holders.contains(holder.as_str()));
+    }
+
+    /// A holder with no replica Lease is new, or its Lease was deleted; then it stops within one duration.
+    pub fn has_ended(&self, holder: &str, roster: &Roster, duration: Duration) -> bool {
+        let is_long_missing = |since: &Instant| roster.as_of > *since + duration;
+        roster.ended.contains(holder) || self.0.get(holder).is_some_and(is_long_missing)
+    }
+}
+
 /// One unbroken hold on a replica Lease. A replica that loses it starts another, under a new identity.
 pub struct Session<H> {
     pub(super) identity: String,
@@ -50,7 +74,7 @@ pub struct Session<H> {
 
 impl<H: Host> Session<H> {
     pub(super) async fn open(host: &Arc<H>, membership: &Membership) -> Result<Self, ApiError> {
-        let Membership { replica, scope, lease_duration: duration } = membership.clone();
+        let Membership { replica, scope, lease_duration: duration, .. } = membership.clone();
         let suffix = host.unique_suffix();
         let (name, identity) = (names::replica_lease(&suffix), format!("{replica}_{suffix}"));
         let annotations = scope.iter().map(|namespace| (names::SCOPE.to_owned(), namespace.clone()));
@@ -165,7 +189,7 @@ struct Census {
 impl Census {
     async fn take(&mut self) -> Result<Roster, ApiError> {
         let (as_of, limit) = (Instant::now(), self.duration / 3);
-        let mut leases = within(limit, self.api.list_replicas()).await?;
+        let mut leases = within(limit, self.api.list("replica")).await?;
         leases.sort_by_key(|lease| lease.spec.as_ref().and_then(|spec| spec.acquire_time.clone()));
 
         let (now, before) = (Instant::now(), std::mem::take(&mut self.unchanged_since));

@@ -10,6 +10,7 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use tracing::Instrument;
 
+use super::lender::{Loans, TaskLoans};
 use super::{Host, Work};
 use crate::cancel::{Cancellation, Cancelled};
 use crate::engine::api_error::ApiError;
@@ -17,6 +18,7 @@ use crate::engine::in_doubt::InDoubtWrites;
 use crate::engine::rehearsed::SharedRehearsed;
 use crate::engine::retry::backoff;
 use crate::engine::routing::SharedJournal;
+use crate::engine::sharing::Sharing;
 
 const LONGEST_RESTART_WAIT: Duration = Duration::from_secs(30);
 /// A task that ran for this long before it failed starts its backoff afresh.
@@ -47,12 +49,13 @@ pub struct TaskContext {
     pub in_doubt: InDoubtWrites,
     pub journal: SharedJournal,
     pub rehearsed: SharedRehearsed,
+    pub sharing: Sharing,
 }
 
 impl TaskContext {
     pub fn under(lease: Cancellation) -> Self {
-        let (bucket_lock, in_doubt, journal, rehearsed) = Default::default();
-        Self { cancel: lease.clone(), lease, bucket_lock, in_doubt, journal, rehearsed }
+        let (bucket_lock, in_doubt, journal, rehearsed, sharing) = Default::default();
+        Self { cancel: lease.clone(), lease, bucket_lock, in_doubt, journal, rehearsed, sharing }
     }
 
     pub fn child(&self) -> Self {
@@ -74,12 +77,14 @@ struct Running<T> {
 pub struct TaskSet<H: Host> {
     host: Arc<H>,
     context: TaskContext,
+    /// `None` for the leader's tasks, which have no bucket.
+    loans: Option<Arc<Loans>>,
     running: BTreeMap<String, Running<H::Task>>,
 }
 
 impl<H: Host> TaskSet<H> {
-    pub fn new(host: Arc<H>, context: TaskContext) -> Self {
-        Self { host, context, running: BTreeMap::new() }
+    pub fn new(host: Arc<H>, context: TaskContext, loans: Option<Arc<Loans>>) -> Self {
+        Self { host, context, loans, running: BTreeMap::new() }
     }
 
     /// Cancels every task that is not in `work` as it stands, and waits for all of them. True if there were any.
@@ -100,19 +105,27 @@ impl<H: Host> TaskSet<H> {
             self.running.entry(name.clone()).or_insert_with(|| {
                 let (context, span) = (self.context.child(), tracing::info_span!("job", job = name));
                 let cancel = context.cancel.clone();
-                let restarting = keep_running(self.host.clone(), task.clone(), context).instrument(span);
+                let loans = self.loans.clone().map(|loans| Arc::new(TaskLoans { loans, task: name.clone() }));
+                let context =
+                    TaskContext { sharing: loans.clone().map_or(Sharing::None, |it| Sharing::Lends(it)), ..context };
+                let restarting = keep_running(self.host.clone(), task.clone(), context, loans).instrument(span);
                 Running { task: task.clone(), cancel, handle: self.host.spawn(Box::pin(restarting)) }
             });
         }
     }
 }
 
-async fn keep_running<H: Host>(host: Arc<H>, task: H::Task, context: TaskContext) {
+async fn keep_running<H: Host>(host: Arc<H>, task: H::Task, context: TaskContext, loans: Option<Arc<TaskLoans>>) {
     let mut failures = 0_i32;
     while context.cancel.check().is_ok() {
         let (attempt, started) = (context.child(), Instant::now());
         let outcome = AssertUnwindSafe(host.clone().run(&task, &attempt)).catch_unwind().await;
         attempt.cancel.cancel();
+        if let Some(TaskLoans { loans, task }) = loans.as_deref()
+            && loans.take_back_of(|lender| lender == task).await.is_err()
+        {
+            return;
+        }
         match outcome.unwrap_or(Err(TaskFailure::Panicked)) {
             Ok(()) | Err(TaskFailure::Cancelled(_) | TaskFailure::Api(ApiError::LeaseLost)) => return,
             Err(error @ (TaskFailure::Behind | TaskFailure::Api(ApiError::Gone))) => tracing::debug!(%error, "waiting"),

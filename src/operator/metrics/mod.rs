@@ -20,6 +20,7 @@ use prometheus_client::registry::Registry;
 use super::Operator;
 use super::turns::Lane;
 use crate::engine::audit::{self, Act, Audit};
+use crate::engine::supervisor::BucketId;
 use crate::engine::supervisor::holder_of;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -149,8 +150,18 @@ fn replica(operator: &Operator, scrape: &mut Scrape) {
 
     let is_ours =
         |holder: &str| holder.rsplit_once('_').is_some_and(|(replica, _)| replica == operator.settings.replica);
-    let held = operator.caches.leases.read().decoded().filter(|lease| holder_of(lease).is_some_and(is_ours)).count();
-    scrape.add("buckets_held", "Buckets whose Lease this replica holds.", Labels::new(), Sample::Gauge(held as f64));
+    let leases = operator.caches.leases.read();
+    let held = leases.decoded().filter(|lease| holder_of(lease).is_some_and(is_ours));
+    let (buckets, ranges): (Vec<_>, Vec<_>) = held.partition(|lease| BucketId::of(lease).is_some());
+    let [buckets, ranges] = [buckets, ranges].map(|held| Sample::Gauge(held.len() as f64));
+    drop(leases);
+    scrape.add("buckets_held", "Buckets whose Lease this replica holds.", Labels::new(), buckets);
+    scrape.add(
+        "ranges_held",
+        "Leases on ranges of other replicas' buckets that this one holds.",
+        Labels::new(),
+        ranges,
+    );
 
     for lane in Lane::ALL {
         let (labels, taken) = (vec![("work", format!("{lane:?}"))], operator.turns.taken(lane));

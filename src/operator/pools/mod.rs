@@ -113,9 +113,9 @@ pub fn divide(limits: Option<&pool::Limits>, replicas: usize) -> Limits {
     let (limits, replicas) = (limits.cloned().unwrap_or_default(), u32::try_from(replicas).unwrap_or(u32::MAX).max(1));
     let concurrency = limits.concurrency.map(|whole| (whole.unsigned_abs() / replicas).max(1) as usize);
     Limits {
-        concurrency: concurrency.unwrap_or(Limits::default().concurrency),
         requests_per_second: limits.requests_per_second.map(|whole| f64::from(whole) / f64::from(replicas)),
         bytes_per_second: limits.bytes_per_second.map(|whole| (whole.0 / u64::from(replicas)).max(1)),
+        ..Limits::of(concurrency)
     }
 }
 
@@ -128,7 +128,7 @@ mod tests {
     fn the_replicas_parts_add_up_to_no_more_than_the_limits() {
         let whole =
             pool::Limits { concurrency: Some(8), requests_per_second: Some(3), bytes_per_second: Some(ByteCount(100)) };
-        let part = Limits { concurrency: 2, requests_per_second: Some(1.0), bytes_per_second: Some(33) };
+        let part = Limits { concurrency: 2, initial: 2, requests_per_second: Some(1.0), bytes_per_second: Some(33) };
         assert_eq!(divide(Some(&whole), 3), part);
         assert_eq!(divide(Some(&whole), 9).concurrency, 1);
         assert_eq!(divide(None, 3), Limits::default());

@@ -12,6 +12,7 @@ use super::{Context, Reconciled};
 use crate::api::bucket_move::BucketMove;
 use crate::api::decommission::{BucketStatus, DecommissionStatus, Finding, MovePhase, PoolDecommission, Stage};
 use crate::cancel::Cancellation;
+use crate::core::migration::ranges::{self, MAX_RANGES};
 use crate::engine::control::State;
 use crate::engine::deleter::Pool;
 use crate::engine::moves::Listing;
@@ -212,7 +213,13 @@ impl<'a> Review<'a> {
 
 /// Without what would make the sum of many too large to store.
 fn abridged(entry: &BucketStatus) -> BucketStatus {
-    let mut entry = BucketStatus { lifecycle_policy: None, ..entry.clone() };
+    let mut entry =
+        BucketStatus { lifecycle_policy: None, cuts: ranges::fewer(&entry.cuts, MAX_RANGES), ..entry.clone() };
+    // A BucketMove that is made anew goes on from this, so no key that is left may drop out.
+    for pass in entry.pass.iter_mut().filter(|pass| pass.left.len() > MAX_RANGES) {
+        pass.left.truncate(MAX_RANGES);
+        pass.left[MAX_RANGES - 1].through = None;
+    }
     for Finding { message, .. } in entry.findings.iter_mut().filter(|finding| finding.message.len() > MAX_FINDING_BYTES)
     {
         message.replace_range(
@@ -230,4 +237,20 @@ fn is_complete(one: &BucketMove) -> bool {
 fn unlisted(error: StoreError) -> Pause {
     let state = if error.is_transient() { State::Reconciling } else { State::Stalled };
     unfit(state, error.reason(), format!("Cannot list the source pool's buckets: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::KeySpan;
+    use crate::api::decommission::Pass;
+
+    #[test]
+    fn an_abridged_checkpoint_still_holds_every_key_that_is_left() {
+        let span = |at: usize| KeySpan { after: Some(format!("{at:02}a")), through: Some(format!("{at:02}c")) };
+        let pass = Some(Pass { left: (0..40).map(span).collect(), ..Pass::default() });
+        let left = abridged(&BucketStatus { pass, ..BucketStatus::default() }).pass.unwrap().left;
+        assert_eq!(left.len(), MAX_RANGES);
+        assert!((0..40).all(|at| left.iter().any(|span| span.holds(&format!("{at:02}b")))));
+    }
 }

@@ -121,6 +121,11 @@ impl MoveTask {
         if entry.phase == MovePhase::Complete {
             return Err(TaskFailure::Behind);
         }
+        if task.sharing.loan().is_some() {
+            let work = self.work.as_ref().map_err(|_| TaskFailure::Behind)?;
+            let (context, job) = self.begin(operator, task, work, entry).await?;
+            return moves::help(context, job).boxed().await;
+        }
         let recorder = Recorder {
             cluster: cluster.clone(),
             task: task.clone(),
@@ -156,6 +161,26 @@ impl MoveTask {
         mut entry: BucketStatus,
         is_new_spec: bool,
     ) -> Result<(), TaskFailure> {
+        if is_new_spec {
+            entry.set_health(&Health::starting());
+        }
+        let (context, job) = self.begin(operator, task, work, entry).await?;
+        if is_new_spec {
+            recorder.record(&job.status, &Health::starting()).await?;
+        }
+        let sink = Arc::new(Sink::new(recorder, WRITE_GAP));
+        sink.drive(moves::run(context, job, sink.clone()).boxed()).await?;
+        // If it was the recorder that stopped it, at Complete, the task is run again.
+        task.ended().and(Err(TaskFailure::Behind))
+    }
+
+    async fn begin(
+        &self,
+        operator: &Arc<Operator>,
+        task: &TaskContext,
+        work: &Work,
+        entry: BucketStatus,
+    ) -> Result<(Context, moves::Job), TaskFailure> {
         let control = self.control(operator, task);
         // Read before the fence is checked, so that they are the generations that it names.
         let policies = task.cancel.race(operator.cluster.policies_of(&self.bucket)).await??;
@@ -165,17 +190,9 @@ impl MoveTask {
         }
         let (_, source, _) = self.of_owner(operator).ok_or(TaskFailure::Behind)?;
         let context = control.context(task, &work.fence, source);
-        if is_new_spec {
-            entry.set_health(&Health::starting());
-            recorder.record(&entry, &Health::starting()).await?;
-        }
-
         let policies = policies.iter().flatten().map(|policy| source_policy(policy)).collect();
         let job = self.job(operator, task, &context, work, entry, policies)?;
-        let sink = Arc::new(Sink::new(recorder, WRITE_GAP));
-        sink.drive(moves::run(context, job, sink.clone()).boxed()).await?;
-        // If it was the recorder that stopped it, at Complete, the task is run again.
-        task.ended().and(Err(TaskFailure::Behind))
+        Ok((context, job))
     }
 
     fn control(&self, operator: &Arc<Operator>, task: &TaskContext) -> Arc<LiveControl> {

@@ -10,11 +10,13 @@ use crate::api::reason::Reason;
 use crate::cancel::Cancellation;
 use crate::core::history::Entry;
 use crate::core::migration::claim::{self, Claim};
+use crate::core::migration::ranges::RANGES;
 use crate::engine::control::{Health, State};
 use crate::engine::deleter::Pool;
-use crate::engine::executor::{Walk, tags_or_none};
+use crate::engine::executor::tags_or_none;
 use crate::engine::retry::backoff;
 use crate::engine::supervisor::TaskFailure;
+use crate::engine::walk::Walk;
 use crate::operator::status::StatusWriter;
 use crate::operator::windows::{Schedule, next_open};
 use crate::operator::world::outside_window;
@@ -67,10 +69,12 @@ impl Meter<'_> {
         let claimed = claim.map_or(true, |claim| claim.is_some_and(|claim| claim.state != claim::State::Done));
         let mut measured = Measured { name, claimed, ..Measured::default() };
         let bare = self.store.bare_if(true);
-        let (mut walk, flavor) = (Walk::new(vec![String::new()], None), self.store.capabilities().flavor);
+        let (mut walk, flavor) = (Walk::of_bucket(), self.store.capabilities().flavor);
         while !walk.is_done() {
-            let Some((histories, rest)) = self.patiently(|| walk.page(&*bare, &bucket)).await? else { return Ok(None) };
-            for history in &histories {
+            let Some(mut steps) = self.patiently(|| walk.round(&*bare, &bucket, RANGES)).await? else {
+                return Ok(None);
+            };
+            for history in steps.iter().flat_map(|step| &step.histories) {
                 measured.transitioned |= history.free_versions > 0;
                 for entry in &history.entries {
                     let away = is_transitioned(flavor, entry);
@@ -80,7 +84,7 @@ impl Meter<'_> {
                     }
                 }
             }
-            walk = rest;
+            walk = steps.pop().map_or(walk, |step| step.rest);
         }
         Ok(Some(measured))
     }

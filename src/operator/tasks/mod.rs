@@ -68,8 +68,12 @@ impl Host for Operator {
         self.counters.task_failed(task.into(), failure.into());
     }
 
-    fn bucket_leases(&self) -> Vec<Arc<Lease>> {
+    fn cached_leases(&self) -> Vec<Arc<Lease>> {
         self.caches.leases.read().decoded().cloned().collect()
+    }
+
+    fn is_idle(&self) -> bool {
+        self.turns.taken_in_all() == 0
     }
 
     fn share_pools(&self, replicas: BTreeMap<&PoolName, usize>) {

@@ -73,6 +73,10 @@ impl PolicyTask {
 
     pub async fn run(&self, operator: &Arc<Operator>, task: &TaskContext) -> Result<(), TaskFailure> {
         let writer = StatusWriter::new::<LifecyclePolicy>(operator, &task.lease, metadata(&self.policy));
+        let is_helper = task.sharing.loan().is_some();
+        if is_helper && self.work.is_err() {
+            return Err(TaskFailure::Behind);
+        }
         let policy = match &self.policy {
             Ok(policy) => policy,
             Err(undecodable) => return Ok(writer.show_undecodable(undecodable).await?),
@@ -93,6 +97,9 @@ impl PolicyTask {
         let (link, pools) = (&links[0], links.iter().map(|link| link.pool.1.clone()).collect());
         let control = LiveControl::new(Lane::Expiry, operator, task, self.bucket.clone(), subject, pools);
         let context = control.context(task, fence, Source::Lifecycle);
+        if is_helper {
+            return expiry::help(context, policy.spec.clone(), status, link.store.clone()).boxed().await;
+        }
         let sink = Arc::new(Sink::new(recorder, WRITE_GAP));
         if status.observed_generation != generation {
             sink.publish(status.clone(), Health::starting());

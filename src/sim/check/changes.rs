@@ -156,7 +156,8 @@ fn judge(world: &World, checker: &mut Checker, side: Side, mutation: &Mutation, 
     }
     match warrant {
         Warrant::Rule(together) => {
-            if world.scenario.archives() && removed {
+            // A rule's marker can take the place of one that a client has put there in that instant.
+            if world.scenario.archives() && removed && !(replaced && stored.entry.is_marker()) {
                 super::safekeeping::was_kept(world, key, stored)?;
             }
             world.count(if removed { "entries expired" } else { "markers added by a rule" });

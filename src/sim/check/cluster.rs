@@ -10,7 +10,9 @@ use super::oracle::{self, Deed, Key};
 use super::{Cause, Checker, Policies, Promise, Request, Role, Violation, live_policies, number, shape};
 use crate::api::blocker::{BlockerReason, LifecycleBlocker, Phase, Resolution};
 use crate::api::decommission::{BucketStatus, FindingName, MovePhase, Stage};
+use crate::api::{KeySpan, names};
 use crate::core::migration::claim::CLAIM_TAG;
+use crate::engine::supervisor::RangeLease;
 use crate::sim::people;
 use crate::sim::rules::{Kind, Policy, Rule};
 use crate::sim::scenario::{HIDING_KEY, NESTED_KEY, RESERVED_KEY};
@@ -31,8 +33,32 @@ pub(super) fn judge_sending(
     let broken = |promise: Promise, what: &str| {
         Err(promise.broken(format!("{} sends {:?} for {}/{} {what}", call.actor, call.op, side.pool(), call.key)))
     };
-    if is_new && cluster.holder(actor.order.side) != Some(actor.replica) {
+    if let Some(loan) = &actor.loan {
+        world.count(match (role, call.op) {
+            (Role::Policy, _) => "helpers' writes for a policy",
+            (Role::Move, Op::Remove) => "helpers' removals in Drain",
+            (Role::Move, _) => "helpers' writes in Copy",
+        });
+        let is_its = |(range, spans): &(RangeLease, Vec<KeySpan>)| {
+            range.name == *loan && (call.key.is_empty() || spans.iter().any(|span| span.holds(call.key)))
+        };
+        if is_new && !cluster.lent(names::ORDER).iter().any(is_its) {
+            return broken(Promise::OneReplicaAtATime, "without the Lease of that range");
+        }
+    } else if is_new && cluster.holder(actor.order.side) != Some(actor.replica) {
         return broken(Promise::OneReplicaAtATime, "without the bucket's Lease");
+    }
+    // Only a move's helpers copy beside the policies' deletes.
+    let is_anothers = |(range, spans): &(RangeLease, Vec<KeySpan>)| {
+        let is_of_move = cluster.moving.as_ref().is_some_and(|it| it.subject.name == range.task);
+        range.bucket == actor.order.side.bucket()
+            && Some(&range.name) != actor.loan.as_ref()
+            && (role == Role::Move || !is_of_move)
+            && spans.iter().any(|span| span.holds(call.key))
+    };
+    let is_of_upload = role == Role::Policy && call.op == Op::AbortUpload;
+    if is_new && !call.key.is_empty() && !is_of_upload && cluster.lent(names::REPORT).iter().any(is_anothers) {
+        return broken(Promise::OneReplicaAtATime, "while a helper has that key");
     }
     let moving = cluster.moving.as_ref().filter(|moving| moving.status.observed_generation == moving.generation);
     if role == Role::Move && moving.is_some_and(|it| it.subject.uid == *uid && it.generation != actor.order.generation)

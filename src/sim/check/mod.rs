@@ -127,6 +127,8 @@ type Policies = Vec<(String, Arc<Policy>)>;
 struct Actor {
     replica: u64,
     order: Order,
+    /// The name of a helper's Lease.
+    loan: Option<String>,
     fence: Fence,
     started: u64,
     /// Its listings: of which side, of what, and at which step.
@@ -311,6 +313,7 @@ pub fn on_start(world: &World, actor: &str, replica: u64, order: &Order, fence: 
     let started = Actor {
         replica,
         order: order.clone(),
+        loan: None,
         fence: fence.clone(),
         started: world.serial(),
         listings: Vec::new(),
@@ -321,6 +324,10 @@ pub fn on_start(world: &World, actor: &str, replica: u64, order: &Order, fence: 
         intended: BTreeMap::new(),
     };
     world.checker.lock().actors.insert(actor.to_owned(), started);
+}
+
+pub fn on_help(world: &World, actor: &str, lease: &str) {
+    world.checker.lock().actors.get_mut(actor).unwrap().loan = Some(lease.to_owned());
 }
 
 pub fn on_fence_read(world: &World, actor: &str) {

@@ -66,6 +66,11 @@ impl Rivals<'_> {
 
     pub fn thins_version(&self, keep: Keep, key: &Key, at: usize) -> bool {
         let others = (0..key.entries.len()).filter(|other| self.counts(key, *other)).map(|other| key.born(other));
+        // It was not the oldest when it was judged, if another rule has just taken an older one.
+        let lately = self.bucket.iter().filter(|state| state.name == key.name);
+        let older = lately.flat_map(|state| (0..state.entries.len()).map(move |other| (state, other)));
+        let older = older.filter(|(state, other)| self.counts(state, *other)).map(|(state, other)| state.born(other));
+        let others = others.chain(older.filter(|born| born.0 < key.born(at).0));
         self.counts(key, at) && self.is_thinned(keep, key.born(at), others, key.now)
     }
 

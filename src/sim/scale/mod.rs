@@ -78,6 +78,7 @@ fn context(cluster: &Arc<Still>) -> Context {
     Context {
         journal: Default::default(),
         rehearsed: Arc::default(),
+        sharing: Default::default(),
         namespace: "default".into(),
         subject: SubjectRef { kind: "Test".into(), name: "large".into(), uid: "uid".into() },
         source: Source::Decommission,

@@ -22,6 +22,7 @@ use crate::store::memory::{EPOCH, Memory};
 use crate::store::*;
 
 pub const BUCKET: &str = "large";
+const CONCURRENCY: usize = 32;
 /// So that work which grows with the bucket shows in simulated time.
 const PAGE_TIME: std::time::Duration = std::time::Duration::from_millis(20);
 
@@ -144,7 +145,7 @@ impl Store for Synthetic {
     }
 
     fn concurrency(&self) -> usize {
-        Limits::default().concurrency
+        CONCURRENCY
     }
 
     fn bare_if(&self, _: bool) -> Arc<dyn Store> {

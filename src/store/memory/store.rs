@@ -356,6 +356,17 @@ impl Writer for Memory {
         .await
     }
 
+    async fn uploaded_parts(&self, bucket: &Bucket, upload: &Upload) -> Result<Option<Vec<(Part, u64)>>> {
+        let id = upload.id.clone();
+        self.ask((Op::Uploads, &bucket.name, &upload.key), move |shelf, _, _| {
+            let part = |(&number, body): (&i32, &Bytes)| {
+                (Part { number, etag: md5_hex(body), checksum: None }, body.len() as u64)
+            };
+            Ok(shelf.uploads.get(&id).map(|unfinished| unfinished.parts.iter().map(part).collect()))
+        })
+        .await
+    }
+
     async fn complete_upload(
         &self,
         bucket: &Bucket,

@@ -333,7 +333,7 @@ async fn a_delete_that_is_halted_while_it_waits_for_the_limiter_is_never_sent() 
 async fn throttling_lowers_the_concurrency() {
     let (_mock, store) = Mock::store(Flavor::Aws, &[error(503, "SlowDown")]).await;
     assert!(store.history(&bucket(), "k").await.unwrap_err().is_transient());
-    assert_eq!(store.concurrency(), Limits::default().concurrency / 2);
+    assert_eq!(store.concurrency(), Limits::default().initial / 2);
 }
 
 #[tokio::test]

@@ -64,6 +64,7 @@ pub struct Connection {
 #[derive(Clone)]
 struct S3 {
     name: Arc<str>,
+    endpoint: Arc<str>,
     view: View,
     vendor: Arc<dyn Vendor>,
     first_seen: Arc<FirstSeen>,
@@ -94,6 +95,7 @@ impl S3 {
         (client.limiter, client.skew_window) = (limiter, dialect.skew_window);
         Ok(Self {
             name: connection.name.as_str().into(),
+            endpoint: connection.endpoint.trim_end_matches('/').into(),
             view: View { client, dialect: **dialect, page_size: MAX_BATCH, bare: false, strict: false },
             vendor: new(&connection, filer),
             first_seen: Arc::default(),
@@ -130,8 +132,16 @@ impl Store for S3 {
         Capabilities { lists_every_key: can.lists_every_key || self.vendor.has_filer(), ..can }
     }
 
+    fn endpoint(&self) -> Option<&str> {
+        Some(&self.endpoint)
+    }
+
     fn concurrency(&self) -> usize {
         self.view.client.fan_out()
+    }
+
+    fn streams(&self) -> usize {
+        self.view.client.limiter.streams()
     }
 
     fn bare_if(&self, bare: bool) -> Arc<dyn Store> {

@@ -11,14 +11,14 @@ use super::S3;
 use super::client::{Request, Resource};
 use super::protocol::attributes::{tag_set, unquote, written};
 use super::protocol::writes::Draft;
-use super::protocol::{View, acls, checksums, deletes, objects};
+use super::protocol::{View, acls, checksums, deletes, objects, parts};
 use super::xml::Leaf;
 use crate::core::access::acl::Grant;
 use crate::core::history::{Attributes, Retention, Tags, Upload, Versioning};
 use crate::core::migration::editable::{self, Edit};
 use crate::store::{
-    Body, Bucket, Content, ErrorKind, Expect, Hiding, Identity, Part, Reader, Result, Store, StoreError, Write, Writer,
-    Written, rejected,
+    Body, Bucket, Content, ErrorKind, Excerpt, Expect, Hiding, Identity, Part, Reader, Result, Store, StoreError,
+    Write, Writer, Written, rejected,
 };
 
 async fn carrying<'a>(view: &View, request: Request<'a>, body: Body) -> Result<Request<'a>> {
@@ -141,6 +141,14 @@ impl Writer for S3 {
         let reply = self.view.client.ask(carrying(&self.view, request, body).await?).await?;
         self.vendor.check_put(&self.view, bucket, None, &reply).await?;
         written(&self.view.dialect, &reply, reply.header("etag"))
+    }
+
+    async fn copy_part(&self, bucket: &Bucket, upload: &Upload, number: i32, from: Excerpt<'_>) -> Result<Written> {
+        parts::copy(&self.view, bucket, upload, number, from).await
+    }
+
+    async fn uploaded_parts(&self, bucket: &Bucket, upload: &Upload) -> Result<Option<Vec<(Part, u64)>>> {
+        parts::list(&self.view, bucket, upload).await
     }
 
     async fn complete_upload(

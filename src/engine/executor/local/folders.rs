@@ -5,7 +5,8 @@
 
 use super::Local;
 use crate::core::history::{Entry, History};
-use crate::engine::executor::{Batch, Executed, Noop, Order, Outcome, Walk};
+use crate::engine::executor::{Batch, Executed, Noop, Order, Outcome};
+use crate::engine::walk::Walk;
 use crate::store;
 
 impl Local {
@@ -41,7 +42,7 @@ impl Local {
         let is_other = |history: &History| {
             history.key != key && !history.is_folder_marker() && !history.current().is_none_or(Entry::is_marker)
         };
-        let (store, mut walk) = (self.store.bare_if(true), Walk::new(vec![folder.to_owned()], None));
+        let (store, mut walk) = (self.store.bare_if(true), Walk::new(vec![folder.to_owned()]));
         while !walk.is_done() {
             let (histories, rest) = walk.page(store.as_ref(), batch.bucket).await?;
             if histories.iter().any(is_other) {

@@ -59,13 +59,23 @@ async fn a_scan_goes_on_from_its_checkpoint() {
     rig.store.set_page_size(10);
     rig.store.set_hook(|call| if call.op == Op::List { Fault::Delay(Duration::from_millis(500)) } else { Fault::None });
     rig.apply(&rule("expiration: {days: 9}")).await;
-    pass("15s").await;
+    pass("1m").await;
+    rig.requests.send_replace("now".into());
+    tokio::time::sleep(Duration::from_millis(4500)).await;
     assert!(rig.status().scan.unwrap().checkpoint.is_some());
     let before = rig.listings();
     rig.crash().await;
     pass("1m").await;
-    assert!(rig.listings() - before <= 7);
+    assert!(rig.listings() - before <= 8);
     assert_eq!(rig.status().last_scan.unwrap().versions, 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_scan_of_a_small_bucket_takes_the_pages_of_the_guards_count() {
+    let mut rig = Rig::plain();
+    rig.fill(100);
+    rig.apply(&rule("expiration: {days: 9}")).await;
+    assert_eq!((rig.store.calls(Op::List), rig.status().last_scan.unwrap().versions), (1, 100));
 }
 
 #[tokio::test(start_paused = true)]

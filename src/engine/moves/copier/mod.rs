@@ -94,7 +94,7 @@ pub async fn transfer(
                 write.attributes.encryption = Box::pin(encryption::choose(route, own)).await?;
             }
             let acl = acls::wanted(route, key, entry).await?.filter(|acl| !acl.is_empty());
-            let written = send(route, entry, &write, bundler).await?;
+            let written = send(route, entry, &write, top.as_ref().filter(|top| !top.is_marker()), bundler).await?;
             if let Some(acl) = acl {
                 // Cutover compares the two, and stops for a refusal.
                 drop(route.tracker.wrote(to.put_acl(&route.target, key, &written.id, &acl).await));
@@ -108,7 +108,7 @@ pub async fn transfer(
             tally.copied_versions += 1;
             tally.copied_bytes += entry.size.cast_signed();
             if !route.terms.is_reversed() {
-                route.tracker.count(|progress| {
+                route.tracker.count_one(|progress| {
                     progress.copied_versions += 1;
                     progress.copied_bytes += entry.size.cast_signed();
                 });

@@ -16,9 +16,11 @@ pub async fn send(
     route: &Route<'_>,
     version: &Entry,
     write: &Write,
+    above: Option<&Entry>,
     bundler: Option<&Bundler>,
 ) -> Result<Written, KeyError> {
-    let (from, sender) = (route.source_bytes(&write.key, version), &MoveSender { route, bundler });
+    let (from, sender) =
+        (route.source_bytes(&write.key, version), &MoveSender { route, bundler, above: above.map(|entry| &*entry.id) });
     let transfer = Transfer { from, to: route.to, bucket: &route.target, buffers: &route.task.job.buffers, sender };
     transfer.send(write).await.map_err(|error| match error {
         TransferError::Request(error) => error.into(),
@@ -31,6 +33,15 @@ pub async fn send(
 struct MoveSender<'a> {
     route: &'a Route<'a>,
     bundler: Option<&'a Bundler>,
+    /// The id of the entry that the copy goes above.
+    above: Option<&'a str>,
+}
+
+impl MoveSender<'_> {
+    /// A store may date a version by when its upload began, so that must have been above the same entry.
+    fn in_place(&self, copy: &str) -> String {
+        format!("{copy}:{}", self.above.unwrap_or_default())
+    }
 }
 
 #[async_trait]
@@ -56,9 +67,22 @@ impl Sender for MoveSender<'_> {
         }
     }
 
-    /// Stored first, so that an upload left by a crash is found and aborted.
-    async fn before_upload(&self, key: &str) -> Result<(), TaskError> {
-        self.route.tracker.update(|status| status.uploading.push(OwnUpload { key: key.to_owned(), id: None }));
+    fn unfinished(&self, key: &str, copy: &str) -> Option<Upload> {
+        let copy = Some(self.in_place(copy));
+        self.route.tracker.read(|status| {
+            let id = status
+                .uploading
+                .iter()
+                .filter(|own| own.key == key && own.resumes == copy)
+                .find_map(|own| own.id.clone())?;
+            Some(Upload { key: key.to_owned(), id, initiated: None })
+        })
+    }
+
+    /// Stored first, so that an upload left by a crash is found.
+    async fn before_upload(&self, key: &str, copy: Option<&str>) -> Result<(), TaskError> {
+        let resumes = copy.map(|copy| self.in_place(copy));
+        self.route.tracker.update(|status| status.uploading.push(OwnUpload { key: key.to_owned(), id: None, resumes }));
         Ok(self.route.tracker.save().await?)
     }
 
@@ -67,6 +91,20 @@ impl Sender for MoveSender<'_> {
             let unnamed = status.uploading.iter_mut().rfind(|own| own.key == upload.key);
             unnamed.into_iter().for_each(|own| own.id = Some(upload.id.clone()));
         });
+    }
+
+    async fn seal(&self, upload: &Upload) -> Result<(), TaskError> {
+        let was_open = self.route.tracker.update(|status| {
+            status
+                .uploading
+                .iter_mut()
+                .find(|own| own.id.as_ref() == Some(&upload.id))
+                .and_then(|own| own.resumes.take())
+        });
+        if was_open.is_some() {
+            self.route.tracker.save().await?;
+        }
+        Ok(())
     }
 
     fn upload_completed(&self, upload: &Upload) {

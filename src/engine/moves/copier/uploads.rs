@@ -1,5 +1,6 @@
 //! The multipart uploads that a move opens on its target and does not complete.
 
+use crate::api::decommission::{OwnUpload, Stage};
 use crate::core::history::Upload;
 use crate::engine::TaskError;
 use crate::engine::deleter::OwnCopy;
@@ -23,14 +24,26 @@ pub async fn show_on_source(route: &Route<'_>) -> Result<bool, TaskError> {
 
 /// Aborts the uploads that a failure or a crash left open. No transfer may be running.
 pub async fn abort_own(route: &Route<'_>) -> Result<(), TaskError> {
+    abort_unless(route, |_| false).await
+}
+
+/// The same in the middle of a pass. Copy keeps those that a transfer can go on with.
+pub async fn abort_spent(route: &Route<'_>, stage: Stage) -> Result<(), TaskError> {
+    abort_unless(route, |own| stage == Stage::Copy && own.id.is_some() && own.resumes.is_some()).await
+}
+
+async fn abort_unless(route: &Route<'_>, stays: impl Fn(&OwnUpload) -> bool) -> Result<(), TaskError> {
     let tracker = route.tracker;
-    for own in tracker.read(|status| status.uploading.clone()) {
+    let (kept, going): (Vec<_>, Vec<_>) = tracker.read(|status| status.uploading.clone()).into_iter().partition(stays);
+    for own in going {
         let key = &own.key;
         // One whose request got no answer can still come into being, so it is looked for again later.
         let is_certain = own.id.is_some() || tracker.is_quiet();
         // Without its id, an upload is known to be ours only if no client has used that side.
         let has_no_clients = route.is_before_cutover() && route.terms.switched.is_none();
-        let is_ours = |upload: &Upload| own.id.as_ref().map_or(has_no_clients, |id| *id == upload.id);
+        let is_kept = |upload: &Upload| kept.iter().any(|kept| kept.id.as_ref() == Some(&upload.id));
+        let is_ours =
+            |upload: &Upload| own.id.as_ref().map_or(has_no_clients && !is_kept(upload), |id| *id == upload.id);
         for upload in Local::uploads_of(route.to, &route.target, key).await?.into_iter().filter(is_ours) {
             fence::on_target(route).await?.delete_one(&OwnCopy::upload(&upload)).await?;
         }

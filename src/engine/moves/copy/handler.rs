@@ -7,12 +7,13 @@ use jiff::Timestamp;
 use crate::api::decommission::{Pass, Stage, Tally};
 use crate::core::history::History;
 use crate::core::migration::sync;
+use crate::engine::bytes::SMALL;
 use crate::engine::deleter::FenceCheck;
 use crate::engine::moves::copier::bundler::{BUNDLE, Bundler};
 use crate::engine::moves::expirer::Expirer;
 use crate::engine::moves::pass::{Handler, Outcome};
 use crate::engine::moves::{KeyError, KeyPair, Route, adoption, copier, read_attributes, reader};
-use crate::engine::{TaskError, concurrently};
+use crate::engine::{TaskError, concurrently, concurrently_within};
 use crate::store::MAX_BUNDLED_BYTES;
 
 /// A key's versions go one after the other, so a longer history would wait for many bundles to fill.
@@ -35,6 +36,10 @@ pub struct CopyHandler<'a> {
 impl Handler for CopyHandler<'_> {
     fn stage(&self) -> Stage {
         Stage::Copy
+    }
+
+    fn may_lend(&self) -> bool {
+        true
     }
 
     async fn begin(&self, _: &Pass) -> Result<(), TaskError> {
@@ -67,14 +72,16 @@ impl Handler for CopyHandler<'_> {
             pairs.into_iter().enumerate().partition(|(_, pair)| is_small(&pair.source));
         small.sort_by_cached_key(|(index, _)| index % stripe);
         // A small version is read and then written, so twice as many keys keep both pools busy.
-        let (bundling, at_once) = match self.should_bundle(&small) {
-            true => (Some(bundler), 2 * (route.concurrency() + BUNDLE)),
-            false => (None, 2 * route.concurrency()),
-        };
+        let bundling = self.should_bundle(&small).then_some(bundler);
+        let at_once = || 2 * (route.concurrency() + bundling.map_or(0, |_| BUNDLE));
         bundler.expect(small.len());
         let mut outcomes =
-            concurrently(small, at_once, |key| copy(key, bundling).inspect(|_| bundler.key_ended())).await;
-        outcomes.extend(route.each(large, |key| copy(key, None)).await);
+            concurrently_within(small, at_once, |key| copy(key, bundling).inspect(|_| bundler.key_ended())).await;
+        let (streamed, others): (Vec<_>, Vec<_>) =
+            large.into_iter().partition(|(_, pair)| pair.source.entries.iter().any(|entry| entry.size > SMALL));
+        outcomes.extend(route.each(others, |key| copy(key, None)).await);
+        outcomes
+            .extend(concurrently(streamed, route.from.streams().max(route.to.streams()), |key| copy(key, None)).await);
         outcomes.sort_by_key(|(index, _)| *index);
         Ok(outcomes.into_iter().map(|(_, outcome)| outcome).collect())
     }
@@ -91,7 +98,7 @@ impl<'a> CopyHandler<'a> {
         let new = small.iter().filter(|(_, pair)| !pair.exact && pair.target.entries.is_empty());
         self.route.terms.keeps_identity
             && self.route.tracker.read(|status| status.last_pass.is_none())
-            && new.count() > 2 * self.route.to.concurrency()
+            && new.count() > 2 * self.route.to.concurrency().min(2 * BUNDLE)
     }
 
     /// The key's tally, if the listings alone show that the target needs nothing.

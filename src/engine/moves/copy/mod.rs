@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use self::handler::CopyHandler;
+pub use self::handler::CopyHandler;
 use super::cutover::rehearsal::Rehearsal;
 use super::estimate::stop_of_few;
 use super::pass::PassRunner;

@@ -10,7 +10,7 @@ use super::evidence::Evidence;
 use super::hidden::{self, hiding_keys};
 use super::recall::recall;
 use crate::api::blocker::BlockerReason;
-use crate::api::decommission::{FindingName, KeySpan, Pass, Stage, Tally};
+use crate::api::decommission::{FindingName, Pass, Stage, Tally};
 use crate::core::history::{Doubt, Entry, History};
 use crate::core::migration::editable::Edit;
 use crate::core::migration::pairing::Pairing;
@@ -76,8 +76,8 @@ impl Handler for CutoverHandler<'_> {
     }
 
     /// The report's records are numbered in key order.
-    fn ranges(&self, cuts: &[String]) -> Vec<KeySpan> {
-        ranges::between_all(if self.route.report.is_some() { &[] } else { cuts })
+    fn ranges(&self) -> usize {
+        if self.route.report.is_some() { 1 } else { ranges::MAX_RANGES }
     }
 
     fn has_writers(&self) -> bool {

@@ -29,12 +29,12 @@ pub async fn blind_pool(task: &Task) -> store::Result<Option<&str>> {
     if task.accepts(FindingName::UnlistableKeys) {
         return Ok(None);
     }
-    for (store, bucket) in [(&job.source, &job.status.name), (&job.target, &job.status.target_name)] {
-        if !store.can_find_hiding_keys(bucket).await? {
-            return Ok(Some(store.name()));
-        }
-    }
-    Ok(None)
+    let (source, target) = tokio::try_join!(
+        biased;
+        job.source.can_find_hiding_keys(&job.status.name),
+        job.target.can_find_hiding_keys(&job.status.target_name),
+    )?;
+    Ok([(source, &job.source), (target, &job.target)].into_iter().find(|(can, _)| !can).map(|(_, store)| store.name()))
 }
 
 /// The keys that hide others on either pool, each with what it holds Cutover up with.
@@ -83,7 +83,7 @@ async fn hiding_on(
     bucket: &Bucket,
     keys: Vec<String>,
 ) -> Result<Vec<String>, TaskError> {
-    let cuts = task.tracker.read(|status| status.cuts.clone());
+    let cuts = task.tracker.read(|status| ranges::fewer(&status.cuts, ranges::MAX_RANGES));
     let pages = keys.chunk_by(|one, next| ranges::number(&cuts, one) == ranges::number(&cuts, next));
     let asking: Vec<_> = pages.map(|keys| task.with_retries(move || store.hiding_keys(bucket, keys)).boxed()).collect();
     let found = try_join_all(asking).await?;

@@ -81,6 +81,7 @@ pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Sto
         tracker.quiet().await?;
     }
     advanced?;
+    route.task.cut_over.get_or_init(tokio::time::Instant::now);
     tally.log("cut over");
     Ok(Step::Next)
 }

@@ -129,7 +129,7 @@ impl<'a> Rehearsal<'a> {
     pub fn conclude(&self, was_resumed: bool) -> Option<Span> {
         let Forecast { keys, reads, changes, spared, pace } = *self.forecast.lock();
         self.route.task.context.rehearsed.lock().end_pass(pace);
-        let ranges = self.route.tracker.read(|status| ranges::between(&status.cuts).len());
+        let ranges = self.route.tracker.read(|status| ranges::between(&status.cuts, ranges::RANGES).len());
         let in_turn = if self.route.report.is_some() { ranges } else { 1 };
         let seconds = self.began.elapsed().saturating_sub(spared).as_secs_f64() * in_turn as f64
             + keys as f64 * pace.inspection.unwrap_or_default()

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use crate::api::decommission::{KeySpan, Stage};
+use crate::api::KeySpan;
+use crate::api::decommission::Stage;
 use crate::api::switch::Side;
 use crate::core::migration::ranges;
 use crate::engine::concurrently;
@@ -18,7 +19,8 @@ pub struct LastChanges(BTreeMap<(bool, usize), (Option<Timestamp>, String)>);
 
 impl LastChanges {
     pub fn note(&mut self, route: &Route<'_>, pair: &KeyPair, is_write: bool) {
-        let range = route.tracker.read(|status| ranges::number(&status.cuts, pair.key()));
+        let range =
+            route.tracker.read(|status| ranges::number(&ranges::fewer(&status.cuts, ranges::MAX_RANGES), pair.key()));
         let time = pair.source.current().filter(|_| is_write).map(|entry| entry.time);
         let last = self.0.entry((is_write, range)).or_default();
         *last = std::mem::take(last).max((time, pair.key().to_owned()));

@@ -9,6 +9,7 @@ use super::missing::Mode;
 use super::verifier::{Draining, Verifier};
 use crate::api::decommission::{Pass, Stage, Tally};
 use crate::core::history::{Entry, Versioning};
+use crate::core::migration::claim::State;
 use crate::core::migration::verified::Item;
 use crate::engine::TaskError;
 use crate::engine::deleter::Verified;
@@ -35,6 +36,18 @@ pub struct DrainHandler<'a> {
 impl Handler for DrainHandler<'_> {
     fn stage(&self) -> Stage {
         Stage::Drain
+    }
+
+    /// A move that is Retained only looks at the few keys that stay.
+    fn may_lend(&self) -> bool {
+        self.mode == Mode::Drain
+            && self.route.state == State::CutOver
+            && !self.route.task.counts_alone.load(Ordering::Relaxed)
+    }
+
+    fn absorb(&self, helpers: &Tally) {
+        self.verifier.missing.vanished.fetch_add(helpers.vanished_versions, Ordering::Relaxed);
+        self.verifier.missing.is_counted_elsewhere.fetch_or(helpers.missing_keys > 0, Ordering::Relaxed);
     }
 
     async fn begin(&self, pass: &Pass) -> Result<(), TaskError> {

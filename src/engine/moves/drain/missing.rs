@@ -2,7 +2,7 @@
 //! there by a client, and may go. Drain first counts them all, since many at once look like a target that lost data.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 
 use kube::ResourceExt;
 use parking_lot::Mutex;
@@ -60,6 +60,8 @@ pub struct MissingCopies<'a> {
     pub checker: SourceChecker<'a>,
     /// The versions whose copies this pass has found gone without trace.
     pub vanished: AtomicI64,
+    /// A helper has counted some as missing, so `counted` lacks them.
+    pub is_counted_elsewhere: AtomicBool,
     /// The entries that this step has counted as missing. No other may go without a copy.
     counted: Mutex<BTreeSet<Item>>,
     /// The source's `DAMAGED_TAG`, once it has been read. Held while the tag is written.
@@ -68,8 +70,8 @@ pub struct MissingCopies<'a> {
 
 impl<'a> MissingCopies<'a> {
     pub fn new(route: &'a Route<'a>) -> Self {
-        let (vanished, counted, damaged) = Default::default();
-        Self { route, checker: SourceChecker::new(route), vanished, counted, damaged }
+        let (vanished, is_counted_elsewhere, counted, damaged) = Default::default();
+        Self { route, checker: SourceChecker::new(route), vanished, is_counted_elsewhere, counted, damaged }
     }
 
     pub async fn absence(&self, source: &History, index: usize) -> Result<Absence, KeyError> {
@@ -118,6 +120,9 @@ impl<'a> MissingCopies<'a> {
 
     /// The entry's copy is damaged, so Cutover's word for it no longer counts: whoever deletes that copy wants a new one.
     pub async fn distrust(&self, key: &str, entry: &Entry) -> Result<(), KeyError> {
+        if self.route.task.is_helper() {
+            return Err(KeyError::Abort(self.route.task.give_back()));
+        }
         let item = Item::of(key, entry).to_string();
         self.route.tracker.update(|status| {
             // Until the source is checked, only keys that Cutover skipped come here, and it has no word for them.

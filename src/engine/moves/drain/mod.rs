@@ -8,6 +8,8 @@ mod source_check;
 mod verifier;
 pub mod watch;
 
+use std::sync::atomic::Ordering;
+
 use tokio::time::Instant;
 
 use self::completion::{draining, finish, first_page, retain};
@@ -19,7 +21,7 @@ use super::pass::PassRunner;
 use super::pass::answers::review_conflicts;
 use super::step::{MIN_PAUSE, RECHECK, stop_if_blocked};
 use super::{Route, Step, Stop, Task, fence};
-use crate::api::decommission::{BucketStatus, FindingName, MovePhase, Tally};
+use crate::api::decommission::{BucketStatus, FindingName, MovePhase, Pass, Tally};
 use crate::api::reason::Reason;
 use crate::core::history::Versioning;
 use crate::engine::blockers::Blockers;
@@ -52,6 +54,7 @@ pub async fn run(route: &mut Route<'_>, blockers: &mut Blockers) -> Result<Step,
     let uploads = abort_old_uploads(route).await?;
     if tally.locked_keys + tally.skipped_keys + tally.history_keys > 0 {
         // A removal can bring a hidden key to light, so only a pass that removed nothing has seen all that stays.
+        route.task.counts_alone.store(true, Ordering::Relaxed);
         return if tally.changed_keys > 0 { Ok(Step::Next) } else { retain(route, &tally, began.elapsed()).await };
     }
     if uploads > 0 {
@@ -82,7 +85,9 @@ async fn drain_keys(route: &Route<'_>, blockers: &mut Blockers) -> Result<Option
     let mut tally = PassRunner { route, handler: &handler(mode) }.run(blockers).await?.tally;
     // A key that was put off, or that has only now got its blocker, is not in the counts.
     let is_counted = tally.deferred_keys == 0 && tally.causes.is_empty() && !missing.suspects_loss();
-    let is_whole = !is_resumed && set_aside(blockers) == before;
+    let is_counted_elsewhere = missing.is_counted_elsewhere.load(Ordering::Relaxed);
+    route.task.counts_alone.fetch_or(is_counted_elsewhere, Ordering::Relaxed);
+    let is_whole = !is_resumed && !is_counted_elsewhere && set_aside(blockers) == before;
     if is_counted && !is_whole && tally.missing_keys > 0 {
         return Ok(None);
     }
@@ -102,6 +107,12 @@ async fn drain_keys(route: &Route<'_>, blockers: &mut Blockers) -> Result<Option
         tracker.update(|status| status.unrecorded_accepted = false);
     }
     Ok(Some(tally))
+}
+
+/// A helper's part of a pass. It removes only the keys whose copies are all there.
+pub async fn help(route: &Route<'_>, pass: Pass) -> Result<Pass, Stop> {
+    let handler = &DrainHandler { route, verifier: &Verifier::new(route), mode: Mode::Drain };
+    PassRunner { route, handler }.help(pass).await
 }
 
 /// With versioning on, a straggler's write gets an id of its own, which removing `null` cannot take.

@@ -4,18 +4,16 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::try_join_all;
 use jiff::{SignedDuration, Timestamp};
 
-use crate::api::decommission::{KeySpan, RecordState, SourceCheck};
+use crate::api::decommission::{RecordState, SourceCheck};
 use crate::core::history::Entry;
 use crate::core::migration::ranges;
 use crate::core::migration::verified::{CutoverRecord, Item};
 use crate::engine::TaskError;
 use crate::engine::blockers::Blockers;
 use crate::engine::moves::Route;
-use crate::engine::moves::pair::range_of;
+use crate::engine::walk::{Step, Walk};
 
 /// A store that lists whole seconds can give a write of the next second's first instant the time before it.
 const ROUNDING: SignedDuration = SignedDuration::from_secs(1);
@@ -60,11 +58,13 @@ impl<'a> SourceChecker<'a> {
     async fn list_source(&self, counts: impl Fn(&str, &Entry) -> bool + Sync) -> Result<Listing, TaskError> {
         let (context, horizon) = (&self.route.task.context, self.horizon().unwrap_or(Timestamp::MAX));
         let (lister, holds_histories) = (self.route.from.bare_if(true), self.route.to.capabilities().has_versions);
-        let list = async |span: &KeySpan| {
-            let (mut listing, mut range) = (Listing::default(), range_of(span));
-            loop {
-                let page = self.route.task.with_retries(|| lister.list(&self.route.source, &range)).await?;
-                for history in &page.histories {
+        let _turn = context.cancel.race(context.control.admit()).await?;
+        let spans = self.route.tracker.read(|status| ranges::between(&status.cuts, ranges::RANGES));
+        let (mut listing, mut walk) = (Listing::default(), Walk::of_bucket().only(&spans));
+        while !walk.is_done() {
+            let round = || walk.round(&*lister, &self.route.source, context.control.room_for_pages());
+            for Step { histories, rest, .. } in self.route.task.with_retries(round).await? {
+                for history in &histories {
                     let was_read = history.entries.iter().rfind(|it| it.time <= horizon).filter(|it| !it.is_marker());
                     for entry in history.entries.iter().filter(|entry| counts(&history.key, entry)) {
                         match entry.time <= horizon {
@@ -74,21 +74,10 @@ impl<'a> SourceChecker<'a> {
                         }
                     }
                 }
-                range.after = page.next;
-                if range.after.is_none() {
-                    return Ok::<_, TaskError>(listing);
-                }
+                walk = rest;
             }
-        };
-        let _turn = context.cancel.race(context.control.admit()).await?;
-        let spans = self.route.tracker.read(|status| ranges::between(&status.cuts));
-        let lists: Vec<_> = spans.iter().map(|span| list(span).boxed()).collect();
-        let mut whole = Listing::default();
-        for part in try_join_all(lists).await? {
-            whole.old.join(&part.old);
-            whole.newer += part.newer;
         }
-        Ok(whole)
+        Ok(listing)
     }
 
     /// Sets `status.lateWrites`, and returns it.
@@ -117,10 +106,14 @@ impl<'a> SourceChecker<'a> {
             let ahead = verified.newest().duration_since(self.route.source_now().await?) + ROUNDING;
             let wait = Duration::try_from(ahead.min(ROUNDING * 4)).unwrap_or_default();
             self.route.task.context.cancel.sleep(wait).await?;
-            let Listing { old, .. } = self.list_source(|key, _| !blockers.is_quarantined(key)).await?;
             // A store that takes times from the writer can gain an entry that looks old. And an old version that
             // a target with no versions never got can become its key's object.
             let may_gain = self.route.from.capabilities().keeps_identity || !self.route.to.capabilities().has_versions;
+            // There `check_again` lists before anything goes without a copy, so a listing that has just ended will do.
+            let old = match may_gain && self.route.task.has_just_cut_over() && check.skipped_keys.is_empty() {
+                true => verified.clone(),
+                false => self.list_source(|key, _| !blockers.is_quarantined(key)).await?.old,
+            };
             check.left = may_gain.then(|| old.to_string());
             check.record = RecordState::Holds;
             compare(&mut check, verified, &old);

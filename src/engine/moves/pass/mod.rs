@@ -2,6 +2,7 @@
 
 pub mod answers;
 pub mod causes;
+pub mod loans;
 pub mod pages;
 pub mod retrier;
 
@@ -15,15 +16,18 @@ use tracing::{Instrument, info, info_span};
 
 use self::answers::apply_answers;
 use self::causes::{close_causes, common_cause, hold_up};
+use self::loans::Loans;
 use self::pages::Pages;
 use self::retrier::{retry, stop_if_full};
 use super::copier::uploads;
 use super::step::stop_if_blocked;
 use super::{Cause, KeyError, KeyPair, Route, Stop, Task};
-use crate::api::decommission::{KeySpan, Pass, Stage, Tally};
+use crate::api::KeySpan;
+use crate::api::decommission::{Pass, Stage, Tally};
 use crate::core::migration::ranges;
 use crate::engine::TaskError;
 use crate::engine::blockers::Blockers;
+use crate::engine::sharing::LOOK_GAP;
 
 /// Keys that are read again together.
 const RETRY_BATCH: usize = 32;
@@ -49,10 +53,18 @@ pub trait Handler: Sync {
         Ok(())
     }
 
-    /// The ranges that are walked side by side.
-    fn ranges(&self, cuts: &[String]) -> Vec<KeySpan> {
-        ranges::between(cuts)
+    /// How many ranges are walked side by side.
+    fn ranges(&self) -> usize {
+        ranges::RANGES
     }
+
+    /// Whether other replicas may do some of the pass.
+    fn may_lend(&self) -> bool {
+        false
+    }
+
+    /// Takes the tally of ranges that one of them has returned.
+    fn absorb(&self, _helpers: &Tally) {}
 
     /// Whether clients write to the source meanwhile, so that a key which keeps changing can wait.
     fn has_writers(&self) -> bool {
@@ -74,7 +86,8 @@ impl PassRunner<'_> {
     /// Goes through the bucket from its checkpoint to its end.
     pub async fn run(&self, blockers: &mut Blockers) -> Result<Pass, Stop> {
         let Task { context, tracker, .. } = self.route.task;
-        let (stage, whole) = (self.handler.stage(), tracker.read(|status| self.handler.ranges(&status.cuts)));
+        let (stage, whole) =
+            (self.handler.stage(), tracker.read(|status| ranges::between(&status.cuts, self.handler.ranges())));
         let begun = |pass: &Pass| pass.stage == stage && !pass.left.is_empty() && pass.left != whole;
         let checkpoint = tracker.read(|status| status.pass.clone()).filter(begun);
         let resumed = checkpoint.is_some();
@@ -91,21 +104,54 @@ impl PassRunner<'_> {
         };
         let span = info_span!("pass", started = %pass.start_time);
         info!(parent: &span, resumed, ranges = pass.left.len(), "pass begins");
-        self.pages(&mut pass, blockers).instrument(span.clone()).await?;
+        self.whole(&mut pass, blockers).instrument(span.clone()).await?;
         span.in_scope(|| pass.tally.log("pass ends"));
         Ok(pass)
     }
 
-    async fn pages(&self, pass: &mut Pass, blockers: &mut Blockers) -> Result<(), Stop> {
-        let (Task { context, tracker, .. }, stage) = (self.route.task, pass.stage);
+    /// Goes through the ranges that another replica has lent, until it wants them back.
+    pub async fn help(&self, mut pass: Pass) -> Result<Pass, Stop> {
+        let Task { context, job, .. } = self.route.task;
+        // No key with a blocker is lent.
+        let mut none = Blockers::new(context, job.source.name(), &job.status.name);
+        self.pages(&mut pass, &mut Loans::new(self), &mut none).await?;
+        Ok(pass)
+    }
+
+    async fn whole(&self, pass: &mut Pass, blockers: &mut Blockers) -> Result<(), Stop> {
+        let (tracker, mut loans) = (self.route.tracker, Loans::new(self));
         tracker.update(|status| status.pass = Some(pass.clone()));
-        if stage < Stage::Drain {
+        if pass.stage < Stage::Drain {
             tracker.quiet().await?;
-            uploads::abort_own(self.route).await?;
+            uploads::abort_spent(self.route, pass.stage).await?;
         }
         self.handler.begin(pass).await?;
-        let mut ahead = None;
+        let ended = self.pages(pass, &mut loans, blockers).await;
+        let taken_back = loans.take_back(pass).await;
+        ended.and(taken_back.map_err(Stop::from))?;
+        if pass.stage == Stage::Copy {
+            // This is not worth the whole pass. What stays in status is aborted by the next, or by Cutover.
+            drop(uploads::abort_own(self.route).await);
+        }
+        tracker.update(|status| status.pass = None);
+        if self.handler.must_stop() {
+            return Ok(());
+        }
+        tracker.update(|status| status.retries.clear());
+        close_causes(&pass.tally, blockers).await
+    }
+
+    async fn pages(&self, pass: &mut Pass, loans: &mut Loans<'_>, blockers: &mut Blockers) -> Result<(), Stop> {
+        let (Task { context, tracker, .. }, stage) = (self.route.task, pass.stage);
+        let (mut ahead, loan) = (None::<Pages>, context.sharing.loan());
         loop {
+            loans.tend(pass, blockers).await?;
+            if self.handler.must_stop() || (pass.left.is_empty() && loans.is_empty()) {
+                return Ok(());
+            } else if pass.left.is_empty() {
+                context.cancel.sleep(LOOK_GAP).await?;
+                continue;
+            }
             let mut admitted = context.control.admit();
             let _turn = match (&mut admitted).now_or_never() {
                 Some(turn) => turn,
@@ -123,43 +169,54 @@ impl PassRunner<'_> {
                 ahead = None;
                 tracker.quiet().await?;
             }
-            let pages = match ahead.filter(Pages::is_fresh) {
+            let (now, waiting) = self.next_ranges(&pass.left);
+            let pages = match ahead.filter(|pages| pages.is_fresh() && pages.are_of(&now)) {
                 Some(pages) => pages,
-                None => Pages::list(self.route, stage, &pass.left).await?,
+                None => Pages::list(self.route, stage, &now).await?,
             };
-            let rest = ranges::left(&pages.listed, None);
+            let (next, _) = self.next_ranges(&[ranges::left(&pages.listed, None), waiting.clone()].concat());
             // The work touches no key of the next pages, and a listing that fails never cuts it short.
-            let listing = (rest.len() <= ranges::RANGES).then(|| Pages::list(self.route, stage, &rest));
+            let listing = (next.len() <= ranges::RANGES).then(|| Pages::list(self.route, stage, &next));
             let listing = OptionFuture::from(listing).map(|pages| Ok(pages.and_then(Result::ok)));
-            ahead = tokio::try_join!(biased; self.page(pages, &rest, pass, blockers), listing)?.1;
-            if self.handler.must_stop() {
-                tracker.update(|status| status.pass = None);
-                return Ok(());
+            ahead = tokio::try_join!(biased; self.page(pages, &waiting, pass, loans, blockers), listing)?.1;
+            match loan {
+                Some(loan) if loan.is_wanted() => return Ok(()),
+                // An answer that cannot be read now is taken up at the next page.
+                None if !next.is_empty() => drop(context.cancel.race(blockers.refresh()).await?),
+                _ => {}
             }
-            if rest.is_empty() {
-                tracker.update(|status| status.retries.clear());
-                return close_causes(&pass.tally, blockers).await;
-            }
-            // An answer that cannot be read now is taken up at the next page.
-            drop(context.cancel.race(blockers.refresh()).await?);
         }
     }
 
-    /// Handles these pages' keys, with a checkpoint after each batch. `rest` is what is then left of the bucket.
-    async fn page(&self, pages: Pages, rest: &[KeySpan], pass: &mut Pass, blockers: &mut Blockers) -> Result<(), Stop> {
-        let tracker = self.route.tracker;
-        for batch in batches(pages.pairs, self.route.to.concurrency()) {
+    /// The ranges that are walked next, in key order, and the others.
+    fn next_ranges(&self, left: &[KeySpan]) -> (Vec<KeySpan>, Vec<KeySpan>) {
+        let (next, waiting) = left.split_at(left.len().min(self.handler.ranges()));
+        let mut next = next.to_vec();
+        next.sort();
+        (next, waiting.to_vec())
+    }
+
+    /// Handles these pages' keys, with a checkpoint after each batch. `waiting` are the pass's other ranges.
+    async fn page(
+        &self,
+        Pages { pairs, listed, .. }: Pages,
+        waiting: &[KeySpan],
+        pass: &mut Pass,
+        loans: &Loans<'_>,
+        blockers: &mut Blockers,
+    ) -> Result<(), Stop> {
+        let checkpoint = |pass: &mut Pass, done: Option<&str>| {
+            pass.left = [&ranges::left(&listed, done), waiting].concat();
+            self.route.tracker.update(|status| status.pass = Some(loans.checkpoint(pass)));
+        };
+        for batch in batches(pairs, self.route.to.concurrency()) {
             // A pass of Cutover counts only if it runs in one piece.
             let last = batch.last().filter(|_| pass.stage != Stage::Cutover).map(|pair| pair.key().to_owned());
             pass.tally.add(self.batch(batch, blockers).await?);
-            if last.is_some() {
-                pass.left = ranges::left(&pages.listed, last.as_deref());
-                tracker.update(|status| status.pass = Some(pass.clone()));
-            }
+            last.iter().for_each(|last| checkpoint(pass, Some(last)));
         }
-        self.handler.end_page(&pass.tally, rest.is_empty()).await?;
-        pass.left = rest.to_vec();
-        tracker.update(|status| status.pass = (!rest.is_empty()).then(|| pass.clone()));
+        self.handler.end_page(&pass.tally, ranges::left(&listed, None).is_empty() && waiting.is_empty()).await?;
+        checkpoint(pass, None);
         Ok(())
     }
 
@@ -178,6 +235,7 @@ impl PassRunner<'_> {
             match outcome {
                 Ok(done) => tally.add(done),
                 Err(KeyError::Abort(error)) => return Err(error.into()),
+                Err(_) if self.route.task.is_helper() => failed.push(key),
                 Err(error) => match common_cause(&error, false, blockers) {
                     Some(cause) => tally.add(hold_up(self.route, cause, &key, blockers).await?),
                     // A listing is never the last word: whatever went wrong, the key is read by itself.

@@ -6,7 +6,8 @@ use futures::FutureExt;
 use futures::future::try_join_all;
 use tokio::time::Instant;
 
-use crate::api::decommission::{KeySpan, Stage};
+use crate::api::KeySpan;
+use crate::api::decommission::Stage;
 use crate::core::history::History;
 use crate::engine::SHELF_LIFE;
 use crate::engine::moves::pair::range_of;
@@ -33,6 +34,10 @@ impl Pages {
         let (pairs, ends): (Vec<_>, Vec<_>) = try_join_all(pages).await?.into_iter().unzip();
         let listed = spans.iter().cloned().zip(ends).collect();
         Ok(Self { pairs: pairs.into_iter().flatten().collect(), listed, asked })
+    }
+
+    pub fn are_of(&self, spans: &[KeySpan]) -> bool {
+        self.listed.iter().map(|(span, _)| span).eq(spans)
     }
 
     pub fn is_fresh(&self) -> bool {

@@ -23,12 +23,15 @@ const MAX_OPEN_BLOCKERS: usize = 20;
 const MAX_STALE_READS: usize = 3;
 /// Failures of a key in a row, before what it suspects is taken for the cause.
 const FAILURES_TO_BLAME: usize = 2;
+/// A helper tries a key this often, and then leaves it to its lender.
+const HELPERS_ROUNDS: usize = 3;
 
 /// Holds the pass at these keys, within the retry budget.
 pub async fn retry(runner: &PassRunner<'_>, mut keys: Vec<String>, blockers: &mut Blockers) -> Result<Tally, Stop> {
     let Task { context, job, tracker, .. } = runner.route.task;
     let (phase, health) = tracker.read(|status| (status.phase, status.health()));
     let (mut tally, mut failed_once, mut rounds) = (Tally::default(), false, 0);
+    let is_helper = runner.route.task.is_helper();
     while !keys.is_empty() {
         rounds += 1;
         let mut wait = Duration::ZERO;
@@ -37,6 +40,13 @@ pub async fn retry(runner: &PassRunner<'_>, mut keys: Vec<String>, blockers: &mu
                 outcome.as_ref().err().and_then(|error| common_cause(error, rounds >= FAILURES_TO_BLAME, blockers));
             match (outcome, cause) {
                 (Ok(done), _) => tally.add(done),
+                (Err(KeyError::Transient(_)), None) if is_helper && rounds < HELPERS_ROUNDS => {
+                    wait = retry::backoff(rounds as i32);
+                    failed_once = true;
+                    keys.push(key);
+                    continue;
+                }
+                (Err(_), _) if is_helper => return Err(runner.route.task.give_back().into()),
                 (_, Some(cause)) => tally.add(hold_up(runner.route, cause, &key, blockers).await?),
                 (Err(error), None) => {
                     let (budget, now) = (&job.spec.retry_budget, context.control.now());
@@ -87,7 +97,7 @@ pub async fn attempt(
         }
         if stage < Stage::Drain || consent != Consent::None {
             route.tracker.quiet().await?;
-            uploads::abort_own(route).await?;
+            uploads::abort_spent(route, stage).await?;
         }
         let (mut pairs, mut outcomes) = (Vec::new(), Vec::new());
         for (key, pair) in keys.iter().zip(route.each(0..keys.len(), |index| route.read_pair(&keys[index])).await) {
@@ -130,7 +140,7 @@ pub async fn attempt(
             results.insert(key, result);
         }
     }
-    uploads::abort_own(route).await?;
+    uploads::abort_spent(route, stage).await?;
     Ok(results)
 }
 

@@ -12,6 +12,7 @@ use crate::core::history::{Attributes, Doubt, Encryption, Entry, History, Versio
 use crate::core::migration::loss;
 use crate::engine::concurrently;
 use crate::engine::moves::{Job, histories};
+use crate::engine::walk::Step;
 use crate::store::{self, Bucket, Write, in_reserved_folder};
 
 /// How many versions are asked for what no listing shows: at stage Plan, and on the way to a later stage
@@ -68,6 +69,14 @@ impl Sample {
     }
 }
 
+#[derive(Default)]
+pub struct Look {
+    /// `Census::stems` at the page's start, if it begins a range.
+    stems: Vec<String>,
+    /// Its keys that keep others out of the source's listings.
+    hiding: Vec<String>,
+}
+
 pub struct Census<'a> {
     job: &'a Job,
     source: &'a Bucket,
@@ -77,6 +86,8 @@ pub struct Census<'a> {
     can_encrypt: Option<bool>,
     /// The keys so far that the latest one starts with. Only these can hide a later key on MinIO.
     stems: Vec<String>,
+    /// The same for each range, by the key that its listing has reached.
+    stems_at: BTreeMap<String, Vec<String>>,
     /// Versions that were listed without attributes. Folder objects are few and often odd, so they are sampled apart.
     unread: Sample,
     unread_folders: Sample,
@@ -84,8 +95,7 @@ pub struct Census<'a> {
 }
 
 impl<'a> Census<'a> {
-    /// `after` is the key at which an earlier count left off.
-    pub async fn begin(job: &'a Job, survey: &Survey<'a>, after: Option<&str>) -> store::Result<Self> {
+    pub async fn begin(job: &'a Job, survey: &Survey<'a>) -> store::Result<Self> {
         let (source, thorough) = (survey.source, job.spec.stage == Stage::Plan);
         let mut target = survey.target.cloned().unwrap_or_default();
         if source.versioning != Versioning::Unversioned {
@@ -94,7 +104,7 @@ impl<'a> Census<'a> {
         // Copy reads every version's attributes anyway.
         let any = if thorough && job.moved_buckets.len() <= MANY_BUCKETS { THOROUGH_SAMPLE } else { QUICK_SAMPLE };
         let unread = if thorough { any } else { 0 };
-        let mut census = Self {
+        Ok(Self {
             job,
             source,
             target,
@@ -102,18 +112,44 @@ impl<'a> Census<'a> {
             // Beyond Plan, Copy is about to find out for certain.
             can_encrypt: if thorough { job.target.can_encrypt().await.unwrap_or_default() } else { Some(true) },
             stems: Vec::new(),
+            stems_at: BTreeMap::new(),
             unread: Sample::of(unread),
             unread_folders: Sample::of(unread),
             any: Sample::of(any),
-        };
-        if let Some(after) = after.filter(|_| census.target_hides_children()) {
+        })
+    }
+
+    /// The requests that a page takes. Beyond Plan, Cutover looks for hiding keys itself.
+    pub async fn look(&self, page: &Step) -> store::Result<Look> {
+        let (store, mut look) = (self.job.source.as_ref(), Look::default());
+        let is_new = |after: &&String| self.target_hides_children() && !self.stems_at.contains_key(*after);
+        if let Some(after) = page.after.as_ref().filter(is_new) {
             // A key's children come after it, and after its siblings that go on with a character below the slash.
             let ends = after.match_indices(|letter| letter <= '/').map(|(at, _)| at).chain([after.len()]);
             let stems: Vec<_> = ends.filter(|&end| end > 0).map(|end| after[..end].to_owned()).collect();
-            let found = histories(job.source.as_ref(), source, &stems).await?.into_iter();
-            census.stems.extend(found.filter(|history| !history.entries.is_empty()).map(|history| history.key));
+            let found = histories(store, self.source, &stems).await?.into_iter();
+            look.stems.extend(found.filter(|history| !history.entries.is_empty()).map(|history| history.key));
         }
-        Ok(census)
+        if self.is_thorough() {
+            let keys: Vec<_> = page.histories.iter().map(|history| history.key.clone()).collect();
+            look.hiding = store.hiding_keys(self.source, &keys).await?.unwrap_or_default();
+        }
+        Ok(look)
+    }
+
+    /// Before a page's histories are added.
+    pub fn enter(&mut self, page: &Step, Look { stems, hiding }: Look, counts: &mut PlanCounts) {
+        self.stems = page.after.as_ref().and_then(|after| self.stems_at.remove(after)).unwrap_or(stems);
+        for history in page.histories.iter().filter(|history| hiding.contains(&history.key)) {
+            if let Some(current) = history.current() {
+                tally([FindingName::UnlistableKeys], &history.key, current, counts);
+            }
+        }
+    }
+
+    /// After they are.
+    pub fn leave(&mut self, page: &Step) {
+        self.stems_at.extend(page.next.clone().map(|next| (next, std::mem::take(&mut self.stems))));
     }
 
     /// Whether it is worth a listing with attributes.
@@ -137,7 +173,7 @@ impl<'a> Census<'a> {
         hidden
     }
 
-    /// Takes the source's histories in key order, and counts those of their versions that are `copied`.
+    /// Takes a page's histories in key order, and counts those of their versions that are `copied`.
     pub fn add(&mut self, history: &History, copied: impl Fn(&Entry) -> bool, counts: &mut PlanCounts) {
         let (key, (from, to)) = (history.key.as_str(), self.flavors);
         let hidden = !history.entries.is_empty() && self.target_hides(key);
@@ -174,21 +210,6 @@ impl<'a> Census<'a> {
     pub fn add_history(history: &History, counts: &mut PlanCounts) {
         history.entries.iter().for_each(|entry| tally([FindingName::HistoryNotSupported], &history.key, entry, counts));
         counts.retain_versions += history.versions().count() as i64;
-    }
-
-    /// Notes the keys of a page that keep others out of the source's listings. Beyond Plan, Cutover looks for itself.
-    pub async fn add_hiding(&self, histories: &[History], counts: &mut PlanCounts) -> store::Result<()> {
-        if !self.is_thorough() {
-            return Ok(());
-        }
-        let keys: Vec<_> = histories.iter().map(|history| history.key.clone()).collect();
-        let hiding = self.job.source.hiding_keys(self.source, &keys).await?.unwrap_or_default();
-        for history in histories.iter().filter(|history| hiding.contains(&history.key)) {
-            if let Some(current) = history.current() {
-                tally([FindingName::UnlistableKeys], &history.key, current, counts);
-            }
-        }
-        Ok(())
     }
 
     /// Asks for the samples.

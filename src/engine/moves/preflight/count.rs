@@ -6,12 +6,13 @@ use tracing::info;
 
 use super::Survey;
 use super::census::Census;
-use crate::api::decommission::{KeySpan, MovePhase, Pass, Progress};
+use crate::api::decommission::{MovePhase, Pass, Progress};
 use crate::core::history::{Entry, History, Versioning};
 use crate::core::migration::ranges::Sampler;
 use crate::engine::moves::{KeyError, Task, read_attributes};
+use crate::engine::walk::Walk;
 use crate::engine::{TaskError, concurrently};
-use crate::store::{Bucket, KeyRange, Store};
+use crate::store::{Bucket, Store};
 
 /// Uploads are only counted for a finding, so the count may stop short.
 const MAX_UPLOAD_PAGES: usize = 100;
@@ -22,58 +23,69 @@ pub async fn count(task: &Task, survey: &Survey<'_>) -> Result<(), TaskError> {
     let (source, with_expiry) = (survey.source, survey.before_cutover);
     tracker.working(MovePhase::Planning, "Counting what the source holds.");
     let (store, holds_histories) = (job.source.as_ref(), job.target.capabilities().has_versions);
-    if with_expiry {
+    let has_policies = with_expiry && !context.fence.policies.is_empty();
+    if has_policies {
         job.expiry.prepare(source).await?;
     }
     let once_versioned = Bucket { versioning: Versioning::Enabled, ..source.clone() };
     let (mut counts, pass) =
         tracker.read(|status| (status.plan.clone().unwrap_or_default(), status.pass.clone().unwrap_or_default()));
-    let after = pass.left.first().and_then(|left| left.after.clone());
-    let (mut range, mut sampler) = (KeyRange { after, ..KeyRange::default() }, Sampler::default());
-    let mut census = Census::begin(job, survey, range.after.as_deref()).await?;
-    let has_policies = with_expiry && !context.fence.policies.is_empty();
+    let (mut walk, mut sampler) = (Walk::of_bucket().resume(None, &pass.left), Sampler::default());
+    let mut census = Census::begin(job, survey).await?;
     let lister = store.bare_if(!(source.object_lock || has_policies || census.is_thorough()));
-    loop {
+    while !walk.is_done() {
         let _turn = context.cancel.race(context.control.admit()).await?;
-        let page = lister.list(source, &range).await?;
-        let due = if with_expiry { job.expiry.due(source, &page.histories).await? } else { Vec::new() };
-        let expiring: BTreeSet<_> = due.iter().filter(|due| !due.hidden).map(|due| (&due.key, &due.entry.id)).collect();
-        for history in &page.histories {
-            let expires = |entry: &Entry| expiring.contains(&(&history.key, &entry.id));
-            let kept = (!holds_histories).then(|| {
-                let entries = history.entries.iter().filter(|entry| !expires(entry)).cloned().collect();
-                History { entries, ..History::empty(&history.key, history.versioning) }
-            });
-            let kept =
-                kept.filter(History::is_more_than_an_object).inspect(|kept| Census::add_history(kept, &mut counts));
-            let is_copied =
-                |version: &Entry| kept.as_ref().map_or(!expires(version), |kept| kept.current() == Some(version));
-            for version in history.versions() {
-                let (versions, bytes) = match version {
-                    _ if expires(version) => (&mut counts.expire_versions, &mut counts.expire_bytes),
-                    _ if is_copied(version) => (&mut counts.copy_versions, &mut counts.copy_bytes),
-                    _ => continue,
-                };
-                *versions += 1;
-                *bytes += version.size.cast_signed();
+        let steps = walk.round(&*lister, source, context.control.room_for_pages()).await?;
+        let look = |at: usize| {
+            let (page, census) = (&steps[at], &census);
+            async move {
+                let due = if has_policies { job.expiry.due(source, &page.histories).await? } else { Vec::new() };
+                Ok::<_, TaskError>((due, census.look(page).await?))
             }
-            census.add(history, is_copied, &mut counts);
-            let stays_unversioned = store.versioning(&once_versioned, &history.key) != Versioning::Enabled;
-            counts.unversioned_keys += i64::from(stays_unversioned && !history.is_folder_marker());
+        };
+        let looks: Vec<_> = concurrently(0..steps.len(), steps.len(), look).await;
+        for (page, looked) in steps.into_iter().zip(looks) {
+            let (due, look) = looked?;
+            census.enter(&page, look, &mut counts);
+            let expiring: BTreeSet<_> =
+                due.iter().filter(|due| !due.hidden).map(|due| (&due.key, &due.entry.id)).collect();
+            for history in &page.histories {
+                let expires = |entry: &Entry| expiring.contains(&(&history.key, &entry.id));
+                let kept = (!holds_histories).then(|| {
+                    let entries = history.entries.iter().filter(|entry| !expires(entry)).cloned().collect();
+                    History { entries, ..History::empty(&history.key, history.versioning) }
+                });
+                let kept =
+                    kept.filter(History::is_more_than_an_object).inspect(|kept| Census::add_history(kept, &mut counts));
+                let is_copied =
+                    |version: &Entry| kept.as_ref().map_or(!expires(version), |kept| kept.current() == Some(version));
+                for version in history.versions() {
+                    let (versions, bytes) = match version {
+                        _ if expires(version) => (&mut counts.expire_versions, &mut counts.expire_bytes),
+                        _ if is_copied(version) => (&mut counts.copy_versions, &mut counts.copy_bytes),
+                        _ => continue,
+                    };
+                    *versions += 1;
+                    *bytes += version.size.cast_signed();
+                }
+                census.add(history, is_copied, &mut counts);
+                let stays_unversioned = store.versioning(&once_versioned, &history.key) != Versioning::Enabled;
+                counts.unversioned_keys += i64::from(stays_unversioned && !history.is_folder_marker());
+            }
+            census.leave(&page);
+            if source.object_lock {
+                let uncounted = page.histories.iter().filter(|it| holds_histories || !it.is_more_than_an_object());
+                counts.retain_versions += count_retained(store, source, &uncounted.collect::<Vec<_>>()).await?;
+            }
+            let last = page.histories.last().map(|history| &history.key).filter(|_| !page.rest.is_done());
+            page.next.as_ref().or(last).into_iter().for_each(|end| sampler.add(end));
+            walk = page.rest;
         }
-        census.add_hiding(&page.histories, &mut counts).await?;
-        if source.object_lock {
-            let uncounted = page.histories.iter().filter(|it| holds_histories || !it.is_more_than_an_object());
-            counts.retain_versions += count_retained(store, source, &uncounted.collect::<Vec<_>>()).await?;
+        if !walk.is_done() {
+            tracker.update(|status| {
+                (status.plan, status.pass) = (Some(counts.clone()), Some(Pass { left: walk.left(), ..pass.clone() }));
+            });
         }
-        range.after = page.next;
-        let Some(page_end) = &range.after else { break };
-        sampler.add(page_end);
-        tracker.update(|status| {
-            status.plan = Some(counts.clone());
-            status.pass =
-                Some(Pass { left: vec![KeySpan { after: range.after.clone(), through: None }], ..pass.clone() });
-        });
     }
     let _turn = context.cancel.race(context.control.admit()).await?;
     census.finish(&mut counts).await;

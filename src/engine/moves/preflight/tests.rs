@@ -6,10 +6,9 @@ use bytes::Bytes;
 
 use super::*;
 use crate::api::Flavor::{self, Aws, Generic, MinIO, SeaweedFS};
+use crate::api::KeySpan;
 use crate::api::decommission::FindingName::*;
-use crate::api::decommission::{
-    AcceptedFinding, BucketState, BucketStatus, DecommissionSpec, DecommissionStatus, KeySpan,
-};
+use crate::api::decommission::{AcceptedFinding, BucketState, BucketStatus, DecommissionSpec, DecommissionStatus};
 use crate::cancel::Cancellation;
 use crate::core::history::{Attributes, Encryption, Versioning};
 use crate::engine::control::State;

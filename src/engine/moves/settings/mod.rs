@@ -8,6 +8,8 @@ mod lifecycle;
 mod policy;
 pub mod protection;
 
+use futures::future::{OptionFuture, join};
+
 pub use self::lifecycle::foresee as foresee_rules;
 use super::{Job, Route, Stop, Task};
 use crate::api::decommission::{BucketSetting, FindingName, Stage};
@@ -43,11 +45,19 @@ impl Fitting<'_> {
     /// Returns whether it has changed the target bucket's defaults.
     async fn settle(self) -> Result<bool, Stop> {
         let tracker = &self.task.tracker;
-        let (mut left, block) = documents::carry(self).await?;
+        let read = || join(policy::read_both(self), protection::defaults(self));
+        // Identities can take long, and what was read before them could then be overwritten unseen.
+        let early = OptionFuture::from(self.task.job.spec.identities.are_skipped().then(read));
+        let (documents, early) = tokio::join!(biased; documents::carry(self), early);
+        let (mut left, block) = documents?;
         let grants = identities::carry(self).await?;
-        let lost = policy::carry(self, grants, block, &mut left).await?;
+        let (policies, defaults) = match early {
+            Some(early) => early,
+            None => read().await,
+        };
+        let lost = policy::carry(self, policies, grants, block, &mut left).await?;
         tracker.set(FindingName::BucketConfigNotCopied, None, &left);
-        Ok(protection::carry(self, lost).await?)
+        Ok(protection::carry(self, defaults, lost).await?)
     }
 }
 
@@ -72,10 +82,7 @@ pub async fn create_target(job: &Job, source: &Bucket) -> store::Result<()> {
         && source.excluded_prefixes.is_empty()
         && store.capabilities().has_versions
     {
-        let target = store.bucket(name).await?;
-        if target.versioning != Versioning::Enabled {
-            store.enable_versioning(&target).await?;
-        }
+        store.enable_versioning(&Bucket { name: name.clone(), ..Bucket::default() }).await?;
     }
     Ok(())
 }

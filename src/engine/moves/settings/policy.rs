@@ -28,16 +28,23 @@ async fn read(store: &dyn Store, bucket: Option<&Bucket>) -> store::Result<Bucke
         .ok_or_else(|| StoreError::new(ErrorKind::Rejected, format!("pool {}'s is not JSON", store.name())))
 }
 
+/// The source's and the target's.
+pub async fn read_both(
+    Fitting { task, source, target, .. }: Fitting<'_>,
+) -> store::Result<(BucketPolicy, BucketPolicy)> {
+    tokio::try_join!(biased; read(&*task.job.source, Some(source)), read(&*task.job.target, target))
+}
+
 /// Gives why the target will not give the access that the source's policy does, if so. `left` takes lesser remarks.
 pub async fn carry(
     fitting: Fitting<'_>,
+    both: store::Result<(BucketPolicy, BucketPolicy)>,
     grants: Option<Grants>,
     blocked: Blocked,
     left: &mut Vec<String>,
 ) -> Result<Option<String>, Stop> {
     let (job, tracker, place) = (&fitting.task.job, &fitting.task.tracker, fitting.place());
     let (mut lost, from) = (None, job.source.capabilities().flavor);
-    let both = tokio::try_join!(biased; read(&*job.source, Some(fitting.source)), read(&*job.target, fitting.target));
     let Some((original, present)) = unless_refused(both, |why| lost = Some(why))? else {
         grants.iter().for_each(|grants| grants.note_refusal(fitting, "the bucket policy cannot be read"));
         return Ok(lost);

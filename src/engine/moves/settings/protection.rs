@@ -69,7 +69,7 @@ struct Cipher {
 }
 
 /// How one of the source's protections stands on the target.
-enum Standing {
+pub(super) enum Standing {
     /// The target has it, or the source has none.
     Settled,
     /// Writing this document gives it to the target.
@@ -104,12 +104,22 @@ pub async fn encryption_of(store: &dyn store::Store, bucket: &Bucket) -> store::
     })
 }
 
+/// Of the default retention, and of the default encryption. It only reads.
+pub(super) async fn defaults(Fitting { task, source, target, .. }: Fitting<'_>) -> [store::Result<Standing>; 2] {
+    tokio::join!(biased; default_retention(&task.job, source, target), default_encryption(&task.job, source, target))
+        .into()
+}
+
 /// `policy_lost` is why the bucket policy is not carried. It returns whether it has written a default.
-pub(super) async fn carry(fitting: Fitting<'_>, policy_lost: Option<String>) -> store::Result<bool> {
-    let (Fitting { task, source, target, .. }, write_to) = (fitting, fitting.target.filter(|_| fitting.is_due));
+pub(super) async fn carry(
+    fitting: Fitting<'_>,
+    [retention, encryption]: [store::Result<Standing>; 2],
+    policy_lost: Option<String>,
+) -> store::Result<bool> {
+    let (task, write_to) = (fitting.task, fitting.target.filter(|_| fitting.is_due));
     let standings = [
-        ("Default retention", BucketConfig::ObjectLock, default_retention(&task.job, source, target).await),
-        ("Default encryption", BucketConfig::Encryption, default_encryption(&task.job, source, target).await),
+        ("Default retention", BucketConfig::ObjectLock, retention),
+        ("Default encryption", BucketConfig::Encryption, encryption),
         ("Bucket policy", BucketConfig::Policy, Ok(policy_lost.map_or(Standing::Settled, Standing::Lost))),
     ];
     let (mut lost, mut wrote) = (Vec::new(), false);

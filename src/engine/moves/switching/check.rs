@@ -10,6 +10,7 @@ use tracing::info;
 
 use super::audit;
 use super::follower::Follower;
+use super::ledger::MAX_PAGE_ENDS;
 use crate::api::decommission::{FindingName, Pass, Stage, Tally};
 use crate::core::migration::ranges;
 use crate::core::routing::protocol::Change;
@@ -24,6 +25,8 @@ use crate::engine::routing::Journal;
 
 /// A check of a small bucket stands for this long.
 const SHORTEST_LIFE: Duration = Duration::from_secs(60);
+/// Following never waits longer than this for the pass.
+const LONGEST_GAP: Duration = Duration::from_secs(5);
 
 pub struct Check {
     /// The journal was whole when it began.
@@ -61,8 +64,9 @@ pub async fn run(
     }
     follower.handler.take_evidence();
     info!(is_baseline = !may_accuse, "pass begins");
-    let mut left = route.tracker.read(|status| ranges::between(&status.cuts));
+    let mut left = route.tracker.read(|status| ranges::between(&status.cuts, ranges::RANGES));
     let (mut tally, mut entries) = (Tally::default(), 0);
+    let (mut next_round, mut pages) = (Instant::now(), 0);
     while !left.is_empty() {
         let turn = context.cancel.race(context.control.admit()).await?;
         let bucket_lock = context.cancel.race(context.bucket_lock.lock()).await?;
@@ -87,8 +91,16 @@ pub async fn run(
             }
         }
         drop((bucket_lock, turn));
-        let round = follower.round(blockers).await?.tally;
-        tally.add(Tally { versions: 0, bytes: 0, ..round });
+        // The pass gets as much time as following does, or under busy clients it would hardly advance.
+        pages += ranges::RANGES;
+        let is_awaited = follower.replicas.reports.values().any(|report| !report.completions.is_empty());
+        if left.is_empty() || is_awaited || Instant::now() >= next_round || pages >= MAX_PAGE_ENDS / 2 {
+            let round = follower.round(blockers).await?;
+            (next_round, pages) = (Instant::now() + round.took.min(LONGEST_GAP), 0);
+            tally.add(Tally { versions: 0, bytes: 0, ..round.tally });
+        } else {
+            follower.poll(false).await?;
+        }
         if follower.handler.take_evidence().has_uncovered {
             routes.journal(Journal::lose_track);
         }

@@ -18,7 +18,7 @@ use crate::engine::moves::cutover::handler::Ledger;
 /// Bounds each list of keys.
 const MAX_KEYS: usize = 250_000;
 /// A write is reported long before a pass has gone this many pages further.
-const MAX_PAGE_ENDS: usize = 1024;
+pub const MAX_PAGE_ENDS: usize = 1024;
 
 pub struct Accounts<'a> {
     routes: Routes<'a>,

@@ -212,7 +212,7 @@ impl Client {
         if matches!(reply.status, 429 | 503) {
             self.limiter.back_off();
         } else if reply.status < 500 {
-            self.limiter.recover();
+            self.limiter.recover(reply.operation, asked.elapsed());
             // A proxy's own error page carries the proxy's time.
             if let Some(date) = reply.date("date").filter(|_| reply.may_be_the_stores()) {
                 self.shared.clock.observe(date, asked);

@@ -1,5 +1,6 @@
 //! Reads a bucket's settings.
 
+use futures::future::OptionFuture;
 use http::Method;
 
 use super::View;
@@ -41,15 +42,20 @@ pub async fn read(view: &View, name: &str) -> Result<Bucket> {
     if bucket.versioning == Versioning::Unversioned {
         return Ok(bucket);
     }
-    if let Some(reply) = optional(view.client.send(get("GetObjectLockConfiguration", name, "object-lock")).await)? {
+    let replication = async {
+        let request =
+            (view.dialect.replicas != Replicas::Absent).then(|| get("GetBucketReplication", name, "replication"));
+        OptionFuture::from(request.map(|request| view.client.send(request))).await.map_or(Ok(None), optional)
+    };
+    let (lock, replication) =
+        tokio::join!(biased; view.client.send(get("GetObjectLockConfiguration", name, "object-lock")), replication);
+    if let Some(reply) = optional(lock)? {
         let lock = reply.xml("ObjectLockConfiguration")?;
         bucket.object_lock = lock.get("ObjectLockEnabled") == Some("Enabled");
         bucket.default_retention =
             lock.child("Rule").and_then(|rule| rule.child("DefaultRetention")?.get("Mode")).is_some();
     }
-    if view.dialect.replicas != Replicas::Absent
-        && let Some(reply) = optional(view.client.send(get("GetBucketReplication", name, "replication")).await)?
-    {
+    if let Some(reply) = replication? {
         let rules = reply.xml("ReplicationConfiguration")?;
         bucket.replicates = rules.all("Rule").any(|rule| rule.get("Status") == Some("Enabled"));
     }

@@ -2,6 +2,7 @@
 
 use crate::store::Checksum;
 use crate::store::s3::client::{Reply, Request};
+use crate::store::s3::xml::Element;
 
 const TYPE: &str = "x-amz-checksum-type";
 const FULL_OBJECT: &str = "FULL_OBJECT";
@@ -25,6 +26,14 @@ pub fn named_in(reply: &Reply, is_of_upload: bool) -> Option<Checksum> {
         algorithm,
         value: value.to_owned(),
         is_composite: value.contains('-') || (is_of_upload && !is_full),
+    })
+}
+
+/// From a listing of an upload's parts.
+pub fn of_part(part: &Element) -> Option<Checksum> {
+    HEADERS.iter().find_map(|(algorithm, _)| {
+        let value = part.get(&format!("Checksum{algorithm}")).filter(|value| !value.is_empty())?;
+        Some(Checksum { algorithm, value: value.to_owned(), is_composite: false })
     })
 }
 

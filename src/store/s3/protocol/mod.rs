@@ -9,6 +9,7 @@ pub mod deletes;
 pub mod objects;
 pub mod ordered;
 pub mod pages;
+pub mod parts;
 pub mod regions;
 pub mod rows;
 pub mod upload_tags;
