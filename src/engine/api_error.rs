@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use super::control::ControlError;
-
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ApiError {
     #[error("the resource changed while it was being written")]
@@ -34,16 +32,6 @@ impl ApiError {
 impl From<serde_json::Error> for ApiError {
     fn from(error: serde_json::Error) -> Self {
         Self::Invalid(error.to_string())
-    }
-}
-
-impl From<ApiError> for ControlError {
-    fn from(error: ApiError) -> Self {
-        match error {
-            ApiError::Conflict | ApiError::Gone => Self::Conflict,
-            ApiError::NotGranted(message) => Self::Forbidden(message),
-            other => Self::Unavailable(other.to_string()),
-        }
     }
 }
 

@@ -1,4 +1,4 @@
-"""The floor of a job: the fewest requests that it takes, signed beforehand and sent by a client that does nothing else."""
+"""The floor of a job: the fewest requests that it takes, signed beforehand and sent by a bare client."""
 
 import asyncio
 import base64

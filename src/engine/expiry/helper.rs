@@ -22,9 +22,9 @@ use crate::api::policy_status::{ActionStatus, Backlog, Clearance, PolicyStatus, 
 use crate::core::lifecycle::{Permits, Policy};
 use crate::engine::FenceError;
 use crate::engine::blockers::Blockers;
-use crate::engine::control::{Context, Health, StatusSink};
+use crate::engine::control::{Borrowed, Context, Health, StatusSink};
 use crate::engine::deleter::Pool;
-use crate::engine::sharing::{Borrowed, Reporter};
+use crate::engine::sharing::Reporter;
 use crate::engine::status_sink::Unrecorded;
 use crate::engine::supervisor::TaskFailure;
 use crate::engine::walk::Walk;

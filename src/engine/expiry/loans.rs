@@ -15,7 +15,8 @@ use crate::api::KeySpan;
 use crate::api::policy_status::{ActionStatus, Backlog, Clearance, ScanProgress};
 use crate::cancel::Cancelled;
 use crate::core::lifecycle::{RuleHash, later};
-use crate::engine::sharing::{LOOK_GAP, Lender, Loan, Pacing, Standing, basis};
+use crate::engine::control::{Lender, Loan, Standing};
+use crate::engine::sharing::{LOOK_GAP, Pacing, basis};
 
 /// No range is lent in which a key needs a look within this time.
 const SOON: Duration = Duration::from_secs(60);

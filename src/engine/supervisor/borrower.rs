@@ -20,7 +20,7 @@ use super::tasks::{TaskContext, TaskFailure};
 use crate::api::names;
 use crate::cancel::Cancellation;
 use crate::engine::api_error::ApiError;
-use crate::engine::sharing::{Borrowed, Sharing, Standing};
+use crate::engine::control::{Borrowed, Sharing, Standing};
 
 const RETRY_WAIT: Duration = Duration::from_millis(250);
 

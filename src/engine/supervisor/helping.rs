@@ -12,7 +12,7 @@ use super::lease::{BucketId, holder_of};
 use super::range::{RangeLease, Seen};
 use super::session::{Roster, Session};
 use super::{Host, Work};
-use crate::engine::sharing::Standing;
+use crate::engine::control::Standing;
 
 /// What the caches show.
 pub struct Sight<'a, T> {

@@ -16,9 +16,8 @@ use super::session::{Roster, Strangers};
 use crate::api::names;
 use crate::cancel::{Cancellation, Cancelled};
 use crate::engine::api_error::ApiError;
-use crate::engine::control::ControlError;
+use crate::engine::control::{ControlError, Lender, Loan, Standing};
 use crate::engine::in_doubt::InDoubtWrites;
-use crate::engine::sharing::{Lender, Loan, Standing};
 
 const RECALL_GAP: Duration = Duration::from_millis(250);
 

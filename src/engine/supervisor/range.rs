@@ -7,7 +7,7 @@ use kube::ResourceExt;
 
 use super::lease::{BucketId, holder_of, lease_metadata};
 use crate::api::names;
-use crate::engine::sharing::{Loan, Standing};
+use crate::engine::control::{Loan, Standing};
 
 pub const ROLE: &str = "range";
 

@@ -14,11 +14,11 @@ use super::lender::{Loans, TaskLoans};
 use super::{Host, Work};
 use crate::cancel::{Cancellation, Cancelled};
 use crate::engine::api_error::ApiError;
+use crate::engine::control::Sharing;
 use crate::engine::in_doubt::InDoubtWrites;
 use crate::engine::rehearsed::SharedRehearsed;
 use crate::engine::retry::backoff;
 use crate::engine::routing::SharedJournal;
-use crate::engine::sharing::Sharing;
 
 const LONGEST_RESTART_WAIT: Duration = Duration::from_secs(30);
 /// A task that ran for this long before it failed starts its backoff afresh.

@@ -10,10 +10,11 @@ use crate::core::migration::ranges::{self, RANGES};
 use crate::core::migration::verified::CutoverRecord;
 use crate::engine::TaskError;
 use crate::engine::blockers::Blockers;
+use crate::engine::control::{Lender, Loan, Standing};
 use crate::engine::moves::copier::uploads;
 use crate::engine::moves::tracker::put_finding;
 use crate::engine::moves::{Route, Task};
-use crate::engine::sharing::{Lender, Loan, Pacing, Standing, basis};
+use crate::engine::sharing::{Pacing, basis};
 use crate::engine::transfer::MAX_PUT;
 
 #[derive(Serialize, Deserialize)]

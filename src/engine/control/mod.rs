@@ -1,20 +1,23 @@
 //! All that a task may know of, or ask from, the cluster.
 
+mod loan;
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 
+pub use self::loan::{Borrowed, Lender, Loan, Sharing, Standing};
 use crate::api::PolicyVersion;
 use crate::api::blocker::{LifecycleBlocker, SubjectRef};
 use crate::api::reason::Reason;
 use crate::cancel::Cancellation;
+use crate::engine::api_error::ApiError;
 use crate::engine::audit::{Audit, Source};
 use crate::engine::deleter::Principal;
 use crate::engine::in_doubt::InDoubtWrites;
 use crate::engine::rehearsed::SharedRehearsed;
 use crate::engine::routing::SharedJournal;
-use crate::engine::sharing::Sharing;
 use crate::engine::walk::PAGES_AT_ONCE;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -30,6 +33,16 @@ pub enum ControlError {
     /// The operator lacks a right. The text says how to grant it.
     #[error("{0}")]
     Forbidden(String),
+}
+
+impl From<ApiError> for ControlError {
+    fn from(error: ApiError) -> Self {
+        match error {
+            ApiError::Conflict | ApiError::Gone => Self::Conflict,
+            ApiError::NotGranted(message) => Self::Forbidden(message),
+            other => Self::Unavailable(other.to_string()),
+        }
+    }
 }
 
 /// A task's turn at working, which lasts until the last clone is dropped.
