@@ -201,7 +201,8 @@ class Bucket:
         """What ListObjectsV2 shows, each as its key's null version."""
         for page in self.s3.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix):
             for item in page.get("Contents", []):
-                yield Entry(item["Key"], "null", False, False, item["LastModified"], item["Size"])
+                etag = item.get("ETag", "").strip('"')
+                yield Entry(item["Key"], "null", False, False, item["LastModified"], item["Size"], etag)
 
     def histories(self, prefix: str = "") -> dict[str, list[Entry]]:
         """Each key's entries, oldest first."""

@@ -10,7 +10,7 @@ from ..namespace import Namespace
 from ..operator import Operator
 from ..proxy import Proxy
 from ..stores import MinIO
-from .contenders import poll, reach
+from .contenders import poll
 from .data import MIB
 
 PARTS, PART_MIB = 128, 16
@@ -29,7 +29,7 @@ def measure(binary: Path) -> bool:
             before = len(proxy.seen("UploadPart"))
             assert not proxy.seen("CompleteMultipartUpload"), "the kill came too late"
             operator.start()
-            reach(move, "InSync")
+            move.wait_phase("InSync")
         assert [entry.etag for entry in Bucket(new, bucket.name).history("large")] == [bucket.history("large")[0].etag]
     twice = len(proxy.seen("UploadPart")) - PARTS
     print(f"Killed after {before} of {PARTS} parts; {twice} were sent twice: {twice / PARTS:.1%} (at most {MOST:.0%})")

@@ -49,6 +49,10 @@ def _round_trips(cluster: Cluster, binary: Path) -> int:
     return len(chain)
 
 
+def _cluster_cpu(cluster: Cluster) -> float:
+    return cpu_seconds(cluster.pid) + cpu_seconds(cluster.etcd.pid)
+
+
 def _seconds(cluster: Cluster, binary: Path, tool: str) -> float:
     with CountingMinIO() as old, CountingMinIO() as new, contextlib.ExitStack() as stack:
         stores: list[Counting] = [old, new]
@@ -59,6 +63,7 @@ def _seconds(cluster: Cluster, binary: Path, tool: str) -> float:
         pools = [ns.pool(store, endpoint=end) for store, end in zip(stores, ends, strict=True)]
         for pool in pools:
             pool.wait_condition("Ready")
+        before = _cluster_cpu(cluster)
         with metered(stores) as cost:
             if tool == "Sluice":
                 reach(ns.move(pools[0], pools[1], buckets, stage="Copy"), "InSync")
@@ -66,10 +71,12 @@ def _seconds(cluster: Cluster, binary: Path, tool: str) -> float:
             else:
                 words = ["rclone", "copy", *RCLONE_SMALL.replace("--s3-no-check-bucket", "").split(), "old:", "new:"]
                 run_peer(Course(cluster, binary, stores, ends, buckets[0], buckets[0], DATA), words, cost)
+        cluster_cpu = _cluster_cpu(cluster) - before
         in_parallel(lambda bucket: DATA.check(Bucket(new, bucket.name)), buckets)
         ns.kubectl("delete", "pooldecommissions,storagepools", "--all")
-    figures = f"{cost.seconds:.1f} s, client CPU {cost.client_cpu:.1f}, stores' CPU {cost.server_cpu:.1f}"
-    print(f"{tool}: {figures}, {cost.requests.total() / BUCKETS:.0f} requests for each bucket", flush=True)
+    cpu = f"client {cost.client_cpu:.1f}, stores {cost.server_cpu:.1f}, API server and etcd {cluster_cpu:.1f}"
+    each = cost.requests.total() / BUCKETS
+    print(f"{tool}: {cost.seconds:.1f} s, {each:.0f} requests for each bucket; CPU of {cpu}", flush=True)
     return cost.seconds
 
 
