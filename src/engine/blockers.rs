@@ -126,6 +126,11 @@ impl Blockers {
         self.known.values().filter(|blocker| blocker.phase() != Phase::Resolved)
     }
 
+    /// The keys that have an unresolved blocker, which passes leave alone.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.unresolved().filter_map(|blocker| blocker.spec.key.as_deref())
+    }
+
     pub fn open(&self) -> impl Iterator<Item = &LifecycleBlocker> {
         self.known.values().filter(|blocker| blocker.phase() == Phase::Open)
     }

@@ -49,10 +49,7 @@ impl<S: Default + Send + 'static> Plane<S> {
             control: self.clone(),
             audit: self.clone(),
             cancel,
-            bucket_lock: Arc::default(),
-            in_doubt: Default::default(),
-            journal: Default::default(),
-            rehearsed: Arc::default(),
+            common: Default::default(),
             sharing: Default::default(),
         }
     }

@@ -9,8 +9,9 @@ use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
 use super::api_error::ApiError;
-use super::control::{Borrowed, Health};
+use super::control::{Borrowed, Health, Lender, Loan, Standing};
 use super::status_sink::{Record, Sink, WRITE_GAP};
+use crate::cancel::Cancelled;
 
 /// How often a lender reads its helpers' reports.
 pub const LOOK_GAP: Duration = Duration::from_millis(500);
@@ -44,19 +45,69 @@ pub fn basis(of: impl std::fmt::Debug) -> String {
     hex::encode(&Sha256::digest(format!("{} {of:?}", env!("CARGO_PKG_VERSION")))[..16])
 }
 
-/// When a lender next reads its reports, and when it may lend again.
-#[derive(Default)]
-pub struct Pacing {
+/// One loan, as of the lender's last look.
+pub struct Lent<T> {
+    pub name: String,
+    pub offered: Instant,
+    pub is_held: bool,
+    /// The next look asks for it back.
+    pub is_wanted: bool,
+    /// What the helper has reported.
+    pub work: T,
+}
+
+/// What a task has lent, when it next reads the reports, and when it may lend again.
+pub struct Lending<T> {
+    pub out: Vec<Lent<T>>,
     looked: Option<Instant>,
     troubled: Option<Instant>,
 }
 
-impl Pacing {
+impl<T> Default for Lending<T> {
+    fn default() -> Self {
+        Self { out: Vec::new(), looked: None, troubled: None }
+    }
+}
+
+impl<T> Lending<T> {
+    pub async fn offer(&mut self, lender: &dyn Lender, name: String, order: String, work: T) {
+        // What has become of an offer that failed shows at the next look.
+        drop(lender.offer(&name, order).await);
+        self.out.push(Lent { name, offered: Instant::now(), is_held: false, is_wanted: false, work });
+    }
+
     /// Whether it is time for a look, which it then counts as taken.
     pub fn takes_look(&mut self) -> bool {
         let is_due = self.looked.is_none_or(|time| time.elapsed() >= LOOK_GAP);
         self.looked = if is_due { Some(Instant::now()) } else { self.looked };
         is_due
+    }
+
+    /// The loans by their positions, last first so that each can be closed. One that cannot be read waits for the next look.
+    pub async fn look(&mut self, lender: &dyn Lender) -> Vec<(usize, Loan)> {
+        let mut loans = Vec::new();
+        for (at, lent) in self.out.iter_mut().enumerate().rev() {
+            let at_least = if lent.is_wanted { Standing::Wanted } else { Standing::Offered };
+            if let Ok(loan) = lender.look(&lent.name, at_least).await {
+                lent.is_held = loan.is_held;
+                loans.push((at, loan));
+            }
+        }
+        loans
+    }
+
+    /// The same, once no helper can send anything more.
+    pub async fn take_back(&mut self, lender: &dyn Lender) -> Vec<(usize, Result<Loan, Cancelled>)> {
+        let taking: Vec<_> = self.out.iter().map(|lent| lender.take_back(&lent.name)).collect();
+        futures::future::join_all(taking).await.into_iter().enumerate().rev().collect()
+    }
+
+    /// For a loan that is returned. A helper that leaves work unasked has met trouble.
+    pub fn close(&mut self, at: usize, is_done: bool) -> Lent<T> {
+        if !is_done && !self.out[at].is_wanted {
+            self.note_trouble();
+        }
+        self.out.remove(at)
     }
 
     pub fn note_trouble(&mut self) {

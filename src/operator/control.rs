@@ -79,10 +79,7 @@ impl LiveControl {
             control: self.clone(),
             audit: self.operator.audit.clone(),
             cancel: task.cancel.clone(),
-            bucket_lock: task.bucket_lock.clone(),
-            in_doubt: task.in_doubt.clone(),
-            journal: task.journal.clone(),
-            rehearsed: task.rehearsed.clone(),
+            common: task.common.clone(),
             sharing: task.sharing.clone(),
         }
     }

@@ -76,10 +76,7 @@ pub async fn run(world: &Arc<World>, replica: u64, order: &Order, task: &TaskCon
         control: access.clone(),
         audit: access.clone(),
         cancel: cancel.clone(),
-        bucket_lock: task.bucket_lock.clone(),
-        in_doubt: task.in_doubt.clone(),
-        journal: task.journal.clone(),
-        rehearsed: task.rehearsed.clone(),
+        common: task.common.clone(),
         sharing: task.sharing.clone(),
     };
     let store = |memory: &Memory| Pool::new(memory.store_for(&actor)).until(cancel.clone());

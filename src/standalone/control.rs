@@ -93,10 +93,7 @@ impl LocalControl {
             control: self.clone(),
             audit: folder.audit.clone(),
             cancel: task.cancel.clone(),
-            bucket_lock: task.bucket_lock.clone(),
-            in_doubt: task.in_doubt.clone(),
-            journal: task.journal.clone(),
-            rehearsed: task.rehearsed.clone(),
+            common: task.common.clone(),
             sharing: task.sharing.clone(),
         }
     }

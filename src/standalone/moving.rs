@@ -28,6 +28,7 @@ use crate::core::routing::Address;
 use crate::engine::audit::Source;
 use crate::engine::bytes::Buffers;
 use crate::engine::concurrently;
+use crate::engine::control::Common;
 use crate::engine::control::{Health, State, StatusSink};
 use crate::engine::deleter::Pool;
 use crate::engine::executor::tags_or_none;
@@ -247,7 +248,8 @@ impl Move {
                 let mut tasks = JoinSet::new();
                 for index in due {
                     let in_doubt = doubts.get(index).cloned().unwrap_or_default();
-                    let task = TaskContext { cancel: cancel.child(), in_doubt, ..TaskContext::under(held.clone()) };
+                    let common = Common { in_doubt, ..Common::default() };
+                    let task = TaskContext { cancel: cancel.child(), common, ..TaskContext::under(held.clone()) };
                     tasks.spawn(self.clone().move_bucket(index, task, lease.is_some()));
                 }
                 let mut outcome = Ok(());

@@ -145,6 +145,17 @@ pub trait StatusSink<S>: Send + Sync {
     async fn save(&self, status: S, health: Health) -> Result<(), ControlError>;
 }
 
+/// What the tasks under one Lease have in common.
+#[derive(Clone, Default)]
+pub struct Common {
+    /// Held for a batch, so that they never work on one key at once.
+    pub bucket_lock: Arc<tokio::sync::Mutex<()>>,
+    /// It is also marked when the last holder did not release the Lease.
+    pub in_doubt: InDoubtWrites,
+    pub journal: SharedJournal,
+    pub rehearsed: SharedRehearsed,
+}
+
 /// What every task is started with.
 #[derive(Clone)]
 pub struct Context {
@@ -156,20 +167,13 @@ pub struct Context {
     pub control: Arc<dyn Control>,
     pub audit: Arc<dyn Audit>,
     pub cancel: Cancellation,
-    /// Shared by the tasks under one Lease, and held for a batch, so that they never work on one key at once.
-    pub bucket_lock: Arc<tokio::sync::Mutex<()>>,
-    /// Shared like the bucket lock. It is also marked when the last holder did not release the Lease.
-    pub in_doubt: InDoubtWrites,
-    /// Shared like the bucket lock.
-    pub journal: SharedJournal,
-    /// Shared like the bucket lock.
-    pub rehearsed: SharedRehearsed,
+    pub common: Common,
     pub sharing: Sharing,
 }
 
 impl Context {
     pub fn principal(&self) -> Principal {
-        let (audit, in_doubt) = (self.audit.clone(), self.in_doubt.clone());
+        let (audit, in_doubt) = (self.audit.clone(), self.common.in_doubt.clone());
         Principal { audit, source: self.source, resource: self.resource(), in_doubt }
     }
 

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
 
 use super::ledger::Ledger;
 use super::pending::KeyRef;
@@ -16,7 +15,7 @@ use crate::api::policy_status::{ActionStatus, Backlog, Clearance, ScanProgress};
 use crate::cancel::Cancelled;
 use crate::core::lifecycle::{RuleHash, later};
 use crate::engine::control::{Lender, Loan, Standing};
-use crate::engine::sharing::{LOOK_GAP, Pacing, basis};
+use crate::engine::sharing::{LOOK_GAP, Lending, Lent, basis};
 
 /// No range is lent in which a key needs a look within this time.
 const SOON: Duration = Duration::from_secs(60);
@@ -51,20 +50,13 @@ pub fn basis_of(Task { context, bucket, schedule, .. }: &Task) -> String {
     basis((&context.fence, &bucket.settings, schedule.status.cutover_time))
 }
 
-struct Lent {
-    name: String,
+struct Work {
     shares: BTreeMap<RuleHash, i64>,
     last: Report,
-    offered: Instant,
-    is_held: bool,
-    is_wanted: bool,
 }
 
 #[derive(Default)]
-pub struct Loans {
-    out: Vec<Lent>,
-    pacing: Pacing,
-}
+pub struct Loans(Lending<Work>);
 
 /// Whether each key's fate is decided, and its delete is sent, with nothing but that key and the store.
 fn is_lendable(task: &Task) -> bool {
@@ -73,36 +65,36 @@ fn is_lendable(task: &Task) -> bool {
 
 impl Loans {
     pub fn is_empty(&self) -> bool {
-        self.out.is_empty()
+        self.0.out.is_empty()
     }
 
     /// Between two batches. `due` is what the guard's count has found.
     pub async fn tend(&mut self, task: &mut Task, ledger: &mut Ledger<'_>, due: i64) -> Result<(), Cancelled> {
         let Some(lender) = task.context.sharing.lender().cloned() else { return Ok(()) };
-        if !self.out.is_empty() && !self.pacing.takes_look() {
+        if !self.0.out.is_empty() && !self.0.takes_look() {
             return Ok(());
         }
         let wanted = std::mem::take(&mut task.wanted_back);
-        for lent in &mut self.out {
-            if lent.last.left.iter().any(|span| wanted.iter().any(|wanted| span.meet(wanted).is_some())) {
-                lent.is_wanted = true;
-                self.pacing.note_trouble();
-            }
+        let has_wanted = |lent: &&mut Lent<Work>| {
+            lent.work.last.left.iter().any(|span| wanted.iter().any(|wanted| span.meet(wanted).is_some()))
+        };
+        let mut is_troubled = false;
+        for lent in self.0.out.iter_mut().filter(has_wanted) {
+            (lent.is_wanted, is_troubled) = (true, true);
         }
-        if ledger.pages.walk().is_done() && !self.out.iter().any(|lent| lent.is_wanted) {
-            let settled = self.out.iter_mut().filter(|lent| lent.offered.elapsed() >= LOOK_GAP);
+        if is_troubled {
+            self.0.note_trouble();
+        }
+        if ledger.pages.walk().is_done() && !self.0.out.iter().any(|lent| lent.is_wanted) {
+            let settled = self.0.out.iter_mut().filter(|lent| lent.offered.elapsed() >= LOOK_GAP);
             settled.min_by_key(|lent| lent.is_held).into_iter().for_each(|lent| lent.is_wanted = true);
         }
-        let had = self.out.len();
-        for at in (0..had).rev() {
-            let at_least = if self.out[at].is_wanted { Standing::Wanted } else { Standing::Offered };
-            // One that cannot be read now is read at the next look.
-            if let Ok(loan) = lender.look(&self.out[at].name, at_least).await {
-                self.note(at, &loan, &*lender, task, Some(ledger)).await;
-            }
+        let had = self.0.out.len();
+        for (at, loan) in self.0.look(&*lender).await {
+            self.note(at, &loan, &*lender, task, Some(ledger)).await;
         }
         // What has just come back gets a batch here first, which is where any key lies that its helper could not do.
-        if self.out.len() == had && self.pacing.may_lend() && is_lendable(task) {
+        if self.0.out.len() == had && self.0.may_lend() && is_lendable(task) {
             let last = task.schedule.status.last_scan.as_ref().map_or(0, |scan| scan.versions);
             let free = lender.helpers(ledger.progress.versions.max(last).max(due)).saturating_sub(had);
             for parts in (2..=free + 1).rev() {
@@ -115,8 +107,7 @@ impl Loans {
     /// With no ledger the scan has ended, and only what the helpers have deleted still counts.
     pub async fn take_back(&mut self, task: &mut Task, mut ledger: Option<Ledger<'_>>) -> Result<(), Cancelled> {
         let Some(lender) = task.context.sharing.lender().cloned() else { return Ok(()) };
-        let taking: Vec<_> = self.out.iter().map(|lent| lender.take_back(&lent.name)).collect();
-        for (at, loan) in futures::future::join_all(taking).await.into_iter().enumerate().rev() {
+        for (at, loan) in self.0.take_back(&*lender).await {
             self.note(at, &loan?, &*lender, task, ledger.as_mut()).await;
         }
         Ok(())
@@ -124,11 +115,10 @@ impl Loans {
 
     /// Offers one in so many parts of the ranges that are left here, and of each rule's allowance.
     async fn lend(&mut self, parts: usize, lender: &dyn Lender, task: &mut Task, ledger: &mut Ledger<'_>) {
-        let blocked = task.blockers.unresolved().filter_map(|blocker| blocker.spec.key.as_deref());
         let held = task.holds.values().flat_map(|hold| &hold.keys).map(|key| &*key.key);
         let soon = task.pending.keys.due(later(task.bucket.now, SOON)).map(|key| &*key.key);
         let (own_keys, mut walk): (Vec<_>, _) =
-            (blocked.chain(held).chain(soon).collect(), ledger.pages.walk().clone());
+            (task.blockers.keys().chain(held).chain(soon).collect(), ledger.pages.walk().clone());
         let left = walk.give_up(parts, |span| !own_keys.iter().any(|key| span.holds(key)));
         if left.is_empty() {
             return;
@@ -148,9 +138,7 @@ impl Loans {
         };
         let (name, last) = (lender.new_name(), Report { left, ..Report::default() });
         tracing::info!(lease = name, "ranges offered");
-        // What has become of an offer that failed shows at the next look.
-        drop(lender.offer(&name, serde_json::json!(order).to_string()).await);
-        self.out.push(Lent { name, shares, last, offered: Instant::now(), is_held: false, is_wanted: false });
+        self.0.offer(lender, name, serde_json::json!(order).to_string(), Work { shares, last }).await;
         self.account(task);
     }
 
@@ -162,8 +150,7 @@ impl Loans {
         task: &mut Task,
         mut ledger: Option<&mut Ledger<'_>>,
     ) {
-        let lent = &mut self.out[at];
-        lent.is_held = loan.is_held;
+        let lent = &mut self.0.out[at].work;
         if let Some(report) = loan.report::<Report>() {
             let before = std::mem::replace(&mut lent.last, report);
             add_deeds(task, &before, &lent.last);
@@ -173,11 +160,9 @@ impl Loans {
             }
         }
         if loan.standing == Standing::Returned {
-            let Lent { name, last, is_wanted, .. } = self.out.remove(at);
-            if !last.left.is_empty() && !is_wanted {
-                self.pacing.note_trouble();
-            }
-            if let Some(ledger) = ledger.as_mut().filter(|_| !last.left.is_empty()) {
+            let is_done = lent.last.left.is_empty();
+            let Lent { name, work: Work { last, .. }, .. } = self.0.close(at, is_done);
+            if let Some(ledger) = ledger.as_mut().filter(|_| !is_done) {
                 ledger.pages.walk_mut().add(&last.left);
             }
             lender.forget(&name).await;
@@ -187,10 +172,10 @@ impl Loans {
     }
 
     fn account(&self, task: &mut Task) {
-        task.lent = self.out.iter().flat_map(|lent| lent.last.left.clone()).collect();
+        task.lent = self.0.out.iter().flat_map(|lent| lent.work.last.left.clone()).collect();
         let reserved = &mut task.schedule.permits.reserved;
         reserved.clear();
-        for Lent { shares, last, .. } in &self.out {
+        for Work { shares, last } in self.0.out.iter().map(|lent| &lent.work) {
             for (rule, share) in shares {
                 let spent = last.spent.get(&rule.to_string()).copied().unwrap_or_default();
                 *reserved.entry(*rule).or_default() += (share - spent).max(0);

@@ -7,6 +7,7 @@ use futures::future::OptionFuture;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::census::entries_in;
 use crate::core::history::History;
 use crate::engine::SHELF_LIFE;
 use crate::engine::walk::{Step, Walk};
@@ -91,12 +92,12 @@ impl Pages {
         // The short pages of many small prefixes make one batch.
         let (mut histories, mut walk, mut entries) = (Vec::new(), self.walk.clone(), 0);
         let mut used = self.round.filter(|(asked, _)| *asked == listed.asked).map_or(0, |(_, used)| used);
-        let size = |step: &Step| step.histories.iter().map(|history| history.entries.len()).sum::<usize>();
+        let size = |step: &Step| entries_in(&step.histories);
         while let Some(step) = listed.steps.pop_front() {
             let goes_on = step.next.is_some();
             (entries, walk, used) = (entries + size(&step), step.rest, used + 1);
             histories.extend(step.histories);
-            if goes_on || listed.steps.front().is_some_and(|next| entries + size(next) > MAX_BATCH) {
+            if goes_on || listed.steps.front().is_some_and(|next| entries + size(next) > MAX_BATCH as i64) {
                 break;
             }
         }

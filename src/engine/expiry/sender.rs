@@ -60,8 +60,8 @@ impl Sender {
             }
             let orders: Vec<_> = batch.iter().map(|sent| sent.order.clone()).collect();
             let (bucket, policy, fence) = (&task.bucket.settings, &task.schedule.active, &PolicyFence(task));
-            let bucket_lock = task.context.cancel.race(task.context.bucket_lock.lock()).await?;
-            task.context.journal.note_expiry(orders.iter().map(|order| order.key.as_str()));
+            let bucket_lock = task.context.cancel.race(task.context.common.bucket_lock.lock()).await?;
+            task.context.common.journal.note_expiry(orders.iter().map(|order| order.key.as_str()));
             let executed = self.executor.execute(Batch { bucket, policy, newest, orders: &orders, fence }).await;
             drop(bucket_lock);
             for (sent, outcome) in batch.iter().zip(&executed.outcomes) {

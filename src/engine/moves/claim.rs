@@ -274,7 +274,7 @@ impl<'a> Claimant<'a> {
         if with_record != tags && written.as_ref().is_err_and(|error| error.kind == ErrorKind::Rejected) {
             written = store.put_bucket_tags(bucket, &tags).await;
         }
-        self.task.context.in_doubt.heed(&written);
+        self.task.context.common.in_doubt.heed(&written);
         Ok(written?)
     }
 

@@ -110,7 +110,7 @@ pub async fn open<'a>(
 pub async fn open_report(Task { context, job, .. }: &Task, id: &str) -> Result<Option<Report>, StoreError> {
     let (Some(location), Some(store)) = (&job.spec.report, &job.report) else { return Ok(None) };
     let opened = Report::open(store.clone(), location, &job.status.name, id).await;
-    Ok(Some(opened.map_err(about("Report", store.name(), &location.bucket))?.marking(&context.in_doubt)))
+    Ok(Some(opened.map_err(about("Report", store.name(), &location.bucket))?.marking(&context.common.in_doubt)))
 }
 
 fn claim_failure(message: String) -> Failure {

@@ -53,7 +53,8 @@ impl Rig {
     async fn start(&mut self, stage: Stage) {
         std::mem::take(&mut self.cancel).cancel();
         sleep(Duration::from_millis(1)).await;
-        let context = Context { rehearsed: self.rehearsed.clone(), ..self.plane.context(self.cancel.clone()) };
+        let mut context = self.plane.context(self.cancel.clone());
+        context.common.rehearsed = self.rehearsed.clone();
         let [source, target] = [&self.source, &self.target].map(|it| Pool::new(it.store()).until(self.cancel.clone()));
         let job = Job {
             gateways: None,

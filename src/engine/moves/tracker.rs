@@ -41,7 +41,7 @@ impl Tracker {
         let write_timeout = job.target.capabilities().write_timeout.max(job.source.capabilities().write_timeout);
         let mut status = job.status.clone();
         if status.quiet_time.is_some() {
-            context.in_doubt.mark();
+            context.common.in_doubt.mark();
             status.quiet_time = context.control.now().checked_add(write_timeout).ok();
         }
         let inner = Mutex::new(Inner { status, baseline: None, counted: None });
@@ -175,7 +175,7 @@ impl Tracker {
 
     /// Notes that a write may still land.
     pub fn mark_in_doubt(&self) {
-        self.context.in_doubt.mark();
+        self.context.common.in_doubt.mark();
         let until = self.context.control.now().checked_add(self.write_lifetime()).ok();
         self.update(|status| status.quiet_time = until);
     }
@@ -189,14 +189,14 @@ impl Tracker {
     }
 
     pub fn is_quiet(&self) -> bool {
-        !self.context.in_doubt.within(self.write_lifetime())
+        !self.context.common.in_doubt.within(self.write_lifetime())
     }
 
     /// Waits until every earlier write under the Lease has landed or never will. No transfer may be running.
     /// A read before then could lead to a duplicate, or miss a delete.
     pub async fn quiet(&self) -> Result<(), Cancelled> {
         if !self.is_quiet() {
-            self.context.cancel.sleep(self.context.in_doubt.left_of(self.write_lifetime())).await?;
+            self.context.cancel.sleep(self.context.common.in_doubt.left_of(self.write_lifetime())).await?;
         }
         if self.read(|status| status.quiet_time.is_some() || status.write_lifetime_seconds.is_some()) {
             self.update(|status| (status.quiet_time, status.write_lifetime_seconds) = (None, None));

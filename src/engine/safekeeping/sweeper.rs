@@ -70,7 +70,8 @@ async fn sweep_once(context: &Context, place: &Place, keep_for: Span) -> Result<
             orders.extend(verdict.actions.iter().map(|action| Order::of(history, action)));
         }
         for orders in orders.chunks(MAX_BATCH) {
-            let _bucket_lock = context.cancel.race(context.bucket_lock.lock()).await.map_err(StoreError::from)?;
+            let _bucket_lock =
+                context.cancel.race(context.common.bucket_lock.lock()).await.map_err(StoreError::from)?;
             let executed = local.execute(Batch { bucket, policy, newest: None, orders, fence }).await;
             executed.interruption.map_or(Ok(()), Err)?;
             failure = failure.or(executed.outcomes.into_iter().find_map(|outcome| match outcome {

@@ -121,14 +121,14 @@ impl<H: Host> Borrower<H> {
             };
             let outcome = tokio::select! { biased; never = stopping => never, outcome = helping => outcome };
             if let Err(failure @ TaskFailure::Panicked) = outcome.unwrap_or(Err(TaskFailure::Panicked)) {
-                context.in_doubt.mark();
+                context.common.in_doubt.mark();
                 self.host.task_failed(task, &failure);
             }
             context.cancel.cancel();
         }
         // A claim whose answer was lost may have been made.
         loop {
-            match held.write(|lease| returned(lease, context.in_doubt.within(SETTLE_TIME))).await {
+            match held.write(|lease| returned(lease, context.common.in_doubt.within(SETTLE_TIME))).await {
                 Ok(()) => return true,
                 Err(ApiError::LeaseLost) => return self.session.sleep(RETRY_WAIT).await.is_ok(),
                 Err(_) if self.session.sleep(RETRY_WAIT).await.is_err() => return false,

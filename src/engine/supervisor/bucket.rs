@@ -62,7 +62,7 @@ impl<H: Host> BucketSupervisor<H> {
         tracing::info!(bucket = %self.bucket, took_over, "claimed");
         let context = TaskContext::under(self.session.child());
         if took_over {
-            context.in_doubt.mark();
+            context.common.in_doubt.mark();
         }
         let loans = Arc::new(self.loans(&context));
         let Assignment { work, has_lent, .. } = assigned.borrow().clone();
@@ -79,13 +79,13 @@ impl<H: Host> BucketSupervisor<H> {
         self.follow(&mut assigned, &mut tasks, &context, &loans).await;
         tasks.stop_others(&Work::new()).await;
         if !has_all || loans.take_back_of(|_| true).await.is_err() {
-            context.in_doubt.mark();
+            context.common.in_doubt.mark();
         }
         if self.session.check().is_err() {
             return false;
         }
         let is_wanted = !assigned.borrow().work.is_empty();
-        let released = self.release(context.in_doubt.within(SETTLE_TIME), is_wanted).await;
+        let released = self.release(context.common.in_doubt.within(SETTLE_TIME), is_wanted).await;
         match &released {
             Ok(()) => tracing::info!(bucket = %self.bucket, "released"),
             Err(error) => tracing::warn!(bucket = %self.bucket, %error, "cannot release the Lease"),
@@ -101,7 +101,7 @@ impl<H: Host> BucketSupervisor<H> {
             membership: self.membership.clone(),
             roster: self.roster.clone(),
             lease: context.lease.clone(),
-            in_doubt: context.in_doubt.clone(),
+            in_doubt: context.common.in_doubt.clone(),
             books: Books::default(),
         }
     }
@@ -169,7 +169,7 @@ impl<H: Host> BucketSupervisor<H> {
             if assigned.has_changed().unwrap_or_default() {
                 continue;
             }
-            if work.is_empty() && !context.in_doubt.within(SETTLE_TIME) {
+            if work.is_empty() && !context.common.in_doubt.within(SETTLE_TIME) {
                 return;
             }
             tasks.start_missing(&work);

@@ -14,11 +14,8 @@ use super::lender::{Loans, TaskLoans};
 use super::{Host, Work};
 use crate::cancel::{Cancellation, Cancelled};
 use crate::engine::api_error::ApiError;
-use crate::engine::control::Sharing;
-use crate::engine::in_doubt::InDoubtWrites;
-use crate::engine::rehearsed::SharedRehearsed;
+use crate::engine::control::{Common, Sharing};
 use crate::engine::retry::backoff;
-use crate::engine::routing::SharedJournal;
 
 const LONGEST_RESTART_WAIT: Duration = Duration::from_secs(30);
 /// A task that ran for this long before it failed starts its backoff afresh.
@@ -45,17 +42,13 @@ pub struct TaskContext {
     pub lease: Cancellation,
     /// It fires when the task must end.
     pub cancel: Cancellation,
-    pub bucket_lock: Arc<tokio::sync::Mutex<()>>,
-    pub in_doubt: InDoubtWrites,
-    pub journal: SharedJournal,
-    pub rehearsed: SharedRehearsed,
+    pub common: Common,
     pub sharing: Sharing,
 }
 
 impl TaskContext {
     pub fn under(lease: Cancellation) -> Self {
-        let (bucket_lock, in_doubt, journal, rehearsed, sharing) = Default::default();
-        Self { cancel: lease.clone(), lease, bucket_lock, in_doubt, journal, rehearsed, sharing }
+        Self { cancel: lease.clone(), lease, common: Common::default(), sharing: Sharing::None }
     }
 
     pub fn child(&self) -> Self {
@@ -131,7 +124,7 @@ async fn keep_running<H: Host>(host: Arc<H>, task: H::Task, context: TaskContext
             Err(error @ (TaskFailure::Behind | TaskFailure::Api(ApiError::Gone))) => tracing::debug!(%error, "waiting"),
             Err(error) => {
                 if matches!(error, TaskFailure::Panicked) {
-                    context.in_doubt.mark();
+                    context.common.in_doubt.mark();
                 }
                 host.task_failed(&task, &error);
                 tracing::warn!(%error, "the task failed; it will start again");

@@ -76,8 +76,6 @@ impl Audit for Still {
 
 fn context(cluster: &Arc<Still>) -> Context {
     Context {
-        journal: Default::default(),
-        rehearsed: Arc::default(),
         sharing: Default::default(),
         namespace: "default".into(),
         subject: SubjectRef { kind: "Test".into(), name: "large".into(), uid: "uid".into() },
@@ -86,8 +84,7 @@ fn context(cluster: &Arc<Still>) -> Context {
         control: cluster.clone(),
         audit: cluster.clone(),
         cancel: cluster.cancel.clone(),
-        bucket_lock: Arc::default(),
-        in_doubt: Default::default(),
+        common: Default::default(),
     }
 }
 

@@ -94,7 +94,7 @@ impl Operator {
         self.context.cancel.cancel();
         tokio::time::sleep(TAKEOVER).await;
         self.context = self.plane.context(Cancellation::default());
-        self.context.in_doubt.mark();
+        self.context.common.in_doubt.mark();
         self.start();
     }
 

@@ -105,8 +105,10 @@ impl S3 {
             Some(range) if range.is_empty() => return Ok((stream::empty().boxed(), None)),
             range => range.as_ref().map(|range| format!("{}-{}", range.start, range.end - 1)),
         };
+        let size = range.map_or(version.size, |range| range.end - range.start);
         // No If-Match: SeaweedFS compares it with the current version, whichever one is asked for.
         let request = (self.view.request("GetObject", Method::GET, bucket, key, Some(&version.id))?)
+            .expecting(size)
             .header("accept-encoding", "identity")
             .header("range", span.as_ref().map(|span| format!("bytes={span}")).as_deref());
         let (reply, body) =
@@ -124,7 +126,7 @@ impl S3 {
             return Err(bad_response("the store sent another range than the one asked for"));
         }
         self.vendor.confirm_listed(bucket, version, &reply)?;
-        let bytes = self.view.client.incoming(range.map_or(version.size, |range| range.end - range.start), body);
+        let bytes = self.view.client.incoming(size, body);
         Ok((bytes, checksums::named_in(&reply, version.etag.contains('-'))))
     }
 }

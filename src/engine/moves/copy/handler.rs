@@ -52,7 +52,7 @@ impl Handler for CopyHandler<'_> {
         if let Some(all) = pairs.iter().map(|pair| self.plainly_in_sync(pair, now).map(Ok)).collect() {
             return Ok(all);
         }
-        let _bucket_lock = context.cancel.race(context.bucket_lock.lock()).await?;
+        let _bucket_lock = context.cancel.race(context.common.bucket_lock.lock()).await?;
         let held = &match self.expirer.expire(&mut pairs).await {
             Ok(()) => None,
             Err(TaskError::Store(error)) => {

@@ -29,7 +29,9 @@ pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Sto
     let is_held = |blockers: &Blockers| job.spec.stage > Stage::Copy || may_close_itself(blockers);
     let is_rehearsed = job.spec.mode() == CutoverMode::Stopped && tracker.read(|status| !status.cuts.is_empty());
     // The first rehearsal does not wait for the interval, since the stop may be asked for at any time.
-    let gap = || if is_rehearsed && context.rehearsed.lock().pace.is_none() { interval.min(RECHECK) } else { interval };
+    let gap = || {
+        if is_rehearsed && context.common.rehearsed.lock().pace.is_none() { interval.min(RECHECK) } else { interval }
+    };
     let mut wait = if is_held(blockers) { interval.min(RECHECK) } else { gap() }.saturating_sub(since);
     let is_answered = blockers.unresolved().any(|blocker| blocker.is_answered());
     if under_way || wait.is_zero() || is_answered || fence::is_stopped(route) {

@@ -123,7 +123,7 @@ impl Handler for CutoverHandler<'_> {
             .collect();
         let mut results = Vec::new();
         if !works.is_empty() {
-            works.iter().for_each(|work| route.task.context.rehearsed.lock().touch(work.pair.key()));
+            works.iter().for_each(|work| route.task.context.common.rehearsed.lock().touch(work.pair.key()));
             self.prepare().await?;
             let mut target = fence::on_target(route).await?;
             let added = route.each(0..works.len(), |index| self.add(works[index])).await;

@@ -40,7 +40,7 @@ pub async fn run(route: &Route<'_>, blockers: &mut Blockers) -> Result<Step, Sto
         tracker.working(MovePhase::CuttingOver, "Making the target equal to the source; writers must have stopped.");
     }
     // Held to the end, so that no policy changes the source between the last read and the tag.
-    let _bucket_lock = context.cancel.race(context.bucket_lock.lock()).await?;
+    let _bucket_lock = context.cancel.race(context.common.bucket_lock.lock()).await?;
     let began = route.source_now().await?;
     let tally = runner.run(blockers).await?.tally;
     stop_if_blocked(blockers)?;

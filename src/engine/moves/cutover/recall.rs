@@ -30,7 +30,7 @@ fn runs(route: &Route<'_>, rehearsed: &Rehearsed, pairs: &[KeyPair]) -> Vec<Run>
 
 /// For each key, whether it is on both sides just as it was when its copies were verified; and the runs that are not.
 pub fn recall(route: &Route<'_>, pairs: &[KeyPair]) -> (Vec<bool>, Vec<Run>) {
-    let (mut rehearsed, mut is_verified) = (route.task.context.rehearsed.lock(), vec![false; pairs.len()]);
+    let (mut rehearsed, mut is_verified) = (route.task.context.common.rehearsed.lock(), vec![false; pairs.len()]);
     let mut runs = runs(route, &rehearsed, pairs);
     let recalled = runs.extract_if(.., |(_, digest)| rehearsed.recalls(*digest));
     recalled.flat_map(|(run, _)| run).for_each(|at| is_verified[at] = true);

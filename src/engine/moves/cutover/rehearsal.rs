@@ -34,7 +34,7 @@ fn reads_of(pair: &KeyPair) -> usize {
 
 /// Frees the memory, once the copies may change with no word to this task.
 pub fn forget(route: &Route<'_>) {
-    *route.task.context.rehearsed.lock() = Rehearsed::default();
+    *route.task.context.common.rehearsed.lock() = Rehearsed::default();
     route.tracker.update(|status| status.estimated_stop = None);
 }
 
@@ -65,7 +65,7 @@ impl Handler for Rehearsal<'_> {
 
     async fn begin(&self, pass: &Pass) -> Result<(), TaskError> {
         let versions = self.route.tracker.read(|status| status.progress.as_ref().map_or(0, |it| it.copied_versions));
-        self.route.task.context.rehearsed.lock().begin_pass(usize::try_from(versions).unwrap_or_default());
+        self.route.task.context.common.rehearsed.lock().begin_pass(usize::try_from(versions).unwrap_or_default());
         self.copy.begin(pass).await
     }
 
@@ -82,12 +82,12 @@ impl Handler for Rehearsal<'_> {
 impl<'a> Rehearsal<'a> {
     /// For one pass.
     pub fn new(route: &'a Route<'a>, copy: &'a dyn Handler) -> Self {
-        let pace = route.task.context.rehearsed.lock().pace.unwrap_or_default();
+        let pace = route.task.context.common.rehearsed.lock().pace.unwrap_or_default();
         Self { route, copy, began: Instant::now(), forecast: Mutex::new(Forecast { pace, ..Forecast::default() }) }
     }
 
     async fn rehearse(&self, pairs: &[KeyPair]) -> Result<(), TaskError> {
-        let (route, rehearsed) = (self.route, &self.route.task.context.rehearsed);
+        let (route, rehearsed) = (self.route, &self.route.task.context.common.rehearsed);
         let (mut is_verified, mut runs) = recall(route, pairs);
         runs.retain(|(_, digest)| !rehearsed.lock().recalls(failed(*digest)) && has_room());
         let mut asked: Vec<_> = runs.iter().flat_map(|(run, _)| run).copied().collect();
@@ -128,7 +128,7 @@ impl<'a> Rehearsal<'a> {
     /// The estimate, once the pass has ended. The stop lists as this pass did, and meets about as many changes.
     pub fn conclude(&self, was_resumed: bool) -> Option<Span> {
         let Forecast { keys, reads, changes, spared, pace } = *self.forecast.lock();
-        self.route.task.context.rehearsed.lock().end_pass(pace);
+        self.route.task.context.common.rehearsed.lock().end_pass(pace);
         let ranges = self.route.tracker.read(|status| ranges::between(&status.cuts, ranges::RANGES).len());
         let in_turn = if self.route.report.is_some() { ranges } else { 1 };
         let seconds = self.began.elapsed().saturating_sub(spared).as_secs_f64() * in_turn as f64

@@ -57,7 +57,7 @@ impl Handler for DrainHandler<'_> {
 
     async fn handle(&self, mut pairs: Vec<KeyPair>) -> Result<Vec<Outcome>, TaskError> {
         let (route, context) = (self.route, &self.route.task.context);
-        let _bucket_lock = context.cancel.race(context.bucket_lock.lock()).await?;
+        let _bucket_lock = context.cancel.race(context.common.bucket_lock.lock()).await?;
         let now = (route.source_now().await?, route.target_now().await?);
         if !route.from.lists_all_tags(&route.source.name).await? {
             pairs.iter_mut().for_each(|pair| pair.source.distrust_untagged());

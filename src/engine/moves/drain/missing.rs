@@ -143,7 +143,7 @@ impl<'a> MissingCopies<'a> {
             if named.len() < MAX_NAMED_BYTES { format!("{named} {item}").trim().into() } else { ALL_DAMAGED.into() };
         *known = None;
         let written = from.put_bucket_tags(&source.name, &tags).await;
-        self.route.task.context.in_doubt.heed(&written);
+        self.route.task.context.common.in_doubt.heed(&written);
         match written {
             Err(error) if matches!(error.kind, ErrorKind::NotImplemented | ErrorKind::Rejected) => Ok(()),
             written => written.during(*from, "tag the bucket", &entry.id),

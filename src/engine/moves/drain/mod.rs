@@ -78,8 +78,7 @@ async fn drain_keys(route: &Route<'_>, blockers: &mut Blockers) -> Result<Option
     }
     review_conflicts(&PassRunner { route, handler: &handler(Mode::Inspect) }, blockers).await?;
     let is_asked = missing.is_asked(blockers).await?;
-    let set_aside =
-        |blockers: &Blockers| blockers.unresolved().filter_map(|blocker| blocker.spec.key.clone()).collect::<Vec<_>>();
+    let set_aside = |blockers: &Blockers| blockers.keys().map(str::to_owned).collect::<Vec<_>>();
     let (before, is_resumed) = (set_aside(blockers), tracker.read(|status| status.pass.is_some()));
     let mode = if is_asked { Mode::Inspect } else { Mode::Drain };
     let mut tally = PassRunner { route, handler: &handler(mode) }.run(blockers).await?.tally;

@@ -97,8 +97,7 @@ impl<'a> SourceChecker<'a> {
     /// Once, before Drain removes anything.
     pub async fn check(&self, blockers: &Blockers) -> Result<(), TaskError> {
         let tracker = self.route.tracker;
-        let quarantined = blockers.unresolved().filter_map(|blocker| blocker.spec.key.as_deref());
-        let quarantined = quarantined.filter(|key| blockers.is_quarantined(key));
+        let quarantined = blockers.keys().filter(|key| blockers.is_quarantined(key));
         let skipped_keys = quarantined.map(|key| Item::of_key(key).to_string()).collect();
         let mut check = SourceCheck { skipped_keys, ..SourceCheck::default() };
         if let Some(verified) = &self.verified {

@@ -14,7 +14,7 @@ use crate::engine::control::{Lender, Loan, Standing};
 use crate::engine::moves::copier::uploads;
 use crate::engine::moves::tracker::put_finding;
 use crate::engine::moves::{Route, Task};
-use crate::engine::sharing::{Pacing, basis};
+use crate::engine::sharing::{Lending, Lent, basis};
 use crate::engine::transfer::MAX_PUT;
 
 #[derive(Serialize, Deserialize)]
@@ -29,37 +29,34 @@ pub fn basis_of(Route { task, source, target, native_rules, state, terms, .. }: 
 }
 
 /// As of the helper's last report.
-struct Lent {
-    name: String,
+#[derive(Default)]
+struct Work {
     left: Vec<KeySpan>,
     tally: Tally,
     report: BucketStatus,
-    is_held: bool,
-    is_wanted: bool,
 }
 
 /// One pass's loans. The pass itself has only the ranges that are not lent, and the tally of those that are back.
 pub struct Loans<'a> {
     runner: &'a PassRunner<'a>,
     lender: Option<&'a dyn Lender>,
-    out: Vec<Lent>,
-    pacing: Pacing,
+    lending: Lending<Work>,
 }
 
 impl<'a> Loans<'a> {
     pub fn new(runner: &'a PassRunner<'a>) -> Self {
         let lender = runner.route.task.context.sharing.lender().filter(|_| runner.handler.may_lend());
-        Self { runner, lender: lender.map(AsRef::as_ref), out: Vec::new(), pacing: Pacing::default() }
+        Self { runner, lender: lender.map(AsRef::as_ref), lending: Lending::default() }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.out.is_empty()
+        self.lending.out.is_empty()
     }
 
     /// The whole pass, for whoever has to go on with it.
     pub fn checkpoint(&self, own: &Pass) -> Pass {
         let mut pass = own.clone();
-        for Lent { left, tally, .. } in &self.out {
+        for Work { left, tally, .. } in self.lending.out.iter().map(|lent| &lent.work) {
             pass.left.extend_from_slice(left);
             pass.tally.add(tally.clone());
         }
@@ -70,25 +67,26 @@ impl<'a> Loans<'a> {
     /// Between two pages: reads the reports, takes what is returned, and lends to those that are free.
     pub async fn tend(&mut self, pass: &mut Pass, blockers: &Blockers) -> Result<(), TaskError> {
         let Some(lender) = self.lender else { return Ok(()) };
-        let had = self.out.len();
+        let had = self.lending.out.len();
         // A blocker that comes late, as from a backup, must not have its key worked on in two places.
-        let blocked = || blockers.unresolved().filter_map(|blocker| blocker.spec.key.as_deref());
-        if self.out.iter().flat_map(|lent| &lent.left).any(|span| blocked().any(|key| span.holds(key))) {
+        if self
+            .lending
+            .out
+            .iter()
+            .flat_map(|lent| &lent.work.left)
+            .any(|span| blockers.keys().any(|key| span.holds(key)))
+        {
             self.take_back(pass).await?;
         }
-        if !self.out.is_empty() && self.pacing.takes_look() {
+        if !self.lending.out.is_empty() && self.lending.takes_look() {
             if pass.left.is_empty() {
                 self.want_more();
             }
-            for at in (0..self.out.len()).rev() {
-                let at_least = if self.out[at].is_wanted { Standing::Wanted } else { Standing::Offered };
-                // One that cannot be read now is read at the next page.
-                if let Ok(loan) = lender.look(&self.out[at].name, at_least).await {
-                    self.note(at, &loan, pass).await?;
-                }
+            for (at, loan) in self.lending.look(lender).await {
+                self.note(at, &loan, pass).await?;
             }
         }
-        if self.out.len() < had {
+        if self.lending.out.len() < had {
             self.runner.route.tracker.quiet().await?;
             uploads::abort_spent(self.runner.route, pass.stage).await?;
         }
@@ -98,8 +96,7 @@ impl<'a> Loans<'a> {
     /// For a pass that ends early.
     pub async fn take_back(&mut self, pass: &mut Pass) -> Result<(), TaskError> {
         let Some(lender) = self.lender else { return Ok(()) };
-        let taking: Vec<_> = self.out.iter().map(|lent| lender.take_back(&lent.name)).collect();
-        for (at, loan) in futures::future::join_all(taking).await.into_iter().enumerate().rev() {
+        for (at, loan) in self.lending.take_back(lender).await {
             self.note(at, &loan?, pass).await?;
         }
         Ok(())
@@ -108,16 +105,16 @@ impl<'a> Loans<'a> {
     /// Asks for an offer that nobody has taken, or else for the largest loan with pieces that are not yet begun.
     fn want_more(&mut self) {
         let cuts = self.runner.route.tracker.read(|status| status.cuts.clone());
-        let pieces = |lent: &Lent| lent.left.iter().map(|span| ranges::pieces(span, &cuts).len()).sum::<usize>();
-        if !self.out.iter().any(|lent| lent.is_wanted) {
-            let spare = self.out.iter_mut().filter(|lent| !lent.is_held || pieces(lent) > RANGES);
+        let pieces =
+            |lent: &Lent<Work>| lent.work.left.iter().map(|span| ranges::pieces(span, &cuts).len()).sum::<usize>();
+        if !self.lending.out.iter().any(|lent| lent.is_wanted) {
+            let spare = self.lending.out.iter_mut().filter(|lent| !lent.is_held || pieces(lent) > RANGES);
             spare.max_by_key(|lent| (!lent.is_held, pieces(lent))).into_iter().for_each(|lent| lent.is_wanted = true);
         }
     }
 
     async fn note(&mut self, at: usize, loan: &Loan, pass: &mut Pass) -> Result<(), TaskError> {
-        let (task, lent) = (self.runner.route.task, &mut self.out[at]);
-        lent.is_held = loan.is_held;
+        let (task, lent) = (self.runner.route.task, &mut self.lending.out[at].work);
         if let Some(report) = loan.report() {
             let before = std::mem::replace(&mut lent.report, report).progress.unwrap_or_default();
             task.tracker
@@ -130,13 +127,11 @@ impl<'a> Loans<'a> {
             task.tracker.update(|status| status.pass = Some(self.checkpoint(pass)));
             return Ok(());
         }
-        let Lent { name, left, mut tally, report, is_wanted, .. } = self.out.remove(at);
-        if !left.is_empty() {
+        let is_done = lent.left.is_empty();
+        let Lent { name, work: Work { left, mut tally, report }, .. } = self.lending.close(at, is_done);
+        if !is_done {
             // It may have changed keys that it has not counted.
             tally.changed_keys += 1;
-        }
-        if !left.is_empty() && !is_wanted {
-            self.pacing.note_trouble();
         }
         self.runner.handler.absorb(&tally);
         pass.tally.add(tally);
@@ -150,14 +145,14 @@ impl<'a> Loans<'a> {
         let (route, tracker) = (self.runner.route, self.runner.route.tracker);
         let versions =
             tracker.read(|status| status.progress.as_ref().map_or(0, |it| it.total_versions - it.removed_versions));
-        let free = lender.helpers(versions).saturating_sub(self.out.len());
-        if free == 0 || !self.pacing.may_lend() || !tracker.is_quiet() {
+        let free = lender.helpers(versions).saturating_sub(self.lending.out.len());
+        if free == 0 || !self.lending.may_lend() || !tracker.is_quiet() {
             return Ok(());
         }
-        let (cuts, uploading) = tracker.read(|status| (status.cuts.clone(), status.uploading.clone()));
-        let blocked = blockers.unresolved().filter_map(|blocker| blocker.spec.key.as_deref());
-        let own_keys: Vec<_> = blocked.chain(uploading.iter().map(|upload| &*upload.key)).collect();
-        let (kept, spare) = deal(&pass.left, &cuts, free, |piece| !own_keys.iter().any(|key| piece.holds(key)));
+        let (kept, spare) = tracker.read(|status| {
+            let own_keys: Vec<_> = blockers.keys().chain(status.uploading.iter().map(|upload| &*upload.key)).collect();
+            deal(&pass.left, &status.cuts, free, |piece| !own_keys.iter().any(|key| piece.holds(key)))
+        });
         if spare.is_empty() {
             return Ok(());
         }
@@ -166,12 +161,10 @@ impl<'a> Loans<'a> {
         tracker.save().await?;
         pass.left = kept;
         info!(helpers = names.len(), "ranges offered");
+        let basis = basis_of(route);
         for (name, left) in names.into_iter().zip(spare) {
-            let order = serde_json::json!(Order { basis: basis_of(route), stage: pass.stage, left: left.clone() });
-            // What has become of an offer that failed shows at the next look.
-            drop(lender.offer(&name, order.to_string()).await);
-            let (tally, report, is_held, is_wanted) = Default::default();
-            self.out.push(Lent { name, left, tally, report, is_held, is_wanted });
+            let order = serde_json::json!(Order { basis: basis.clone(), stage: pass.stage, left: left.clone() });
+            self.lending.offer(lender, name, order.to_string(), Work { left, ..Work::default() }).await;
         }
         Ok(())
     }

@@ -223,7 +223,7 @@ impl PassRunner<'_> {
     /// Returns once every key is handled, deferred or has a blocker.
     async fn batch(&self, mut pairs: Vec<KeyPair>, blockers: &mut Blockers) -> Result<Tally, Stop> {
         stop_if_full(blockers)?;
-        let set_aside: BTreeSet<_> = blockers.unresolved().filter_map(|blocker| blocker.spec.key.clone()).collect();
+        let set_aside: BTreeSet<_> = blockers.keys().map(str::to_owned).collect();
         let mut tally = Tally::default();
         for KeyPair { source, .. } in pairs.extract_if(.., |pair| set_aside.contains(pair.key())) {
             tally.skipped_keys += 1;

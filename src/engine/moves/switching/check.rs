@@ -69,13 +69,13 @@ pub async fn run(
     let (mut next_round, mut pages) = (Instant::now(), 0);
     while !left.is_empty() {
         let turn = context.cancel.race(context.control.admit()).await?;
-        let bucket_lock = context.cancel.race(context.bucket_lock.lock()).await?;
+        let bucket_lock = context.cancel.race(context.common.bucket_lock.lock()).await?;
         route.tracker.quiet().await?;
         let Pages { mut pairs, listed, .. } = Pages::list(route, Stage::Cutover, &left).await?;
         left = ranges::left(&listed, None);
         follower.accounts.books.lock().note_page_ends(listed.into_iter().filter_map(|(_, end)| end));
         entries += pairs.iter().flat_map(|pair| &pair.source.entries).filter(|entry| entry.time <= time).count() as i64;
-        let set_aside: BTreeSet<_> = blockers.unresolved().filter_map(|blocker| blocker.spec.key.as_deref()).collect();
+        let set_aside: BTreeSet<_> = blockers.keys().collect();
         pairs.retain(|pair| !set_aside.contains(pair.key()));
         tally.skipped_keys = set_aside.len() as i64;
         let seen: Vec<_> = pairs.iter().map(|pair| (pair.key().to_owned(), Tally::of(&pair.source))).collect();

@@ -32,8 +32,9 @@ pub fn set(task: &Task, name: FindingName, message: Option<String>) {
     task.tracker.set(name, Some(Stage::Cutover), message.as_slice());
 }
 
-pub fn quoted<'k>(keys: impl IntoIterator<Item = &'k String>) -> String {
-    let quoted: Vec<_> = keys.into_iter().map(|key| format!("{:?}", &key[..key.floor_char_boundary(200)])).collect();
+pub fn quoted(keys: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let quote = |key: &str| format!("{:?}", &key[..key.floor_char_boundary(200)]);
+    let quoted: Vec<_> = keys.into_iter().map(|key| quote(key.as_ref())).collect();
     some_of(&quoted.iter().map(String::as_str).collect::<Vec<_>>())
 }
 

@@ -69,11 +69,11 @@ impl Follower<'_> {
 
     /// The keys to sync now. One with a blocker leaves the journal, since its answer brings it back.
     pub fn due(&self, blockers: &Blockers) -> Vec<String> {
-        let set_aside: BTreeSet<_> = blockers.unresolved().filter_map(|blocker| blocker.spec.key.as_ref()).collect();
+        let set_aside: BTreeSet<_> = blockers.keys().collect();
         let completions = self.replicas.reports.values().flat_map(|report| report.completions.values());
         let completing: BTreeSet<_> = completions.map(|completion| &completion.key).collect();
         self.replicas.routes.journal(|journal| {
-            journal.pending.retain(|key, _| self.follows && !set_aside.contains(key));
+            journal.pending.retain(|key, _| self.follows && !set_aside.contains(key.as_str()));
             journal
                 .pending
                 .keys()
@@ -102,7 +102,7 @@ impl Follower<'_> {
                 self.poll(false).await?;
             }
             let _turn = context.cancel.race(context.control.admit()).await?;
-            let _bucket_lock = context.cancel.race(context.bucket_lock.lock()).await?;
+            let _bucket_lock = context.cancel.race(context.common.bucket_lock.lock()).await?;
             round.tally.add(retry(&self.runner(), keys.to_vec(), blockers).await?);
         }
         // A key that a cause holds up stays in the journal, so a round meets every cause that there is.
@@ -124,10 +124,8 @@ impl Follower<'_> {
         self.reviewed = Some(Instant::now());
         context.cancel.race(blockers.refresh()).await??;
         let _turn = context.cancel.race(context.control.admit()).await?;
-        let _bucket_lock = context.cancel.race(context.bucket_lock.lock()).await?;
-        let blocked = |blockers: &Blockers| -> BTreeSet<_> {
-            blockers.unresolved().filter_map(|blocker| blocker.spec.key.clone()).collect()
-        };
+        let _bucket_lock = context.cancel.race(context.common.bucket_lock.lock()).await?;
+        let blocked = |blockers: &Blockers| -> BTreeSet<_> { blockers.keys().map(str::to_owned).collect() };
         let before = blocked(blockers);
         self.replicas.routes.journal(|journal| journal.pending.retain(|key, _| !before.contains(key)));
         let answered = async {

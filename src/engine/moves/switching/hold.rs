@@ -47,7 +47,7 @@ pub async fn switch(
     let (route, routes) = (follower.route, follower.replicas.routes);
     let context = &route.task.context;
     let _turn = context.cancel.race(context.control.admit()).await?;
-    let _bucket_lock = context.cancel.race(context.bucket_lock.lock()).await?;
+    let _bucket_lock = context.cancel.race(context.common.bucket_lock.lock()).await?;
     follower.handler.prepare().await?;
     route.check_fence().await?;
 
@@ -145,7 +145,7 @@ async fn handover(follower: &Follower<'_>, check: &Check, blockers: &Blockers) -
     for &(item, time) in books.followed.values().flatten().filter(|(_, time)| *time <= latest) {
         followed.add_item(item, time);
     }
-    let set_aside = blockers.unresolved().filter_map(|blocker| blocker.spec.key.as_deref());
+    let set_aside = blockers.keys();
     Ok(Handover {
         times,
         checked_time: check.time,

@@ -182,7 +182,7 @@ async fn begin(route: &Route<'_>, routes: Routes<'_>, found: Option<Routing>) ->
         ..Routing::default()
     };
     is_unrouted.store(false, Ordering::Relaxed);
-    context.journal.0.lock().take();
+    context.common.journal.0.lock().take();
     routes.write(&routing).await?;
     Ok(Some(Step::Next))
 }

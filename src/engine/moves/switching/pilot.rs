@@ -253,12 +253,11 @@ impl Pilot<'_> {
             )
         };
         findings::set(task, FindingName::UnreportedDeletes, (!kept.is_empty()).then(message));
-        let set_aside = blockers.unresolved().filter_map(|blocker| blocker.spec.key.as_ref());
-        let set_aside: Vec<_> = set_aside.filter(|_| self.follower.routing.switches > 0).collect();
+        let set_aside: Vec<_> = blockers.keys().filter(|_| self.follower.routing.switches > 0).collect();
         let message = format!(
             "These keys are quarantined, so the other side has not followed what clients did to them: {}. Set their blockers' \
              resolution to Retry, or accept that clients then read what that side has.",
-            quoted(set_aside.iter().copied())
+            quoted(&set_aside)
         );
         findings::set(task, FindingName::QuarantinedKeys, (!set_aside.is_empty()).then_some(message));
         let (stopped, partners) = task.tracker.read(|status| {

@@ -182,7 +182,7 @@ pub async fn publish(routes: Routes<'_>, routing: &Routing) -> Result<(), TaskEr
 /// Ends the tracking and with it the way back, before Drain removes anything.
 pub async fn retire(routes: Routes<'_>, routing: &Routing) -> Result<(), TaskError> {
     publish(routes, &Routing { tracked: false, ..routing.revised() }).await?;
-    routes.task.context.journal.0.lock().take();
+    routes.task.context.common.journal.0.lock().take();
     routes.update(|switch| {
         (switch.lag_keys, switch.lag_seconds, switch.waiting_because) = (None, None, None);
         switch.replicas.clear();

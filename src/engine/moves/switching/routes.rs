@@ -86,6 +86,6 @@ impl Routes<'_> {
     }
 
     pub fn journal<T>(&self, edit: impl FnOnce(&mut Journal) -> T) -> T {
-        edit(self.task.context.journal.0.lock().get_or_insert_default())
+        edit(self.task.context.common.journal.0.lock().get_or_insert_default())
     }
 }

@@ -37,7 +37,7 @@ pub async fn answer(
             continue;
         }
         let _turn = context.cancel.race(context.control.admit()).await?;
-        let _bucket_lock = context.cancel.race(context.bucket_lock.lock()).await?;
+        let _bucket_lock = context.cancel.race(context.common.bucket_lock.lock()).await?;
         let verdict = match &completion.version_id {
             None => judge(back, follow, &completion).await,
             Some(version_id) => {

@@ -25,7 +25,7 @@ pub const MAX_REPLY_BYTES: usize = 16 << 20;
 /// Small enough that pacing is smooth and a slow link still shows progress.
 const CHUNK_BYTES: usize = 256 << 10;
 /// Such a body arrives in many buffers.
-const LARGE_BYTES: u64 = 1 << 20;
+pub const LARGE_BYTES: u64 = 1 << 20;
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How far a request's body has got.
@@ -152,7 +152,7 @@ pub fn arriving(operation: &'static str, body: Incoming) -> ByteStream {
 }
 
 pub async fn collect(operation: &str, body: &mut Incoming) -> Result<Bytes> {
-    let mut whole = Vec::new();
+    let mut whole = Vec::with_capacity(http_body::Body::size_hint(body).lower().min(MAX_REPLY_BYTES as u64) as usize);
     while let Some(frame) = body.frame().await {
         let frame = frame.map_err(|_| unreachable(operation, "the answer was cut short"))?;
         let chunk = frame.into_data().unwrap_or_default();

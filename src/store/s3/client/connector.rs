@@ -25,6 +25,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(8);
 /// Each entry of a version's metadata is a header, and 2 KiB of them can be some hundreds.
 const MAX_HEADERS: usize = 512;
+/// The most that is read at once, and so the longest head. A connection keeps the buffer of its longest read.
+const BUFFER_BYTES: usize = 64 << 10;
 
 static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
@@ -35,7 +37,13 @@ static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
 /// A document, or an object's bytes.
 pub type Payload = Either<Full<Bytes>, Outgoing>;
 
-pub struct Connector(Client<TimeoutConnector<HttpsConnector<HttpConnector>>, Payload>);
+type Pool = Client<TimeoutConnector<HttpsConnector<HttpConnector>>, Payload>;
+
+pub struct Connector {
+    usual: Pool,
+    /// For reads of large objects. Only these few connections get large buffers.
+    bulk: Pool,
+}
 
 impl Connector {
     pub fn new(tls: bool, ca_bundle: Option<&[u8]>) -> Result<Self> {
@@ -47,14 +55,21 @@ impl Connector {
         let mut connector = TimeoutConnector::new(https.wrap_connector(tcp));
         connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
         let mut client = Client::builder(TokioExecutor::new());
-        client.http1_max_headers(MAX_HEADERS);
-        Ok(Self(client.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT).build(connector)))
+        client.http1_max_headers(MAX_HEADERS).pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT);
+        let bulk = client.build(connector.clone());
+        Ok(Self { usual: client.http1_max_buf_size(BUFFER_BYTES).build(connector), bulk })
     }
 
     /// The outcome of a failure is unknown unless there was no connection, without which nothing was sent.
-    pub async fn send(&self, operation: &str, mut request: Request<Payload>) -> Result<Response<Incoming>> {
+    pub async fn send(
+        &self,
+        operation: &str,
+        mut request: Request<Payload>,
+        is_bulk: bool,
+    ) -> Result<Response<Incoming>> {
         let used = matches!(*request.method(), Method::PUT | Method::POST).then(|| capture_connection(&mut request));
-        let response = self.0.request(request).await.map_err(|error| unanswered(operation, &error))?;
+        let pool = if is_bulk { &self.bulk } else { &self.usual };
+        let response = pool.request(request).await.map_err(|error| unanswered(operation, &error))?;
         // A store that refuses a body may hang up without saying so, which would break the next request.
         if let Some(used) = used.filter(|_| !response.status().is_success())
             && let Some(connection) = &*used.connection_metadata()

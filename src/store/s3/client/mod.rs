@@ -182,6 +182,7 @@ impl Client {
 
     async fn transmit(&self, request: Request<'_>, progress: &Progress) -> Result<(Reply, Incoming)> {
         let (operation, write, patience) = (request.operation, request.is_write(), request.patience);
+        let is_bulk = request.is_bulk;
         let signed = request.signed(&self.shared.endpoint, &self.shared.signer);
         // The last moment at which a write can be stopped.
         self.cancel.check()?;
@@ -189,7 +190,7 @@ impl Client {
         let asked = Instant::now();
         let outcome = tokio::select! {
             biased;
-            outcome = self.shared.connector.send(operation, signed) => outcome,
+            outcome = self.shared.connector.send(operation, signed, is_bulk) => outcome,
             () = progress.stalled(asked, patience) => {
                 Err(StoreError { outcome_unknown: true, ..unreachable(operation, "no answer in time") })
             }

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use md5::{Digest, Md5};
 use sha2::Sha256;
 
-use super::body::{Outgoing, STALL_TIMEOUT};
+use super::body::{LARGE_BYTES, Outgoing, STALL_TIMEOUT};
 use super::connector::Payload;
 use super::endpoint::{Endpoint, Resource, encode};
 use super::signer::{PAYLOAD_HASH, Signer};
@@ -42,6 +42,8 @@ pub struct Request<'a> {
     /// The store is to refuse it once its lifetime is over.
     pub(super) expires: bool,
     pub(super) patience: Duration,
+    /// Its answer is a large object's bytes.
+    pub(super) is_bulk: bool,
     /// The time in the signature, where that is not the present.
     pub(super) signed_at: Option<Timestamp>,
     pub spaces: Spaces,
@@ -64,6 +66,7 @@ impl<'a> Request<'a> {
             malformed: false,
             expires: write,
             patience: if write { WRITE_TIMEOUT } else { STALL_TIMEOUT },
+            is_bulk: false,
             signed_at: None,
             spaces: Spaces::Folded,
             signer: None,
@@ -103,6 +106,11 @@ impl<'a> Request<'a> {
 
     pub fn long(self) -> Self {
         Self { patience: LONG_TIMEOUT, ..self }
+    }
+
+    /// For a read of so many of an object's bytes.
+    pub fn expecting(self, size: u64) -> Self {
+        Self { is_bulk: size > LARGE_BYTES, ..self }
     }
 
     /// A parameter with no value, such as `tagging`.

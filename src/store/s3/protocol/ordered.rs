@@ -97,6 +97,7 @@ pub fn history(view: &View, bucket: &Bucket, listed: Listed, none_latest: Option
         Some(top) if !top.latest => Some(none_latest.unwrap_or_else(unclear)),
         _ => None,
     });
-    history.entries.extend(listed.rows.into_iter().rev().map(|row| row.entry));
+    // `extend` would leave room for four entries in every history, and most have one.
+    history.entries = listed.rows.into_iter().rev().map(|row| row.entry).collect();
     history
 }
