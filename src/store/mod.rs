@@ -93,6 +93,12 @@ pub trait Lister: Send + Sync {
     /// MinIO lists a version as untagged if the pool's keys may not read its tags; `read` and `entry` then fail.
     async fn list(&self, bucket: &Bucket, range: &KeyRange) -> Result<Page>;
 
+    /// The same for a range that is likely to be empty. A store fills a page with the keys beyond the range's end,
+    /// so this asks for a few first.
+    async fn list_sparse(&self, bucket: &Bucket, range: &KeyRange) -> Result<Page> {
+        self.list(bucket, range).await
+    }
+
     /// A fresh look at one exact key, which also finds a key that listings leave out.
     async fn history(&self, bucket: &Bucket, key: &str) -> Result<History>;
 
@@ -111,7 +117,7 @@ pub trait Lister: Send + Sync {
 
     /// Which of these listed keys hide others from listings, as `data` hides `data/part-1` on MinIO even once deleted.
     /// `None` if the store cannot tell: on MinIO that takes `admin:InspectData`. A page of like keys costs three requests,
-    /// for which MinIO goes through all that lies between them.
+    /// and two more for each full folder. MinIO goes through all that lies between them.
     async fn hiding_keys(&self, _bucket: &Bucket, _keys: &[String]) -> Result<Option<Vec<String>>> {
         Ok(Some(Vec::new()))
     }

@@ -6,6 +6,7 @@ use futures::{StreamExt, stream};
 use md5::Digest;
 
 use super::*;
+use crate::store::Page;
 
 /// Names whose byte order differs from a walk of directories, and text that URLs and XML must escape.
 #[rustfmt::skip]
@@ -101,6 +102,8 @@ pub async fn ranges_have_exact_bounds(subject: &Subject) {
     let keys = &TRICKY[2..30];
     fill(subject, &bucket, keys, |_| "v1").await;
     for (prefix, after, through) in [
+        ("", None, None),
+        ("", Some("a!/x"), Some("a-a")),
         ("a", None, None),
         ("a-", None, None),
         ("a/", None, None),
@@ -123,6 +126,9 @@ pub async fn ranges_have_exact_bounds(subject: &Subject) {
             let listed = list_all(&*subject.backstage.with_page_size(size), &bucket, range.clone()).await;
             assert_eq!(listed.iter().map(|history| &history.key).collect::<Vec<_>>(), expected, "{range:?} by {size}");
         }
+        let Page { histories, next } = subject.store.list_sparse(&bucket, &range).await.unwrap();
+        expected.retain(|key| next.as_deref().is_none_or(|next| *key <= next));
+        assert_eq!(histories.iter().map(|history| &history.key).collect::<Vec<_>>(), expected, "{range:?} as sparse");
     }
 }
 

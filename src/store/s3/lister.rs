@@ -13,6 +13,8 @@ use crate::store::{Bucket, Change, Fingerprint, KeyRange, Lister, Page, Result, 
 /// A page costs about as much as this many looks at single keys.
 const KEYS_WORTH_A_PAGE: usize = 4;
 const ENTRIES_PER_KEY: usize = 4;
+/// Enough entries to show that a range has no more.
+const GLANCE: usize = 16;
 
 fn shared_prefix<'a>(first: &'a str, last: &str) -> &'a str {
     let differs = first.char_indices().zip(last.chars()).find(|((_, one), other)| one != other);
@@ -27,6 +29,11 @@ impl Lister for S3 {
 
     async fn list(&self, bucket: &Bucket, range: &KeyRange) -> Result<Page> {
         self.vendor.page(&self.view, bucket, range, self.view.page_size).await
+    }
+
+    async fn list_sparse(&self, bucket: &Bucket, range: &KeyRange) -> Result<Page> {
+        let page = self.vendor.page(&self.view, bucket, range, GLANCE.min(self.view.page_size)).await?;
+        if page.next.is_none() { Ok(page) } else { self.list(bucket, range).await }
     }
 
     async fn history(&self, bucket: &Bucket, key: &str) -> Result<History> {

@@ -27,8 +27,8 @@ impl Pages {
         let asked = Instant::now();
         let page = async |span| match stage {
             Stage::Drain => source_page(route, span).await,
-            Stage::Cutover => route.task.with_retries(|| joint_page(route, span)).await,
-            _ => joint_page(route, span).await,
+            Stage::Cutover => route.task.with_retries(|| joint_page(route, span, false)).await,
+            _ => joint_page(route, span, route.tracker.read(|status| status.last_pass.is_none())).await,
         };
         let pages: Vec<_> = spans.iter().map(|span| page(span).boxed()).collect();
         let (pairs, ends): (Vec<_>, Vec<_>) = try_join_all(pages).await?.into_iter().unzip();
@@ -55,12 +55,19 @@ async fn source_page(route: &Route<'_>, span: &KeySpan) -> store::Result<(Vec<Ke
     Ok((sources.into_iter().zip(targets).map(|(source, target)| KeyPair::listed(source, target)).collect(), page.next))
 }
 
-/// The same for the keys that either side has.
-async fn joint_page(route: &Route<'_>, span: &KeySpan) -> store::Result<(Vec<KeyPair>, Option<String>)> {
+/// The same for the keys that either side has. In a first pass, the target seldom has any.
+async fn joint_page(
+    route: &Route<'_>,
+    span: &KeySpan,
+    is_first_pass: bool,
+) -> store::Result<(Vec<KeyPair>, Option<String>)> {
     let mut range = range_of(span);
     let sources = route.from.list(&route.source, &range).await?;
     range.through = sources.next.clone().or(range.through);
-    let targets = route.to.list(&route.target, &range).await?;
+    let targets = match is_first_pass {
+        true => route.to.list_sparse(&route.target, &range).await?,
+        false => route.to.list(&route.target, &range).await?,
+    };
     let end = targets.next.or(sources.next);
     let mut targets: BTreeMap<_, _> =
         targets.histories.into_iter().map(|history| (history.key.clone(), history)).collect();
