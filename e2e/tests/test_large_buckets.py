@@ -49,6 +49,18 @@ def test_ranges_that_split_list_every_key_once(request, ns, start_proxy, name):
     assert {start for start in starts - set(keys) if start and re.fullmatch(r"a/logs/\d(/\d)?", start)}
 
 
+def test_a_first_pass_does_not_list_the_copies_of_other_ranges(ns, minio, minio2, start_proxy):
+    source, target = start_proxy(minio), start_proxy(minio2)
+    bucket, data = minio.bucket(versioned=True), Data(120, 16)
+    data.fill(bucket)
+    with_short_pages(source, 20)
+    ns.move(ns.pool(source), ns.pool(target), [bucket], stage="Copy").wait_phase("InSync")
+    data.check(Bucket(minio2, bucket.name))
+    last_write = max(seen.time for seen in target.seen("PutObject", bucket=bucket.name))
+    listings = [seen for seen in target.seen("ListObjectVersions", bucket=bucket.name) if seen.time < last_write]
+    assert len(listings) >= 6 and max(int(seen.query["max-keys"]) for seen in listings) <= 16
+
+
 def test_an_idle_replica_copies_and_drains_ranges_of_anothers_bucket(
     bare_ns, cluster, start_operator, minio, minio2, start_proxy
 ):

@@ -30,6 +30,8 @@ PATIENCE = 3600
 # Both stores, the clients and Sluice share the cores, so the stores spend as little as they can on themselves.
 SPARING = {"MINIO_SCANNER_SPEED": "slowest", "GOGC": "300"}
 READS_FOR_A_WRITE = 0.25
+# A larger bucket takes longer to switch. Over the same few keys, that would also make each history longer to follow.
+VERSIONS_FOR_A_LIVE_KEY, FEWEST_LIVE_KEYS = 10, 5000
 # Each switch has its check, which takes minutes under this load.
 MOST_ROLLED_BACK = 10_000
 REPORT = """
@@ -100,7 +102,8 @@ def _hold(binary: Path, versions: int) -> bool:
         move = switch.move(bucket, stage="Copy")
         move.wait_phase("InSync", PATIENCE)
         sizes = [100, 4 * KIB, 4 * KIB, 64 * KIB]
-        with Load(gateways, bucket.name, 5000, 8, WRITES_A_SECOND, sizes, READS_FOR_A_WRITE) as load:
+        keys = max(FEWEST_LIVE_KEYS, versions // VERSIONS_FOR_A_LIVE_KEY)
+        with Load(gateways, bucket.name, keys, 8, WRITES_A_SECOND, sizes, READS_FOR_A_WRITE) as load:
             began = time.monotonic()
             time.sleep(5)
             move.patch(stage="Cutover")
