@@ -24,11 +24,11 @@ use crate::api::policy::LifecyclePolicy;
 use crate::api::{PolicyVersion, names};
 pub use crate::engine::api_error::ApiError;
 use crate::engine::api_error::within;
+use crate::engine::executor::grpc::root_cause;
 use crate::engine::supervisor::BucketId;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_CALLS: usize = 32;
-const MAX_CAUSES: usize = 8;
 
 pub trait Kind:
     Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
@@ -56,11 +56,7 @@ impl From<kube::Error> for ApiError {
                 400 | 413 | 422 => Self::Invalid(status.message),
                 _ => Self::Unavailable(status.message),
             },
-            other => {
-                // The outer errors say only "client error"; the cause is at the bottom.
-                let causes = std::iter::successors(Some(&other as &dyn std::error::Error), |error| error.source());
-                Self::Unavailable(causes.take(MAX_CAUSES).last().map(ToString::to_string).unwrap_or_default())
-            }
+            other => Self::Unavailable(root_cause(&other)),
         }
     }
 }

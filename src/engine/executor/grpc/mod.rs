@@ -48,8 +48,8 @@ impl From<tonic::transport::Error> for TransportError {
     }
 }
 
-/// The outer errors say only "transport error".
-fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+/// The outer errors say only "transport error" or "client error".
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     const MAX_CAUSES: usize = 8;
     let causes = std::iter::successors(Some(error), |error| error.source());
     causes.take(MAX_CAUSES).last().unwrap_or(error).to_string()
