@@ -9,11 +9,10 @@ use crate::api::Flavor;
 use crate::api::reason::Reason;
 use crate::cancel::Cancellation;
 use crate::core::history::Entry;
-use crate::core::migration::claim::{self, Claim};
 use crate::core::migration::ranges::RANGES;
 use crate::engine::control::{Health, State};
 use crate::engine::deleter::Pool;
-use crate::engine::executor::tags_or_none;
+use crate::engine::executor::Marks;
 use crate::engine::retry::backoff;
 use crate::engine::supervisor::TaskFailure;
 use crate::engine::walk::Walk;
@@ -64,9 +63,8 @@ impl Meter<'_> {
     /// `None` if the bucket has been deleted.
     async fn bucket(&self, name: String) -> Result<Option<Measured>, TaskFailure> {
         let Some(bucket) = self.patiently(|| self.store.bucket(&name)).await? else { return Ok(None) };
-        let tags = self.patiently(|| tags_or_none(&*self.store, &name)).await?;
-        let claim = Claim::read(&tags.unwrap_or_default());
-        let claimed = claim.map_or(true, |claim| claim.is_some_and(|claim| claim.state != claim::State::Done));
+        let marks = self.patiently(|| Marks::read(&*self.store, &name)).await?;
+        let claimed = marks.is_some_and(|marks| marks.is_claimed());
         let mut measured = Measured { name, claimed, ..Measured::default() };
         let bare = self.store.bare_if(true);
         let (mut walk, flavor) = (Walk::of_bucket(), self.store.capabilities().flavor);
