@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
+use strum::VariantArray;
 use tokio::sync::Semaphore;
 
 use crate::engine::control::Turn;
@@ -15,15 +16,11 @@ const RESERVED: usize = 5;
 const IN_HAND: usize = 256;
 
 /// Each has turns of its own. A move waits for its bucket's policies at the bucket lock, and clients wait for a Cutover.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, VariantArray)]
 pub enum Lane {
     Expiry,
     Move,
     Cutover,
-}
-
-impl Lane {
-    pub const ALL: [Self; 3] = [Self::Expiry, Self::Move, Self::Cutover];
 }
 
 #[derive(Clone)]
@@ -40,7 +37,7 @@ impl Default for Permits {
 
 #[derive(Default)]
 pub struct Turns {
-    lanes: [Permits; Lane::ALL.len()],
+    lanes: [Permits; Lane::VARIANTS.len()],
     shares: parking_lot::Mutex<BTreeMap<(Lane, String), Weak<Share>>>,
 }
 
@@ -66,7 +63,7 @@ impl Turns {
     }
 
     pub fn taken_in_all(&self) -> usize {
-        Lane::ALL.into_iter().map(|lane| self.taken(lane)).sum()
+        Lane::VARIANTS.iter().map(|&lane| self.taken(lane)).sum()
     }
 
     pub fn taken(&self, lane: Lane) -> usize {

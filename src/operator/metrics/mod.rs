@@ -16,6 +16,7 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
+use strum::VariantArray;
 
 use super::Operator;
 use super::turns::Lane;
@@ -163,7 +164,7 @@ fn replica(operator: &Operator, scrape: &mut Scrape) {
         ranges,
     );
 
-    for lane in Lane::ALL {
+    for &lane in Lane::VARIANTS {
         let (labels, taken) = (vec![("work", format!("{lane:?}"))], operator.turns.taken(lane));
         let help = "Buckets that have a turn at being worked on.";
         scrape.add("buckets_active", help, labels, Sample::Gauge(taken as f64));
