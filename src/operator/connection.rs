@@ -121,14 +121,6 @@ pub async fn resolve_with(
     credentials: Credentials,
 ) -> Result<Connection, ConnectionError> {
     let (spec, source) = (&pool.spec, Source { cluster, namespace: pool.namespace().unwrap_or_default() });
-    let ca_bundle = match &spec.ca_bundle {
-        Some(bundle) => source.ca_bundle(bundle).await?,
-        None => None,
-    };
-    let filers = match &spec.change_log {
-        Some(log) => Some(source.filers(log).await?),
-        None => None,
-    };
     Ok(Connection {
         name: pool.name_any(),
         endpoint: spec.endpoint.trim_end_matches('/').into(),
@@ -136,8 +128,8 @@ pub async fn resolve_with(
         virtual_host: spec.addressing == Addressing::VirtualHost,
         flavor: spec.flavor,
         credentials,
-        ca_bundle,
-        filers,
+        ca_bundle: source.ca_bundle(spec.ca_bundle.as_ref()).await?,
+        filers: source.filers(spec.change_log.as_ref()).await?,
     })
 }
 
@@ -169,7 +161,8 @@ impl Source<'_> {
         Ok(Entries { kind: "ConfigMap", name: name.into(), data })
     }
 
-    async fn filers(&self, log: &ChangeLogSpec) -> Result<Filers, ConnectionError> {
+    async fn filers(&self, log: Option<&ChangeLogSpec>) -> Result<Option<Filers>, ConnectionError> {
+        let Some(log) = log else { return Ok(None) };
         let mut tls = None;
         if let Some(secret) = &log.tls_secret_ref {
             let secret = self.secret(&secret.name).await?;
@@ -179,10 +172,11 @@ impl Source<'_> {
             };
             tls = Some(FilerTls { ca: Some(secret.bytes("ca.crt")?.to_vec()), identity });
         }
-        Ok(Filers { addresses: log.filers.clone(), tls })
+        Ok(Some(Filers { addresses: log.filers.clone(), tls }))
     }
 
-    async fn ca_bundle(&self, bundle: &CaBundle) -> Result<Option<Vec<u8>>, ConnectionError> {
+    async fn ca_bundle(&self, bundle: Option<&CaBundle>) -> Result<Option<Vec<u8>>, ConnectionError> {
+        let Some(bundle) = bundle else { return Ok(None) };
         let entries = match (&bundle.config_map_ref, &bundle.secret_ref) {
             (Some(map), _) => self.config_map(&map.name).await?,
             (None, Some(secret)) => self.secret(&secret.name).await?,
