@@ -2,14 +2,14 @@
 //!
 //! A read costs the API server time in step with the number of buckets. So the buckets that wait together share one.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::cluster::{ApiError, Cluster, decode, is_live, version_of};
 use super::move_spec::MoveSpec;
+use super::shared::{Shared, get_or_make};
 use crate::api::PolicyVersion;
 use crate::api::blocker::SubjectRef;
 use crate::api::decommission::PoolDecommission;
@@ -19,17 +19,13 @@ type Answer = Result<Option<Arc<(PolicyVersion, MoveSpec)>>, ApiError>;
 
 /// By the move's uid, for as long as one of its tasks runs.
 #[derive(Default)]
-pub struct LiveSpecs(parking_lot::Mutex<BTreeMap<String, Weak<LiveSpec>>>);
+pub struct LiveSpecs(Shared<String, LiveSpec>);
 
 impl LiveSpecs {
     pub fn of(&self, namespace: &str, subject: &SubjectRef) -> Arc<LiveSpec> {
-        let mut all = self.0.lock();
-        all.retain(|_, spec| spec.strong_count() > 0);
-        all.get(&subject.uid).and_then(Weak::upgrade).unwrap_or_else(|| {
+        get_or_make(&self.0, subject.uid.clone(), || {
             let (namespace, subject) = (namespace.to_owned(), subject.clone());
-            let spec = Arc::new(LiveSpec { namespace, subject, reads: SharedRead(Mutex::default()) });
-            all.insert(spec.subject.uid.clone(), Arc::downgrade(&spec));
-            spec
+            Arc::new(LiveSpec { namespace, subject, reads: SharedRead(Mutex::default()) })
         })
     }
 }

@@ -25,6 +25,7 @@ pub mod policy_sets;
 pub mod pools;
 mod quarantines;
 mod reconcilers;
+mod shared;
 mod startup;
 mod status;
 mod tasks;

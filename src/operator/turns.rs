@@ -1,11 +1,11 @@
 //! Bounds how many buckets a replica lists and works on at once, and with that its memory.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use strum::VariantArray;
 use tokio::sync::Semaphore;
 
+use super::shared::{Shared, get_or_make};
 use crate::engine::control::Turn;
 
 /// In each lane, the turns that go to any task, in order of asking.
@@ -38,7 +38,7 @@ impl Default for Permits {
 #[derive(Default)]
 pub struct Turns {
     lanes: [Permits; Lane::VARIANTS.len()],
-    shares: parking_lot::Mutex<BTreeMap<(Lane, String), Weak<Share>>>,
+    shares: Shared<(Lane, String), Share>,
 }
 
 /// What the tasks on one pool have among them.
@@ -51,13 +51,9 @@ struct Share {
 impl Turns {
     /// `pools` names the pool of a policy, or the two of a move.
     pub fn queue(&self, lane: Lane, pools: String) -> Queue {
-        let (mut shares, key) = (self.shares.lock(), (lane, pools));
-        let share = shares.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            shares.retain(|_, share| share.strong_count() > 0);
+        let share = get_or_make(&self.shares, (lane, pools), || {
             let [reserved, in_hand] = [1, IN_HAND].map(|permits| Arc::new(Semaphore::new(permits)));
-            let share = Arc::new(Share { reserved, in_hand });
-            shares.insert(key, Arc::downgrade(&share));
-            share
+            Arc::new(Share { reserved, in_hand })
         });
         Queue { permits: self.lanes[lane as usize].clone(), share, held: Default::default() }
     }
