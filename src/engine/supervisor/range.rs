@@ -58,13 +58,11 @@ pub fn standing_of(lease: &Lease) -> Standing {
 }
 
 pub fn loan_in(lease: &Lease) -> Loan {
-    let (report, is_in_doubt) =
-        (lease.annotations().get(names::REPORT), lease.annotations().contains_key(names::IN_DOUBT));
     Loan {
         standing: standing_of(lease),
         is_held: holder_of(lease).is_some(),
-        report: report.cloned(),
-        is_in_doubt,
+        report: lease.annotations().get(names::REPORT).cloned(),
+        is_in_doubt: lease.annotations().contains_key(names::IN_DOUBT),
         is_lost: false,
     }
 }

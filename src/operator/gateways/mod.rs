@@ -4,16 +4,14 @@
 mod dialer;
 mod directory;
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
-
-use parking_lot::Mutex;
+use std::sync::Arc;
 
 use self::dialer::LiveDialer;
 pub use self::directory::LiveDirectory;
 use super::cache::Name;
 use super::cluster::Cluster;
 use super::pools::Link;
+use super::shared::{Shared, get_or_make};
 use crate::api::pool::StoragePool;
 use crate::cancel::Cancellation;
 use crate::core::routing::Address;
@@ -37,23 +35,18 @@ impl Place {
 /// One for each pair of pools that has a move at work.
 pub struct Fleets {
     dialer: Arc<LiveDialer>,
-    fleets: Mutex<BTreeMap<[Name; 2], Weak<Fleet>>>,
+    fleets: Shared<[Name; 2], Fleet>,
 }
 
 impl Fleets {
     pub fn new(cluster: &Cluster) -> Self {
-        Self { dialer: Arc::new(LiveDialer::new(cluster.clone())), fleets: Mutex::default() }
+        Self { dialer: Arc::new(LiveDialer::new(cluster.clone())), fleets: Shared::default() }
     }
 
     /// The routes are written for as long as the Lease holds, so that an edit of the move leaves no switch undecided.
     pub fn gateways(&self, [source, target]: [&Link; 2], [from, to]: &[Place; 2], lease: &Cancellation) -> Gateways {
-        let (mut fleets, pair) = (self.fleets.lock(), [source.pool.clone(), target.pool.clone()]);
-        let fleet = fleets.get(&pair).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let fleet = Fleet::new(self.dialer.clone());
-            fleets.retain(|_, fleet| fleet.strong_count() > 0);
-            fleets.insert(pair, Arc::downgrade(&fleet));
-            fleet
-        });
+        let pair = [source.pool.clone(), target.pool.clone()];
+        let fleet = get_or_make(&self.fleets, pair, || Fleet::new(self.dialer.clone()));
         let ((namespace, name), store) = (&source.pool, |link: &Link| link.store.until(lease.clone()));
         Gateways {
             books: [
