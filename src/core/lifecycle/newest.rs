@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::thinning::Backups;
 use super::{ActionId, ActionKind, Policy, RuleAction, RuleHash, Usage};
-use crate::core::history::{Entry, History};
+use crate::core::history::History;
 
 /// What listings showed of the newest objects, for each rule that keeps some of them. It is out of date once one of
 /// those is deleted.
@@ -65,33 +65,21 @@ impl NewestCollector {
 
     /// The entries whose attributes should be read before `add`.
     pub fn unread(&self, history: &History) -> Vec<usize> {
-        let Some(current) = candidate(history) else { return Vec::new() };
-        let matches: Vec<_> = self.policy.for_key(&history.key).map(|rule| rule.filter.admits(current)).collect();
-        if matches.iter().all(|matches| *matches == Some(false)) {
-            return Vec::new();
-        }
-        match self.policy.exclusions.spare(history) {
-            None => history.unread_versions().collect(),
-            Some(false) if matches.contains(&None) || self.policy.stamp_is_unread(current) => {
-                vec![history.entries.len() - 1]
-            }
-            Some(_) => Vec::new(),
-        }
+        let current = history.entries.len().saturating_sub(1)..history.entries.len();
+        let rules = self.policy.for_key(&history.key).filter(|_| history.doubt.is_none());
+        // The rules that want any read all want the same.
+        let mut wanted = rules.map(|rule| self.policy.unread_to_rank(rule, history, current.clone()));
+        wanted.find(|unread| !unread.is_empty()).unwrap_or_default()
     }
 
     /// A key that is added twice takes two places, so give each once.
     pub fn add(&mut self, history: &History) {
-        let Some(current) = candidate(history) else { return };
-        if !self.policy.concerns(&history.key)
-            || self.policy.stamp_is_unread(current)
-            || self.policy.exclusions.spare(history) != Some(false)
-        {
-            return;
-        }
-        let written = self.policy.written(&history.key, current).listed;
-        for rule in self.policy.for_key(&history.key).filter(|rule| rule.filter.admits(current) == Some(true)) {
+        let is_ranked = self.policy.concerns(&history.key) && self.policy.ranks(history);
+        let Some(current) = history.current().filter(|_| is_ranked) else { return };
+        for rule in self.policy.for_key(&history.key) {
+            let Some(written) = self.policy.rank_of(rule, &history.key, current) else { continue };
             let times = self.times.entry(rule.hash).or_default();
-            times.push(Reverse((written, history.key.clone())));
+            times.push(Reverse((written.listed, history.key.clone())));
             if times.len() > rule.keep {
                 times.pop();
             }
@@ -106,8 +94,4 @@ impl NewestCollector {
         };
         Newest { objects: self.policy.enabled().map(|rule| (rule.hash, kept(rule))).collect(), ..Newest::default() }
     }
-}
-
-fn candidate(history: &History) -> Option<&Entry> {
-    history.current().filter(|current| history.doubt.is_none() && !current.is_marker())
 }

@@ -52,11 +52,11 @@ impl Policy {
         Self { origin_before: self.origin_before.or(cutover), ..self }
     }
 
-    /// One for each `ActionId`, in the order of the rules, disabled ones included.
     pub fn origin_before(&self) -> Option<Timestamp> {
         self.origin_before
     }
 
+    /// One for each `ActionId`, in the order of the rules, disabled ones included.
     pub fn actions(&self) -> &[Arc<RuleAction>] {
         &self.actions
     }
