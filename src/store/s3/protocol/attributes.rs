@@ -9,7 +9,8 @@ use percent_encoding::percent_decode_str;
 
 use crate::core::history::{Attributes, Encryption, Entry, NULL_ID, Retention, RetentionMode, Tags};
 use crate::store::dialect::Dialect;
-use crate::store::s3::client::{Reply, encode};
+use crate::store::s3::client::{Reply, Request, encode};
+use crate::store::s3::failure::CUSTOMER_KEY;
 use crate::store::s3::xml::Leaf;
 use crate::store::{Bucket, Result, Written, bad_response, rejected};
 
@@ -28,8 +29,8 @@ const CONTENT_HEADERS: [&str; 7] = [
 pub const LOCK_MODE: &str = "x-amz-object-lock-mode";
 pub const LOCK_UNTIL: &str = "x-amz-object-lock-retain-until-date";
 pub const LEGAL_HOLD: &str = "x-amz-object-lock-legal-hold";
-pub const ENCRYPTION: &str = "x-amz-server-side-encryption";
-pub const KMS_KEY: &str = "x-amz-server-side-encryption-aws-kms-key-id";
+const ENCRYPTION: &str = "x-amz-server-side-encryption";
+const KMS_KEY: &str = "x-amz-server-side-encryption-aws-kms-key-id";
 const CUSTOMER_ALGORITHM: &str = "x-amz-server-side-encryption-customer-algorithm";
 
 /// Everything but the tags. Names are in lower case.
@@ -84,6 +85,17 @@ pub fn encryption(cipher: Option<&str>, key_id: Option<&str>) -> Option<Encrypti
         "AES256" => Encryption::StoreKey,
         _ => Encryption::Kms { key_id: key_id.map(str::to_owned) },
     })
+}
+
+pub fn with_encryption<'a>(request: Request<'a>, encryption: Option<&Encryption>) -> Result<Request<'a>> {
+    match encryption {
+        None => Ok(request),
+        Some(Encryption::StoreKey) => Ok(request.header(ENCRYPTION, "AES256")),
+        Some(Encryption::Kms { key_id }) => {
+            Ok(request.header(ENCRYPTION, "aws:kms").header(KMS_KEY, key_id.as_deref()))
+        }
+        Some(Encryption::CustomerKey) => Err(rejected(CUSTOMER_KEY)),
+    }
 }
 
 pub fn retention(mode: &str, until: &str) -> Result<Retention> {

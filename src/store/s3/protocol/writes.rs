@@ -4,13 +4,12 @@ use jiff::Timestamp;
 
 use super::View;
 use super::attributes::{
-    ENCRYPTION, KMS_KEY, LEGAL_HOLD, LOCK_MODE, LOCK_UNTIL, SHORTEST_RETENTION, time_header, to_headers,
+    LEGAL_HOLD, LOCK_MODE, LOCK_UNTIL, SHORTEST_RETENTION, time_header, to_headers, with_encryption,
 };
-use crate::core::history::{Attributes, Encryption, Retention, RetentionMode, Versioning};
+use crate::core::history::{Attributes, Retention, RetentionMode, Versioning};
 use crate::core::migration::encoded_word::encode_words;
 use crate::store::dialect::WriteConditions;
 use crate::store::s3::client::Request;
-use crate::store::s3::failure::CUSTOMER_KEY;
 use crate::store::{Bucket, ErrorKind, Expect, Result, StoreError, Write, rejected};
 
 /// A version on its way to one bucket.
@@ -39,21 +38,13 @@ impl<'a> Draft<'a> {
         } else {
             to_headers(attributes)?
         };
-        let (cipher, key_id) = match &attributes.encryption {
-            None => (None, None),
-            Some(Encryption::CustomerKey) => return Err(rejected(CUSTOMER_KEY)),
-            Some(_) if self.view.dialect.ignores_encryption => {
-                return Err(StoreError::new(ErrorKind::EncryptionUnavailable, "the store cannot encrypt"));
-            }
-            Some(Encryption::StoreKey) => (Some("AES256"), None),
-            Some(Encryption::Kms { key_id }) => (Some("aws:kms"), key_id.as_deref()),
-        };
-        let mut request =
-            (headers.into_iter().fold(request, |request, (name, value)| request.exact_header(name, value)))
-                .query("versionId", self.kept_id)
-                .header("x-amz-storage-class", self.write.storage_class.as_deref())
-                .header(ENCRYPTION, cipher)
-                .header(KMS_KEY, key_id);
+        let request = (headers.into_iter().fold(request, |request, (name, value)| request.exact_header(name, value)))
+            .query("versionId", self.kept_id)
+            .header("x-amz-storage-class", self.write.storage_class.as_deref());
+        let mut request = with_encryption(request, attributes.encryption.as_ref())?;
+        if attributes.encryption.is_some() && self.view.dialect.ignores_encryption {
+            return Err(StoreError::new(ErrorKind::EncryptionUnavailable, "the store cannot encrypt"));
+        }
         if attributes.retention.is_none() && !attributes.legal_hold && !self.bucket.default_retention {
             return Ok(request);
         }
