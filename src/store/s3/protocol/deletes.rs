@@ -208,11 +208,9 @@ async fn delete_batch(view: &View, bucket: &Bucket, batch: &[Deletion<'_>]) -> R
             return Err(reply.garbled());
         }
         let error = Refusal::from_element(reply.status, failure).into_error("DeleteObjects", true);
-        batch
-            .iter()
-            .zip(&mut outcomes)
-            .filter(|(one, _)| meant(one))
-            .for_each(|(_, outcome)| *outcome = Err(error.clone()));
+        for (_, outcome) in batch.iter().zip(&mut outcomes).filter(|(one, _)| meant(one)) {
+            *outcome = Err(error.clone());
+        }
     }
     Ok(outcomes)
 }
