@@ -46,7 +46,7 @@ impl Remover for S3 {
 }
 
 async fn review(store: &S3, bucket: &Bucket, Removal { key, id, .. }: &Removal, outcome: Result<()>) -> Result<()> {
-    match outcome {
+    match deletes::unless_gone(outcome) {
         Ok(()) => Ok(()),
         // A condition also fails on an entry that is gone.
         Err(error) if error.kind == ErrorKind::PreconditionFailed => {

@@ -22,7 +22,7 @@ pub async fn delete_on_condition(view: &View, bucket: &Bucket, objects: &[(Strin
     let objects = objects.iter().cloned();
     if bucket.versioning == Versioning::Unversioned {
         let removals: Vec<_> = objects.map(|(key, etag)| Removal { key, id: NULL_ID.to_owned(), etag }).collect();
-        return deletes::remove_as_answered(view, bucket, &removals, Replica::Follows).await;
+        return deletes::remove(view, bucket, &removals, Replica::Follows).await;
     }
     let hidings: Vec<_> = objects.map(|(key, etag)| Hiding { key, etag, time: Timestamp::now() }).collect();
     deletes::hide(view, bucket, &hidings).await
@@ -78,7 +78,7 @@ async fn remove_markers(store: &S3, bucket: &Bucket, absent: &[(String, String)]
     for (key, _) in absent {
         let entries = store.history(bucket, key).await?.entries.into_iter().filter(|entry| entry.is_marker());
         let removals: Vec<_> = entries.map(|it| Removal { key: key.clone(), id: it.id, etag: String::new() }).collect();
-        deletes::remove(&store.view, bucket, &removals, Replica::Follows).await.into_iter().collect::<Result<()>>()?;
+        deletes::clean_up(&store.view, bucket, &removals).await?;
     }
     Ok(())
 }

@@ -16,8 +16,8 @@ use crate::store::s3::protocol::buckets::read_versioning;
 use crate::store::s3::protocol::deletes;
 use crate::store::s3::protocol::rows::{self, Query};
 use crate::store::{
-    Body, Bucket, Buckets, Content, ErrorKind, Expect, Identity, KeyRange, Lister, Reader, Removal, Replica, Result,
-    StoreError, Write, Writer, Written, stuck,
+    Body, Bucket, Buckets, Content, ErrorKind, Expect, Identity, KeyRange, Lister, Reader, Removal, Result, StoreError,
+    Write, Writer, Written, stuck,
 };
 
 /// In byte order. A store that walks folders meets them in another.
@@ -100,10 +100,7 @@ impl<'a> Checks<'a> {
     /// Keys that cannot find and remove what they write must write nothing. False if the store has no such listing.
     async fn may_clean_up(&self) -> Result<bool> {
         let absent = Removal { key: self.place.key("absent"), id: NULL_ID.to_owned(), etag: String::new() };
-        deletes::remove(&self.store.view, &self.bucket, &[absent], Replica::Follows)
-            .await
-            .into_iter()
-            .collect::<Result<()>>()?;
+        deletes::clean_up(&self.store.view, &self.bucket, &[absent]).await?;
         Ok(!failed_with(self.keys(usize::MAX).await, ErrorKind::NotImplemented)?)
     }
 

@@ -9,7 +9,7 @@ use crate::store::s3::S3;
 use crate::store::s3::client::{Request, Resource};
 use crate::store::s3::protocol::buckets::read_versioning;
 use crate::store::s3::protocol::{deletes, regions};
-use crate::store::{Bucket, Buckets, ErrorKind, KeyRange, Lister, Removal, Replica, Result, StoreError, rejected};
+use crate::store::{Bucket, Buckets, ErrorKind, KeyRange, Lister, Removal, Result, StoreError, rejected};
 
 const NAME: &str = "sluice-probe-";
 /// No probe lasts this long, so what is older was left by a crash.
@@ -98,12 +98,8 @@ impl Place {
         Ok(Self::new(Bucket { name, ..Bucket::default() }, true, ""))
     }
 
-    pub fn folder(&self) -> String {
-        format!("{}{}/", self.prefix, self.run)
-    }
-
     pub fn key(&self, name: &str) -> String {
-        self.folder() + name
+        format!("{}{}/{name}", self.prefix, self.run)
     }
 
     /// A key that is about to be written.
@@ -116,10 +112,7 @@ impl Place {
         let cleared = async {
             let bucket = read_versioning(&store.view, &self.bucket.name).await?;
             let (removals, has_others) = self.leftovers(store, &bucket).await?;
-            deletes::remove(&store.view, &bucket, &removals, Replica::Follows)
-                .await
-                .into_iter()
-                .collect::<Result<()>>()?;
+            deletes::clean_up(&store.view, &bucket, &removals).await?;
             // SeaweedFS deletes a bucket with all that it holds.
             if self.is_own && !has_others {
                 let request = Request::new("DeleteBucket", Method::DELETE, Resource::Bucket(&bucket.name));

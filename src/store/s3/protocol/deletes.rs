@@ -53,17 +53,13 @@ impl fmt::Display for Deletion<'_> {
 
 type Outcomes = Vec<(usize, Result<()>)>;
 
-/// One result for each removal, in their order. It is a success if the store says that the entry does not exist.
-pub async fn remove(view: &View, bucket: &Bucket, removals: &[Removal], replica: Replica) -> Vec<Result<()>> {
-    remove_as_answered(view, bucket, removals, replica).await.into_iter().map(unless_gone).collect()
+/// Removes what Sluice itself has written, and gives the first failure. An entry that does not exist is none.
+pub async fn clean_up(view: &View, bucket: &Bucket, removals: &[Removal]) -> Result<()> {
+    remove(view, bucket, removals, Replica::Follows).await.into_iter().try_for_each(unless_gone)
 }
 
-pub async fn remove_as_answered(
-    view: &View,
-    bucket: &Bucket,
-    removals: &[Removal],
-    replica: Replica,
-) -> Vec<Result<()>> {
+/// One result for each removal, in their order, as the store gave it.
+pub async fn remove(view: &View, bucket: &Bucket, removals: &[Removal], replica: Replica) -> Vec<Result<()>> {
     let dialect = &view.dialect;
     let conditional = match dialect.delete_conditions {
         DeleteConditions::Untrusted => false,
