@@ -187,6 +187,10 @@ fn to_standard_form(statement: &mut Value) {
     if let Some(principal) = statement.get_mut("Principal").filter(|principal| !principal.is_object()) {
         *principal = json!({ "AWS": principal.take() });
     }
+    resources_to_arns(statement);
+}
+
+fn resources_to_arns(statement: &mut Value) {
     let as_arn =
         |text: &str| if text.starts_with("arn:") || text == "*" { text.to_owned() } else { format!("{ARN}{text}") };
     for field in ["Resource", "NotResource"] {
@@ -211,13 +215,7 @@ fn to_seaweedfs_form(statement: &mut Value) -> Option<&'static str> {
 /// The statements, about the bucket `to` in place of `from`.
 pub fn renamed(statements: &[Value], from: &str, to: &str) -> Vec<Value> {
     let rename = |mut statement: Value| {
-        for field in ["Resource", "NotResource"] {
-            if let Some(resources) = statement.get_mut(field) {
-                let mut standard = json!({field: resources.take()});
-                to_standard_form(&mut standard);
-                *resources = standard[field].take();
-            }
-        }
+        resources_to_arns(&mut statement);
         rename_buckets(&mut statement, &|name| (name == from).then_some(to));
         statement
     };
