@@ -13,25 +13,21 @@ use super::{Filer, wire};
 use crate::store::{Result, lacking, rejected};
 
 impl Filer {
-    async fn bucket_bytes(&self, bucket: &str) -> Result<Vec<u8>> {
-        let request =
-            wire::LookupRequest { directory: self.buckets_directory().await?.to_owned(), name: bucket.to_owned() };
-        Ok(self.in_time(self.client.clone().lookup_directory_entry(request)).await?.into_inner().entry)
+    pub async fn find_bucket(&self, bucket: &str) -> Result<Option<wire::Entry>> {
+        Ok(self.entries(self.buckets_directory().await?, bucket, "", 1).await?.pop().filter(|it| it.name == bucket))
     }
 
     pub async fn bucket(&self, bucket: &str) -> Result<wire::Entry> {
-        let found = self.entries(self.buckets_directory().await?, bucket, "", 1).await?;
-        found
-            .into_iter()
-            .find(|entry| entry.name == bucket)
-            .ok_or_else(|| rejected(format!("filer {} lacks the bucket", self.address)))
+        self.find_bucket(bucket).await?.ok_or_else(|| rejected(format!("filer {} lacks the bucket", self.address)))
     }
 
     pub async fn put_quota(&self, bucket: &str, bytes: i64) -> Result<()> {
+        let directory = self.buckets_directory().await?.to_owned();
+        let lookup = wire::LookupRequest { directory: directory.clone(), name: bucket.to_owned() };
+        let mut entry = self.in_time(self.client.clone().lookup_directory_entry(lookup)).await?.into_inner().entry;
         // Of a field that comes twice, the last counts.
-        let mut entry = self.bucket_bytes(bucket).await?;
         entry.extend(wire::Entry { quota: Some(bytes), ..wire::Entry::default() }.encode_to_vec());
-        let request = wire::UpdateEntryRequest { directory: self.buckets_directory().await?.to_owned(), entry };
+        let request = wire::UpdateEntryRequest { directory, entry };
         self.in_time(self.client.clone().update_entry(request)).await.map(drop)
     }
 
