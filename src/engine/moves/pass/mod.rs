@@ -260,20 +260,15 @@ impl PassRunner<'_> {
 }
 
 fn batches(pairs: Vec<KeyPair>, least: usize) -> Vec<Vec<KeyPair>> {
-    let mut batches: Vec<Vec<KeyPair>> = Vec::new();
-    let mut bytes = 0;
+    let (mut batches, mut batch, mut bytes) = (Vec::new(), Vec::new(), 0);
     for pair in pairs {
-        let size: u64 = pair.source.entries.iter().map(|entry| entry.size).sum();
-        match batches.last_mut().filter(|batch| bytes < BATCH_BYTES || batch.len() < least) {
-            Some(batch) => {
-                batch.push(pair);
-                bytes += size;
-            }
-            None => {
-                batches.push(vec![pair]);
-                bytes = size;
-            }
+        bytes += pair.source.entries.iter().map(|entry| entry.size).sum::<u64>();
+        batch.push(pair);
+        if bytes >= BATCH_BYTES && batch.len() >= least {
+            batches.push(std::mem::take(&mut batch));
+            bytes = 0;
         }
     }
+    batches.extend((!batch.is_empty()).then_some(batch));
     batches
 }
