@@ -1,7 +1,6 @@
 //! Scans and expires the ranges that another replica has lent, until a key fails or its share of the guard is spent.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::Duration;
 
 use tracing::{Instrument, info, info_span};
@@ -21,11 +20,9 @@ use crate::api::policy::PolicySpec;
 use crate::api::policy_status::{ActionStatus, Backlog, Clearance, PolicyStatus, ScanProgress};
 use crate::core::lifecycle::{Permits, Policy};
 use crate::engine::FenceError;
-use crate::engine::blockers::Blockers;
 use crate::engine::control::{Borrowed, Context, Health, StatusSink};
 use crate::engine::deleter::Pool;
 use crate::engine::sharing::Reporter;
-use crate::engine::status_sink::Unrecorded;
 use crate::engine::supervisor::TaskFailure;
 use crate::engine::walk::Walk;
 
@@ -44,20 +41,9 @@ pub async fn help(context: Context, spec: PolicySpec, status: PolicyStatus, stor
     let (store, now) = (store.until(context.cancel.clone()), context.control.now());
     let span = info_span!("expiry", policy = context.resource(), pool = store.name(), bucket = spec.bucket);
     let sender = &mut Sender::new(Options::default().executor(&context, &store, &spec, generation));
-    let task = &mut Task {
-        schedule: schedule(&spec, policy, status, generation, &order),
-        blockers: Blockers::new(&context, store.name(), &spec.bucket),
-        bucket: BucketView::new(store, spec.bucket.clone(), now),
-        sink: Arc::new(Unrecorded),
-        pending: Default::default(),
-        holds: Default::default(),
-        lent: Vec::new(),
-        wanted_back: Vec::new(),
-        refusals: None,
-        failing: None,
-        context,
-        spec,
-    };
+    let schedule = schedule(&spec, policy, status, generation, &order);
+    let bucket = BucketView::new(store, spec.bucket.clone(), now);
+    let task = &mut Task::new(context, spec, bucket, schedule);
     task.pending.set_room(REPORTED_KEYS);
     let sink = Reporter::sink(&loan, Report::clone);
     let working = async {

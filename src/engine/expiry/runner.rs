@@ -12,9 +12,8 @@ use super::bucket::{BucketView, SETTINGS_LIFE};
 use super::error::TurnError;
 use super::feed::Feed;
 use super::guard::Guard;
-use super::holds::{Holds, StreamId};
+use super::holds::StreamId;
 use super::log::LogSource;
-use super::pending::Pending;
 use super::refusals::Refusals;
 use super::scan::Scanner;
 use super::schedule::{Coverage, ScanSchedule, earliest};
@@ -25,7 +24,6 @@ use super::{Job, answers, health, status};
 use crate::api::policy_status::PolicyStatus;
 use crate::cancel::Cancelled;
 use crate::core::lifecycle::Policy;
-use crate::engine::blockers::Blockers;
 use crate::engine::control::{Context, ControlError, StatusSink, Turn};
 use crate::engine::retry::backoff;
 
@@ -67,6 +65,8 @@ impl Runner {
             schedule.set_coverage(now, |_| Coverage::default());
             schedule.status.lagging_since_time = None;
         }
+        let bucket = BucketView::new(store.clone(), spec.bucket.clone(), now);
+        let refusals = options.executor.is_some().then(Refusals::default);
         Self {
             guard: Guard::default(),
             sender: Sender::new(options.executor(&context, &store, &spec, generation)),
@@ -75,20 +75,7 @@ impl Runner {
             feed,
             blockers_are_stale: true,
             is_edited: schedule.is_unbegun(),
-            task: Task {
-                blockers: Blockers::new(&context, store.name(), &spec.bucket),
-                bucket: BucketView::new(store, spec.bucket.clone(), now),
-                pending: Pending::default(),
-                holds: Holds::default(),
-                lent: Vec::new(),
-                wanted_back: Vec::new(),
-                refusals: options.executor.is_some().then(Refusals::default),
-                failing: None,
-                context,
-                spec,
-                sink,
-                schedule,
-            },
+            task: Task { sink, refusals, ..Task::new(context, spec, bucket, schedule) },
         }
     }
 

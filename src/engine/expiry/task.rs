@@ -20,6 +20,7 @@ use crate::core::history::{Doubt, History};
 use crate::core::lifecycle::{ActionId, Verdict, Why, is_shield, later};
 use crate::engine::blockers::Blockers;
 use crate::engine::control::{Context, StatusSink};
+use crate::engine::status_sink::Unrecorded;
 
 /// Bounds on the wait before another look at something that is due but could not go yet.
 const MIN_REVISIT: Duration = Duration::from_secs(2);
@@ -46,6 +47,24 @@ pub struct Task {
 }
 
 impl Task {
+    /// Its status goes nowhere until it is given a sink.
+    pub fn new(context: Context, spec: PolicySpec, bucket: BucketView, schedule: ScanSchedule) -> Self {
+        Self {
+            blockers: Blockers::new(&context, bucket.store.name(), &spec.bucket),
+            sink: Arc::new(Unrecorded),
+            pending: Pending::default(),
+            holds: Holds::default(),
+            lent: Vec::new(),
+            wanted_back: Vec::new(),
+            refusals: None,
+            failing: None,
+            context,
+            spec,
+            bucket,
+            schedule,
+        }
+    }
+
     /// Whether the stream waits for a retry or for a person.
     pub fn is_held(&self, stream: &StreamId) -> bool {
         self.holds.contains_key(stream) || stream.is_blocked(&self.blockers)
