@@ -57,16 +57,11 @@ pub struct Lent<T> {
 }
 
 /// What a task has lent, when it next reads the reports, and when it may lend again.
+#[derive(Default)]
 pub struct Lending<T> {
     pub out: Vec<Lent<T>>,
     looked: Option<Instant>,
     troubled: Option<Instant>,
-}
-
-impl<T> Default for Lending<T> {
-    fn default() -> Self {
-        Self { out: Vec::new(), looked: None, troubled: None }
-    }
 }
 
 impl<T> Lending<T> {

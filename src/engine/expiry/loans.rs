@@ -50,6 +50,7 @@ pub fn basis_of(Task { context, bucket, schedule, .. }: &Task) -> String {
     basis((&context.fence, &bucket.settings, schedule.status.cutover_time))
 }
 
+#[derive(Default)]
 struct Work {
     shares: BTreeMap<RuleHash, i64>,
     last: Report,

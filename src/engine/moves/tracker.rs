@@ -124,6 +124,13 @@ impl Tracker {
         self.update(|status| put_finding(status, name, None, message));
     }
 
+    /// The same, unless it is noted already.
+    pub fn note_once(&self, name: FindingName, message: String) {
+        if !self.read(|status| status.findings.iter().any(|finding| finding.name == name)) {
+            self.note(name, message);
+        }
+    }
+
     pub fn note_stopping(&self, name: FindingName, stage: Stage, message: String) {
         self.update(|status| put_finding(status, name, Some(stage), message));
     }

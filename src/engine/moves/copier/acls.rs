@@ -43,13 +43,9 @@ pub async fn wanted(route: &Route<'_>, key: &str, version: &Entry) -> Result<Opt
         read => read.during(route.from, "read this version's ACL", &version.id)?,
     };
     let carried = acl.as_deref().map(|acl| terms.carried(acl));
-    if carried != acl
-        && !route.tracker.read(|status| status.findings.iter().any(|it| it.name == FindingName::ObjectAclsNotCopied))
-    {
-        route.tracker.note(
-            FindingName::ObjectAclsNotCopied,
-            format!("Some copies lack grants in their ACLs, such as that of key {key:?}."),
-        );
+    if carried != acl {
+        let message = format!("Some copies lack grants in their ACLs, such as that of key {key:?}.");
+        route.tracker.note_once(FindingName::ObjectAclsNotCopied, message);
     }
     Ok(carried)
 }

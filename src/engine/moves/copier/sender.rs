@@ -112,10 +112,8 @@ impl Sender for MoveSender<'_> {
     }
 
     fn checksum_lost(&self, key: &str) {
-        let (tracker, name) = (self.route.tracker, FindingName::ChecksumsNotCopied);
-        if !tracker.read(|status| status.findings.iter().any(|finding| finding.name == name)) {
-            tracker.note(name, format!("Some copies lack their additional checksums, such as that of key {key:?}."));
-        }
+        let message = format!("Some copies lack their additional checksums, such as that of key {key:?}.");
+        self.route.tracker.note_once(FindingName::ChecksumsNotCopied, message);
     }
 }
 
