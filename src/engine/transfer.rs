@@ -12,7 +12,9 @@ use super::{TaskError, concurrently};
 use crate::api::Flavor;
 use crate::core::history::{Entry, Upload};
 use crate::core::migration::etag::{self, Proof};
-use crate::store::{self, Body, Bucket, Checksum, ErrorKind, Excerpt, Md5, Part, Store, StoreError, Write, Written};
+use crate::store::{
+    self, Body, Bucket, Checksum, ErrorKind, Excerpt, Expect, Md5, Part, Store, StoreError, Write, Written,
+};
 
 const MIB: u64 = 1 << 20;
 // S3's limits on uploads.
@@ -29,6 +31,11 @@ const RESUMED_FROM: u64 = 64 * MIB;
 /// Whether a transfer of this version can open an upload.
 pub fn may_go_in_parts(version: &Entry) -> bool {
     version.size > MAX_PUT || matches!(etag::shape(&version.etag), Proof::Parts(_))
+}
+
+/// The condition for a write that is to go above `top`, the key's current entry, and nothing else.
+pub fn expect_above(top: Option<&Entry>) -> Expect {
+    top.filter(|top| !top.is_marker()).map_or(Expect::NoVersion, |top| Expect::Etag(top.etag.clone()))
 }
 
 /// Whoever has to know of a transfer's writes, to tidy up after them.

@@ -9,8 +9,9 @@ use crate::core::undo::{Addition, ArchivedCopy, KeptAttributes, Plan, Record, St
 use crate::engine::bytes::VersionBytes;
 use crate::engine::deleter::{Deleter, FenceCheck, Undoing};
 use crate::engine::executor::Marks;
+use crate::engine::transfer::expect_above;
 use crate::engine::{FenceError, TaskError};
-use crate::store::{self, Bucket, ErrorKind, Expect, Identity, StoreError, Write};
+use crate::store::{self, Bucket, ErrorKind, Identity, StoreError, Write};
 
 pub struct Restorer<'a> {
     /// Of the bucket that is restored.
@@ -76,10 +77,7 @@ impl<'a> Restorer<'a> {
             // Without its lock, which was for the old version.
             attributes: KeptAttributes::of(&attributes.clone().unwrap_or_default()).to_attributes(),
             identity: in_place.then(|| Identity { id: version.id.clone(), time: version.time }),
-            expect: top
-                .as_ref()
-                .filter(|top| !top.is_marker())
-                .map_or(Expect::NoVersion, |top| Expect::Etag(top.etag.clone())),
+            expect: expect_above(top.as_ref()),
             ..Write::of(&live.key)
         };
         if let Some(objection) = pool.objection(bucket, &write, version.size) {

@@ -25,7 +25,8 @@ use crate::core::migration::pairing::copy_id;
 use crate::core::migration::stamp::STAMP_NAME;
 use crate::core::migration::verified::CutoverRecord;
 use crate::engine::deleter::{Fenced, OwnCopy};
-use crate::store::{self, Expect, Hiding, Identity, Written};
+use crate::engine::transfer::expect_above;
+use crate::store::{self, Hiding, Identity, Written};
 
 /// What we know of a store's clock lags by up to a second, so a time this far ahead of it is waited for.
 pub const CLOCK_SLACK: SignedDuration = SignedDuration::from_secs(2);
@@ -81,14 +82,10 @@ pub async fn transfer(
         let written = if entry.is_marker() {
             mark(route, key, identity.as_ref(), top.as_ref()).await.during(to, "write this marker", &entry.id)?
         } else {
-            let expect = match top.as_ref().filter(|top| !top.is_marker()) {
-                Some(top) => Expect::Etag(top.etag.clone()),
-                None => Expect::NoVersion,
-            };
             // Its retention may have run out while the versions before it were copied.
             let now = route.target_now().await.during(to, "tell its time", "")?;
             write.attributes.retention = retention_to_carry(route, &write.attributes, now);
-            (write.identity, write.expect) = (identity, expect);
+            (write.identity, write.expect) = (identity, expect_above(top.as_ref()));
             let own_encryption = write.attributes.encryption.take();
             if let Some(own) = &own_encryption {
                 write.attributes.encryption = Box::pin(encryption::choose(route, own)).await?;
