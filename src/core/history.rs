@@ -83,6 +83,10 @@ impl History {
     }
 }
 
+pub fn entries_in(histories: &[History]) -> i64 {
+    histories.iter().map(|history| history.entries.len() as i64).sum()
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum EntryKind {
     #[default]

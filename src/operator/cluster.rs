@@ -23,8 +23,7 @@ use crate::api::bucket_move::BucketMove;
 use crate::api::policy::LifecyclePolicy;
 use crate::api::{PolicyVersion, names};
 pub use crate::engine::api_error::ApiError;
-use crate::engine::api_error::within;
-use crate::engine::executor::grpc::root_cause;
+use crate::engine::api_error::{root_cause, within};
 use crate::engine::supervisor::BucketId;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);

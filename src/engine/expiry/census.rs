@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::pages::Listed;
 use crate::api::policy::Guard;
 use crate::api::policy_status::{Backlog, Clearance, CountProgress, RuleTally};
-use crate::core::history::History;
+use crate::core::history::{History, entries_in};
 use crate::core::lifecycle::{Action, ActionKind, Newest, Pace, Permits, Policy, RuleHash, Verdict, Why, later};
 use crate::engine::executor::Judge;
 use crate::engine::walk::Walk;
@@ -32,10 +32,6 @@ pub fn weigh(history: &History, action: &Action) -> Backlog {
 
 pub fn count(number: impl TryInto<i64>) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
-}
-
-pub fn entries_in(histories: &[History]) -> i64 {
-    count(histories.iter().map(|history| history.entries.len()).sum::<usize>())
 }
 
 /// How many versions an action takes out of its rule's allowance. Markers hold no data, and follow their versions.

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::census::entries_in;
 use super::error::TurnError;
 use super::pages::Pages;
 use super::schedule::earliest;
 use super::visit::{Visited, Visitor};
 use crate::api::KeySpan;
 use crate::api::policy_status::ScanProgress;
+use crate::core::history::entries_in;
 use crate::engine::executor::needs_attributes;
 
 pub struct Ledger<'a> {

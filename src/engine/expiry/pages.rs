@@ -7,8 +7,7 @@ use futures::future::OptionFuture;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::census::entries_in;
-use crate::core::history::History;
+use crate::core::history::{History, entries_in};
 use crate::engine::SHELF_LIFE;
 use crate::engine::walk::{Step, Walk};
 use crate::store::{self, Bucket, MAX_BATCH, Store};

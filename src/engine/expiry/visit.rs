@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::census::{entries_in, under, weigh};
+use super::census::{under, weigh};
 use super::error::TurnError;
 use super::guard::Guard;
 use super::holds::{Hold, Positions, StreamId};
@@ -20,7 +20,7 @@ use super::task::Task;
 use crate::api::KeySpan;
 use crate::api::blocker::LifecycleBlocker;
 use crate::api::policy_status::Backlog;
-use crate::core::history::{History, Upload, Versioning};
+use crate::core::history::{History, Upload, Versioning, entries_in};
 use crate::core::lifecycle::{Action, ActionKind, DAY, UploadVerdict, Verdict, Why, later};
 use crate::engine::blockers::Blockers;
 use crate::engine::executor::{Judge, Local, Marks, Order, Outcome, is_unconditional};

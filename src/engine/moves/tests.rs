@@ -53,6 +53,11 @@ impl Rig {
     async fn start(&mut self, stage: Stage) {
         std::mem::take(&mut self.cancel).cancel();
         sleep(Duration::from_millis(1)).await;
+        let (context, job) = self.job(stage);
+        tokio::spawn(run(context, job, self.plane.clone()));
+    }
+
+    fn job(&self, stage: Stage) -> (Context, Job) {
         let mut context = self.plane.context(self.cancel.clone());
         context.common.rehearsed = self.rehearsed.clone();
         let [source, target] = [&self.source, &self.target].map(|it| Pool::new(it.store()).until(self.cancel.clone()));
@@ -71,7 +76,7 @@ impl Rig {
             target_has_policy: false,
             buffers: Buffers::default(),
         };
-        tokio::spawn(run(context, job, self.plane.clone()));
+        (context, job)
     }
 
     /// The phase, once the move has long been at rest.

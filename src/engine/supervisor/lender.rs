@@ -15,7 +15,7 @@ use super::range::{ROLE, RangeLease, loan_in, returned, standing_of, with_standi
 use super::session::{Roster, Strangers};
 use crate::api::names;
 use crate::cancel::{Cancellation, Cancelled};
-use crate::engine::api_error::ApiError;
+use crate::engine::api_error::{ApiError, within};
 use crate::engine::control::{ControlError, Lender, Loan, Standing};
 use crate::engine::in_doubt::InDoubtWrites;
 
@@ -46,7 +46,7 @@ impl Loans {
     /// Takes back what earlier holders have lent, and gives those Leases.
     pub async fn take_over(&self) -> Result<Vec<RangeLease>, Cancelled> {
         let leases = loop {
-            match self.api.list(ROLE).await {
+            match self.lease.race(within(self.membership.lease_duration, self.api.list(ROLE))).await? {
                 Ok(leases) => break leases,
                 Err(_) => self.lease.sleep(RECALL_GAP).await?,
             }

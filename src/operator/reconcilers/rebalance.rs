@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kube::api::{Patch, PatchParams};
+use kube::api::{Patch, PatchParams, PostParams};
 use kube::runtime::controller::Action;
 use kube::{Resource, ResourceExt};
 use serde_json::json;
@@ -16,7 +16,7 @@ use crate::cancel::Cancellation;
 use crate::engine::control::{Health, State};
 use crate::operator::cache::{Change, Name};
 use crate::operator::cluster::{ApiError, Cluster, Seen, metadata, owned_by, subject_of};
-use crate::operator::status::StatusWriter;
+use crate::operator::status::{StatusWriter, under_lease};
 use crate::operator::tasks::Task;
 use crate::operator::tasks::survey::SurveyTask;
 use crate::operator::world::World;
@@ -133,8 +133,8 @@ impl Follow {
             term.check().map_err(|_| ApiError::LeaseLost)?;
             let done = match one.next {
                 Next::Nothing => Ok(()),
-                Next::Create => self.create(&operator.cluster, &one.planned).await,
-                Next::SetStage => self.set_stage(&operator.cluster, &one.planned).await,
+                Next::Create => self.create(&operator.cluster, term, &one.planned).await,
+                Next::SetStage => self.set_stage(&operator.cluster, term, &one.planned).await,
             };
             failure = failure.or(done.err().map(|error| (&one.planned.decommission, error)));
         }
@@ -154,14 +154,15 @@ impl Follow {
         failure.map_or(Ok(()), |(_, error)| Err(error))
     }
 
-    async fn create(&self, cluster: &Cluster, planned: &PlannedMove) -> Result<(), ApiError> {
+    async fn create(&self, cluster: &Cluster, term: &Cancellation, planned: &PlannedMove) -> Result<(), ApiError> {
         let stage = Stage::from(self.rebalance.spec.stage);
         let buckets = vec![MovedBucket { name: planned.bucket.clone(), target_name: None }];
         let spec = DecommissionSpec { buckets, stage, ..DecommissionSpec::between(&planned.from, &planned.to) };
         let owner = subject_of::<PoolRebalance>(&self.rebalance.metadata);
         let mut new = owned_by(&owner, PoolDecommission::new(&planned.decommission, spec));
         new.annotations_mut().insert(names::GIVEN_STAGE.into(), format!("{stage:?}"));
-        match cluster.create(&self.rebalance.namespace().unwrap_or_default(), &new).await {
+        let api = cluster.api::<PoolDecommission>(&self.rebalance.namespace().unwrap_or_default());
+        match under_lease(cluster, term, api.create(&PostParams::default(), &new)).await {
             // The cache will show it in a moment.
             Ok(_) | Err(ApiError::Conflict) => Ok(()),
             Err(error) => Err(error),
@@ -169,7 +170,7 @@ impl Follow {
     }
 
     /// Judged again on the live move and written by resourceVersion, so that a person's edit always wins.
-    async fn set_stage(&self, cluster: &Cluster, planned: &PlannedMove) -> Result<(), ApiError> {
+    async fn set_stage(&self, cluster: &Cluster, term: &Cancellation, planned: &PlannedMove) -> Result<(), ApiError> {
         let stage = Stage::from(self.rebalance.spec.stage);
         let api = cluster.api::<PoolDecommission>(&self.rebalance.namespace().unwrap_or_default());
         let live = cluster.call(api.get(&planned.decommission)).await?;
@@ -177,7 +178,7 @@ impl Follow {
             let metadata =
                 json!({"resourceVersion": live.resource_version(), "annotations": {names::GIVEN_STAGE: stage}});
             let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"stage": stage}}));
-            cluster.call(api.patch(&planned.decommission, &PatchParams::default(), &patch)).await?;
+            under_lease(cluster, term, api.patch(&planned.decommission, &PatchParams::default(), &patch)).await?;
         }
         Ok(())
     }

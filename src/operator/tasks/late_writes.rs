@@ -8,9 +8,9 @@ use kube::ResourceExt;
 
 use crate::api::bucket_move::BucketMove;
 use crate::api::decommission::{MovePhase, PoolDecommission};
+use crate::core::history::entries_in;
 use crate::core::migration::claim::{Claim, Side};
 use crate::engine::control::{Health, State};
-use crate::engine::expiry::census::entries_in;
 use crate::engine::supervisor::{TaskContext, TaskFailure};
 use crate::operator::Operator;
 use crate::operator::cache::Table;

@@ -7,6 +7,7 @@ mod server;
 pub mod stand_in;
 mod wire;
 
+use crate::engine::api_error::root_cause;
 use tonic::transport::{Certificate, Identity};
 
 pub use self::client::Remote;
@@ -46,11 +47,4 @@ impl From<tonic::transport::Error> for TransportError {
     fn from(error: tonic::transport::Error) -> Self {
         Self(root_cause(&error))
     }
-}
-
-/// The outer errors say only "transport error" or "client error".
-pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    const MAX_CAUSES: usize = 8;
-    let causes = std::iter::successors(Some(error), |error| error.source());
-    causes.take(MAX_CAUSES).last().unwrap_or(error).to_string()
 }

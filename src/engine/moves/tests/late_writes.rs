@@ -1,6 +1,9 @@
 //! Writes to the source after cutover.
 
 use super::*;
+use crate::core::migration::claim::{Side, State};
+use crate::core::migration::drain::Place;
+use crate::core::migration::pairing::Switched;
 
 #[tokio::test(start_paused = true)]
 async fn a_late_write_stays_on_the_source_until_resume_copies_it() {
@@ -140,4 +143,26 @@ async fn a_late_entry_in_the_null_slot_warns_that_resume_may_undo_a_clients_chan
     rig.go(Stage::Drain).await;
     let message = rig.blocker(BlockerReason::TargetConflict, Some("a")).status.unwrap().message;
     assert!(message.contains(pair::MAY_UNDO), "{message}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_written_back_to_the_source_is_newer_than_cutovers_record() {
+    let mut rig = Rig::new(MinIO, MinIO);
+    rig.target.make_bucket(B, Versioning::Enabled);
+    rig.target.write_shape(B, "back", "v1");
+    sleep(Duration::from_secs(60)).await;
+    rig.source.write_shape(B, "a", "v1");
+    assert_eq!(rig.go(Stage::Cutover).await, MovePhase::CutOver);
+
+    let (context, job) = rig.job(Stage::Cutover);
+    let buckets = [job.source.bucket(B).await.unwrap(), job.target.bucket(B).await.unwrap()];
+    let task = Task::new(context, job, rig.plane.clone());
+    let there = Route::new(&task, ("move", State::CutOver), buckets, [None, None], None);
+    let back = there.leading_from(Side::Target, Some(Switched::default()));
+    let KeyPair { mut source, target, .. } = back.read_pair("back").await.ok().unwrap();
+    read_attributes(back.from, &back.source, &mut source, 0).await.ok().unwrap();
+    copier::transfer(&back, &source, &[(0, Place::OnTop)], &target, None).await.ok().unwrap();
+
+    let [recorded, written] = ["a", "back"].map(|key| rig.source.entries(B, key)[0].entry.time);
+    assert!(source.entries[0].time < recorded && recorded < written, "{recorded} {written}");
 }
