@@ -7,9 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use globset::{Glob, GlobSet};
-use tokio::net::TcpListener;
 
-use super::run::{SERVER_LOG_FILTER, client, endpoint_glob, start_process};
+use super::run::{SERVER_LOG_FILTER, client, endpoint_glob, listen, start_process};
 use crate::engine::audit;
 use crate::engine::executor::grpc::{Tls, serve};
 use crate::operator::{Entries, LiveAuthority};
@@ -58,9 +57,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let authority = Arc::new(authority.map_err(|error| anyhow!(error))?);
 
     while stop.check().is_ok() {
-        let listener = TcpListener::bind(args.listen)
-            .await
-            .with_context(|| format!("cannot listen on {}; choose another with --listen", args.listen))?;
+        let listener = listen(args.listen, "--listen").await?;
         tracing::info!(address = %listener.local_addr()?, namespace, pool = args.pool, "serving LifecycleDelete");
         let in_use = tls.clone();
         let renewed_or_stopped = async {

@@ -9,11 +9,10 @@ use anyhow::{Context, anyhow, ensure};
 use globset::{Glob, GlobSet};
 use rustls::ServerConfig;
 use sha2::{Digest, Sha256};
-use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use super::cluster::resource_name;
-use super::run::{SERVER_LOG_FILTER, cluster_config, endpoint_glob, start_process};
+use super::run::{SERVER_LOG_FILTER, cluster_config, endpoint_glob, listen, start_process};
 use super::standalone::state_home;
 use crate::api::Span;
 use crate::core::routing::registration::{Pod, Registration};
@@ -81,10 +80,6 @@ pub fn follow_tls(folder: Option<PathBuf>) -> anyhow::Result<Tls> {
         }
     });
     Ok(tls)
-}
-
-pub async fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
-    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}; choose another with {flag}"))
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {

@@ -6,6 +6,7 @@ use anyhow::{Context, anyhow};
 
 use super::cluster::{ClusterArgs, Session};
 use super::input;
+use super::remote::variable;
 use crate::api::Flavor;
 use crate::api::pool::{ACCESS_KEY_ID_KEY, SECRET_ACCESS_KEY_KEY, StoragePool};
 use crate::engine::deleter::Pool;
@@ -112,8 +113,6 @@ pub async fn open(connection: Connection, resource: Option<&StoragePool>) -> any
 
 /// Fails with the name of a variable that is not set.
 fn keys_from_variables() -> Result<Credentials, &'static str> {
-    let variable =
-        |name| std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
     Ok(Credentials::Keys {
         access_key_id: variable(ACCESS_KEY_ID_KEY).ok_or(ACCESS_KEY_ID_KEY)?,
         secret_access_key: variable(SECRET_ACCESS_KEY_KEY).ok_or(SECRET_ACCESS_KEY_KEY)?,

@@ -89,6 +89,10 @@ pub async fn client() -> anyhow::Result<kube::Client> {
     kube::Client::try_from(cluster_config().await?).context("cannot use the kubeconfig")
 }
 
+pub async fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}; choose another with {flag}"))
+}
+
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let stop = start_process(SERVER_LOG_FILTER)?;
     let client = client().await?;
@@ -103,9 +107,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         lease_duration: args.lease_duration.duration(),
         share_above: args.share_above.try_into().unwrap_or(i64::MAX),
     };
-    let listener = TcpListener::bind(args.http_address)
-        .await
-        .with_context(|| format!("cannot listen on {}; choose another with --http-address", args.http_address))?;
+    let listener = listen(args.http_address, "--http-address").await?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), address = %listener.local_addr()?, "starting");
     Ok(operator::run(client, settings, listener, stop).await?)
 }

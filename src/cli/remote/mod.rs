@@ -80,7 +80,7 @@ fn filled(value: &str) -> Option<String> {
     Some(value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     filled(&std::env::var(name).ok()?)
 }
 
