@@ -5,12 +5,18 @@ use serde::{Deserialize, Serialize};
 
 use super::is_zero;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema, clap::ValueEnum,
+)]
 pub enum Stage {
     #[default]
+    #[value(help = "Count, and find what cannot be kept; before any Copy, it only reads")]
     Plan,
+    #[value(help = "Copy, while clients use the source")]
     Copy,
+    #[value(help = "Make the target equal, and give it to the clients; stop the writers first, or give --listen")]
     Cutover,
+    #[value(help = "Verify each copy, and remove it from the source")]
     Drain,
 }
 

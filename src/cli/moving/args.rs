@@ -17,24 +17,6 @@ use crate::cli::remote::{self, Overrides};
 use crate::cli::standalone;
 use crate::store::s3::{Connection, Filers};
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum StageArg {
-    /// Count, and find what cannot be kept; before any Copy, it only reads
-    Plan,
-    /// Copy, while clients use the source
-    Copy,
-    /// Make the target equal, and give it to the clients; stop the writers first, or give --listen
-    Cutover,
-    /// Verify each copy, and remove it from the source
-    Drain,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum VerifyArg {
-    ReadBack,
-    Checksum,
-}
-
 #[derive(clap::Args)]
 pub struct Args {
     /// The source: mc:ALIAS, rclone:REMOTE, aws:PROFILE, or a URL with SLUICE_FROM_ACCESS_KEY_ID and SLUICE_FROM_SECRET_ACCESS_KEY
@@ -45,7 +27,7 @@ pub struct Args {
     to: String,
     /// How far to go; a later stage runs the earlier ones first
     #[arg(long, value_enum, ignore_case = true, default_value = "plan")]
-    stage: StageArg,
+    pub stage: Stage,
     /// Move only this bucket, under another name if one is given; may be repeated [default: all]
     #[arg(long, value_name = "NAME[=TARGET]", value_parser = bucket)]
     bucket: Vec<MovedBucket>,
@@ -54,7 +36,7 @@ pub struct Args {
     accept: Vec<AcceptedFinding>,
     /// How Drain checks a copy's bytes: by reading it, or by the stores' ETags where those prove them
     #[arg(long, value_enum, default_value = "read-back")]
-    verify: VerifyArg,
+    verify: Verify,
     /// The time allowed for stragglers, before Drain and before the last look at the source
     #[arg(long, value_name = "DURATION", default_value = "1m")]
     settle_time: Span,
@@ -149,15 +131,6 @@ fn route_bucket(text: &str) -> anyhow::Result<String> {
 }
 
 impl Args {
-    pub fn stage(&self) -> Stage {
-        match self.stage {
-            StageArg::Plan => Stage::Plan,
-            StageArg::Copy => Stage::Copy,
-            StageArg::Cutover => Stage::Cutover,
-            StageArg::Drain => Stage::Drain,
-        }
-    }
-
     /// The source's, and the target's.
     pub fn connections(&self) -> anyhow::Result<[Connection; 2]> {
         let one = |given, variables, region: &Option<String>, ca_bundle: &Option<PathBuf>, filer: &Option<String>| {
@@ -199,12 +172,12 @@ impl Args {
         Ok(DecommissionSpec {
             buckets: self.bucket.clone(),
             all_buckets: self.bucket.is_empty(),
-            stage: self.stage(),
+            stage: self.stage,
             cutover: self.listen.map(|_| CutoverSpec { mode: CutoverMode::Gateway, ..CutoverSpec::default() }),
             roll_back: self.roll_back.clone(),
             catch_up_interval: self.catch_up_interval,
             settle_time: self.settle_time,
-            verify: if matches!(self.verify, VerifyArg::Checksum) { Verify::Checksum } else { Verify::ReadBack },
+            verify: self.verify,
             accept_findings: self.accept.clone(),
             bucket_config: self.bucket_config.clone().unwrap_or(defaults.bucket_config),
             identities: if self.identities { Identities::Copy } else { Identities::Skip },

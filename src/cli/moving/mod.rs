@@ -32,7 +32,7 @@ const STOPPED: &str = "stopped; the same command goes on from here";
 
 pub async fn run(args: &Args) -> anyhow::Result<()> {
     let stop = start_process(standalone::LOG_FILTER)?;
-    let will_write = args.stage() > Stage::Plan || args.listen.is_some();
+    let will_write = args.stage > Stage::Plan || args.listen.is_some();
     let starting = async {
         let running = open(args, will_write).await?;
         let gateway = gateway(args, &running).await?;
@@ -130,7 +130,7 @@ fn conclude(args: &Args, screen: &Screen, running: &Move, stop: &Cancellation) -
         State::Reconciling if stop.check().is_err() => bail!(STOPPED),
         State::Reconciling | State::Stalled => "the move needs a person; the same command then goes on",
         State::Ready if report.status.phase == MovePhase::Retained => "some versions stay on the source",
-        State::Ready if args.stage() > Stage::Plan && report.status.buckets.iter().any(lacks_some) => {
+        State::Ready if args.stage > Stage::Plan && report.status.buckets.iter().any(lacks_some) => {
             "the source may have what the target lacks"
         }
         State::Ready => return shown,
