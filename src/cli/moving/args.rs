@@ -51,7 +51,7 @@ pub struct Args {
     report: Option<String>,
     /// Keep running: catch up with new writes, and go on as blockers are answered
     #[arg(short, long)]
-    pub watch: bool,
+    watch: bool,
     /// With --watch, the gap between passes of Copy
     #[arg(long, value_name = "DURATION", default_value = "5m")]
     catch_up_interval: Span,
@@ -131,6 +131,11 @@ fn route_bucket(text: &str) -> anyhow::Result<String> {
 }
 
 impl Args {
+    /// Whether the command runs until it is stopped.
+    pub fn keeps_going(&self) -> bool {
+        self.watch || self.listen.is_some()
+    }
+
     /// The source's, and the target's.
     pub fn connections(&self) -> anyhow::Result<[Connection; 2]> {
         let one = |given, variables, region: &Option<String>, ca_bundle: &Option<PathBuf>, filer: &Option<String>| {

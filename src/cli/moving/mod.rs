@@ -11,7 +11,6 @@ use anyhow::{Context, anyhow, bail};
 use globset::GlobSet;
 
 pub use self::args::Args;
-use self::progress::Screen;
 use self::report::Report;
 use super::gateway::follow_tls;
 use super::output::{self, printable};
@@ -45,10 +44,10 @@ pub async fn run(args: &Args) -> anyhow::Result<()> {
         lease.release(in_doubt).await;
         return output::print(&released?);
     }
-    let (closing, screen) = (Cancellation::default(), Screen::new(args));
+    let closing = Cancellation::default();
     let moving = async {
-        let outcome = screen.follow(&running, running.run(lease, &stop)).await;
-        let outcome = outcome.and_then(|()| conclude(args, &screen, &running, &stop));
+        let outcome = progress::follow(args, &running, running.run(lease, &stop)).await;
+        let outcome = outcome.and_then(|()| conclude(args, &running, &stop));
         if let Some(address) = args.listen.filter(|_| stop.check().is_ok()) {
             if let Err(error) = &outcome {
                 output::warn(format_args!("{error:#}"));
@@ -85,7 +84,7 @@ async fn open(args: &Args, will_write: bool) -> anyhow::Result<Arc<Move>> {
         anyhow::Ok(End { store, settings })
     };
     let (from, to) = tokio::join!(end(from), end(to));
-    Move::new(folder, Ends([from?, to?]), spec, args.watch || args.listen.is_some()).await
+    Move::new(folder, Ends([from?, to?]), spec, args.keeps_going()).await
 }
 
 /// The ports are bound at once, so that a clash shows before anything is written.
@@ -118,11 +117,11 @@ async fn gateway(args: &Args, running: &Move) -> anyhow::Result<Option<(Settings
     Ok(Some((settings, listeners)))
 }
 
-fn conclude(args: &Args, screen: &Screen, running: &Move, stop: &Cancellation) -> anyhow::Result<()> {
+fn conclude(args: &Args, running: &Move, stop: &Cancellation) -> anyhow::Result<()> {
     write_lifecycle_policies(running).context("cannot write the LifecyclePolicies into the state folder")?;
     let report = Report::of(running)?;
     // A closed pipe must not turn a failure into a success.
-    let shown = screen.finish(&report);
+    let shown = report.text(args).and_then(|text| output::print(&text));
     let lacks_some = |bucket: &BucketStatus| {
         bucket.phase == MovePhase::CutOver && args.listen.is_none() && (!bucket.copied || bucket.late_writes > 0)
     };

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::Args;
 use super::report::Report;
 use crate::api::decommission::{BucketState, BucketStatus, Progress};
-use crate::cli::output::{self, OutputArgs, bytes, printable};
+use crate::cli::output::{self, bytes, printable};
 use crate::cli::standalone::reworded;
 use crate::engine::control::State;
 use crate::standalone::moving::Move;
@@ -22,56 +22,33 @@ const LOG_GAP: Duration = Duration::from_secs(60);
 const MAX_BARS: usize = 8;
 const TEMPLATE: &str = "{prefix:20!} {bar:24} {pos:>3}% {wide_msg}";
 
-pub struct Screen {
-    output: OutputArgs,
-    /// The command does not end by itself, so each state of rest is shown as it comes.
-    keeps_going: bool,
-}
-
-impl Screen {
-    pub fn new(args: &Args) -> Self {
-        Self { output: args.output, keeps_going: args.watch || args.listen.is_some() }
-    }
-
-    pub async fn follow<T>(&self, running: &Move, work: impl Future<Output = T>) -> T {
-        let showing = async {
-            let (mut bars, mut log, mut shown) = (Bars::default(), Log::default(), String::new());
-            loop {
-                tokio::time::sleep(REDRAW).await;
-                let (status, summary) = running.summary();
-                if std::io::stderr().is_terminal() {
-                    bars.draw(&status.buckets, status.progress.as_ref().filter(|_| status.bucket_count > 1));
-                } else {
-                    log.note(&status.buckets);
-                }
-                let is_resting = summary.health.state != State::Reconciling;
-                if self.keeps_going
-                    && (is_resting || self.output.is_json())
-                    && let Ok(text) = Report::of(running).and_then(|report| self.text(&report))
-                    && text != shown
-                {
-                    // The move matters more than its reader.
-                    drop(bars.all.suspend(|| output::print(&text)));
-                    shown = text;
-                }
+/// If the command does not end by itself, each state of rest is shown as it comes.
+pub async fn follow<T>(args: &Args, running: &Move, work: impl Future<Output = T>) -> T {
+    let showing = async {
+        let (mut bars, mut log, mut shown) = (Bars::default(), Log::default(), String::new());
+        loop {
+            tokio::time::sleep(REDRAW).await;
+            let (status, summary) = running.summary();
+            if std::io::stderr().is_terminal() {
+                bars.draw(&status.buckets, status.progress.as_ref().filter(|_| status.bucket_count > 1));
+            } else {
+                log.note(&status.buckets);
             }
-        };
-        tokio::select! {
-            outcome = work => outcome,
-            never = showing => never,
+            let is_resting = summary.health.state != State::Reconciling;
+            if args.keeps_going()
+                && (is_resting || args.output.is_json())
+                && let Ok(text) = Report::of(running).and_then(|report| report.text(args))
+                && text != shown
+            {
+                // The move matters more than its reader.
+                drop(bars.all.suspend(|| output::print(&text)));
+                shown = text;
+            }
         }
-    }
-
-    fn text(&self, report: &Report) -> anyhow::Result<String> {
-        match self.output.is_json() {
-            true if self.keeps_going => output::to_json_line(report),
-            true => output::to_json(report),
-            false => Ok(report.as_text()),
-        }
-    }
-
-    pub fn finish(&self, report: &Report) -> anyhow::Result<()> {
-        output::print(&self.text(report)?)
+    };
+    tokio::select! {
+        outcome = work => outcome,
+        never = showing => never,
     }
 }
 

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+use super::Args;
 use crate::api::decommission::{BucketStatus, DecommissionStatus, MovePhase};
-use crate::cli::output::{bytes, count, printable, table};
+use crate::cli::output::{self, bytes, count, printable, table};
 use crate::cli::standalone::{self, Blocker, describe_blockers, reworded};
 use crate::engine::control::State;
 use crate::standalone::moving::Move;
@@ -46,7 +47,10 @@ impl Report {
         })
     }
 
-    pub fn as_text(&self) -> String {
+    pub fn text(&self, args: &Args) -> anyhow::Result<String> {
+        if args.output.is_json() {
+            return if args.keeps_going() { output::to_json_line(self) } else { output::to_json(self) };
+        }
         let DecommissionStatus { buckets, findings, bucket_count, phase, .. } = &self.status;
         let mut text = table(["BUCKET", "PHASE", "VERSIONS", "SIZE", "COPIED", "REMOVED"], buckets.iter().map(row));
         if *bucket_count > buckets.len() as i64 {
@@ -65,7 +69,7 @@ impl Report {
             );
         }
         text += &describe_blockers(&self.blockers, &self.state_dir);
-        text + &format!("\n{phase:?}: {}\n", printable(&self.message))
+        Ok(text + &format!("\n{phase:?}: {}\n", printable(&self.message)))
     }
 }
 
