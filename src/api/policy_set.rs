@@ -166,47 +166,41 @@ impl PolicySetSpec {
 /// The sum of its policies. The operator writes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(extend("default" = {"observedGeneration": -1}))]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", default)]
 pub struct PolicySetStatus {
     /// The generation that is in force in every one of its policies.
     #[serde(default = "super::never_observed")]
     pub observed_generation: i64,
     /// Ready, and Reconciling or Stalled while they are true.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// The policies that it has or is about to create: one for each bucket.
-    #[serde(default)]
     pub policies: i64,
     /// Those that are Ready.
-    #[serde(default)]
     pub ready_policies: i64,
     /// Those that a move holds. They do not keep the set from being Ready.
-    #[serde(default)]
     pub held_policies: i64,
     /// Those that need a person.
-    #[serde(default)]
     pub stalled_policies: i64,
     /// The versions and markers that were due in each policy's last scan. In a dry run, they are what would go.
-    #[serde(default)]
     pub due_versions: i64,
     /// Their size.
-    #[serde(default)]
     pub due_bytes: i64,
     /// The sum of the policies' backlogs.
-    #[serde(default, skip_serializing_if = "Backlog::is_empty")]
+    #[serde(skip_serializing_if = "Backlog::is_empty")]
     pub backlog: Backlog,
     /// The part of that which their guards hold back.
-    #[serde(default, skip_serializing_if = "Backlog::is_empty")]
+    #[serde(skip_serializing_if = "Backlog::is_empty")]
     pub held_by_guard: Backlog,
     /// Up to 20 policies that are not Ready, the stalled ones first.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub not_ready: Vec<UnreadyPolicy>,
     /// Up to 20 buckets that match and get no policy.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<SparedBucket>,
     /// The value of the annotation `sluice.dev/requested-at` for which the buckets were last listed.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub last_handled_requested_at: String,
 }
 

@@ -9,14 +9,12 @@ use serde::{Deserialize, Serialize};
 use super::is_zero;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", default)]
 pub struct CutoverSpec {
     /// Stopped: you stop the writers. Gateway: the source pool's gateway switches its clients to the target.
     /// Fence: it refuses their writes from the instant that the target has them all.
-    #[serde(default)]
     pub mode: CutoverMode,
     /// A switch that would hold writes for longer is given up, and tried again.
-    #[serde(default)]
     pub max_hold: MaxHold,
 }
 
