@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
+use litemap::LiteMap;
 
 /// The version id of an entry written while versioning was off. It names a slot that a later write can reuse.
 pub const NULL_ID: &str = "null";
 
 pub type Tags = BTreeMap<String, String>;
+/// Sorted by name. A page of copies has thousands with an entry or two, for which a B-tree takes ten times the memory.
+pub type Headers = LiteMap<String, String>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Versioning {
@@ -144,9 +147,9 @@ impl Entry {
 pub struct Attributes {
     /// By lower-case name: `content-type`, `content-encoding`, `content-language`,
     /// `content-disposition`, `cache-control`, `expires` and `x-amz-website-redirect-location`.
-    pub headers: BTreeMap<String, String>,
+    pub headers: Headers,
     /// User metadata by lower-case name, without `x-amz-meta-`.
-    pub metadata: BTreeMap<String, String>,
+    pub metadata: Headers,
     pub tags: Tags,
     pub retention: Option<Retention>,
     pub legal_hold: bool,

@@ -19,7 +19,7 @@ pub fn encode(records: &[impl Serialize]) -> Bytes {
 }
 
 pub async fn put(store: &dyn Store, bucket: &Bucket, key: &str, lines: Bytes) -> Result<Written> {
-    let headers = [("content-type".to_owned(), "application/jsonl".to_owned())].into();
+    let headers = [("content-type".to_owned(), "application/jsonl".to_owned())].into_iter().collect();
     let write = Write { attributes: Attributes { headers, ..Attributes::default() }, ..Write::of(key) };
     let md5 = Md5::digest(&lines).into();
     store.put(bucket, &write, Body::new(Content::Whole(lines), Some(md5))).await

@@ -2,6 +2,7 @@
 //! back until the switchboard lets the write through. A slow client therefore never lengthens a hold.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
@@ -9,6 +10,7 @@ use futures::stream;
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Incoming;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::answer::{Body, Fault, whole};
 
@@ -18,6 +20,18 @@ pub const TAIL_BYTES: usize = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(60);
 /// A client that is still sending would miss an answer, so the rest of its body is read for this long.
 const LINGER: Duration = Duration::from_secs(30);
+
+/// A piece that the store has yet to take in full. The next is not read meanwhile, so a slow store costs less memory.
+struct Unsent {
+    piece: Bytes,
+    _turn: Option<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.piece
+    }
+}
 
 pub struct Inflow {
     /// What has been read and not passed on.
@@ -109,10 +123,15 @@ impl Inflow {
         gate: impl Future<Output = Result<(), Fault>> + Send + 'static,
         failed: impl Fn(Fault) + Send + 'static,
     ) -> Body {
-        let pieces = stream::try_unfold((self, Some(Box::pin(gate))), async |(mut inflow, gate)| {
-            let Some(gate) = gate else { return Ok(None) };
+        let rest = Some((Box::pin(gate), Arc::new(Semaphore::new(1))));
+        let pieces = stream::try_unfold((self, rest), async |(mut inflow, rest)| {
+            let Some((gate, turns)) = rest else { return Ok(None) };
+            let _turn = turns.clone().acquire_owned().await.ok();
             if let Some(piece) = inflow.piece().await? {
-                return Ok(Some((Frame::data(piece), (inflow, Some(gate)))));
+                return Ok(Some((
+                    Frame::data(Bytes::from_owner(Unsent { piece, _turn })),
+                    (inflow, Some((gate, turns))),
+                )));
             }
             gate.await?;
             Ok(Some((Frame::data(inflow.held.make_contiguous().concat().into()), (inflow, None))))

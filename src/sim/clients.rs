@@ -31,8 +31,8 @@ fn put(world: &World, side: Side, key: &str, locks_from: Timestamp) {
     let (dice, store, number) = (&world.dice, world.store(side), world.serial());
     let locks = world.scenario.locks;
     let attributes = Attributes {
-        metadata: [("number".to_owned(), number.to_string())].into(),
-        headers: [("content-type".to_owned(), format!("text/{number}"))].into(),
+        metadata: [("number".to_owned(), number.to_string())].into_iter().collect(),
+        headers: [("content-type".to_owned(), format!("text/{number}"))].into_iter().collect(),
         tags: tags(world),
         retention: (locks && dice.percent(25)).then(|| retention(world, locks_from)),
         legal_hold: locks && dice.percent(8),

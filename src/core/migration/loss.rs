@@ -23,7 +23,7 @@ pub fn keeps_class(source: Flavor, target: Flavor, class: &str) -> bool {
 /// A stamp is passed through and never counted.
 pub fn fit(target: Flavor, key: &str, attributes: &Attributes) -> (Attributes, Vec<FindingName>) {
     let mut fitted = attributes.clone();
-    let stamp = fitted.metadata.remove_entry(STAMP_NAME);
+    let stamp = fitted.metadata.remove(STAMP_NAME).map(|stamp| (STAMP_NAME.to_owned(), stamp));
     let mut kinds = Vec::new();
     let mut cut = |kind: FindingName, edit: &dyn Fn(&mut Attributes)| {
         let before = extent(&fitted);
@@ -130,9 +130,8 @@ pub fn explain(kind: FindingName) -> &'static str {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::core::history::Tags;
 
-    fn map(pairs: &[(&str, &str)]) -> Tags {
+    fn map<M: FromIterator<(String, String)>>(pairs: &[(&str, &str)]) -> M {
         pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect()
     }
 

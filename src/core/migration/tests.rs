@@ -84,7 +84,8 @@ fn stamped(key: &str, move_id: &str, original: &Entry) -> Entry {
     };
     let md5 = hex::FromHex::from_hex(&original.etag).ok();
     let stamp = stamp.with(Original { size: original.size, md5, editable: Editable::default() });
-    let attributes = Attributes { metadata: [(STAMP_NAME.to_owned(), stamp)].into(), ..Attributes::default() };
+    let attributes =
+        Attributes { metadata: [(STAMP_NAME.to_owned(), stamp)].into_iter().collect(), ..Attributes::default() };
     Entry {
         id: copy_id(key, original),
         attributes: (!original.is_marker()).then(|| Arc::new(attributes)),
@@ -313,7 +314,7 @@ proptest! {
 fn an_unstamped_empty_folder_stands_as_a_copy_and_goes_only_from_a_target_with_nothing_of_its_own() {
     let folder = |entries| History { entries, ..History::empty("d/", Versioning::Unversioned) };
     let empty = Entry { size: 0, time: at(9), ..entry("null") };
-    let metadata = [("a".into(), "b".into())].into();
+    let metadata = [("a".into(), "b".into())].into_iter().collect();
     let noted = Entry { attributes: Some(Arc::new(Attributes { metadata, ..Attributes::default() })), ..empty.clone() };
     let (bare, none, fresh) = (folder(vec![empty]), folder(vec![]), terms(false));
     assert_eq!(plan(&bare, &bare, &fresh).unwrap().copies, [0]);
@@ -368,7 +369,8 @@ fn a_late_delete_is_not_taken_for_a_buried_marker_repeated() {
 #[test]
 fn a_copy_may_have_either_spelling_once_renamed_metadata_is_accepted() {
     let with = |name: &str| {
-        let attributes = Attributes { metadata: [(name.to_owned(), "7".to_owned())].into(), ..Attributes::default() };
+        let attributes =
+            Attributes { metadata: [(name.to_owned(), "7".to_owned())].into_iter().collect(), ..Attributes::default() };
         Entry { attributes: Some(attributes.into()), ..entry("v1") }
     };
     let unasked = Terms { target: Flavor::Ceph, ..terms(false) };

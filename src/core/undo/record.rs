@@ -102,7 +102,13 @@ impl KeptAttributes {
             Some(Encryption::Kms { key_id }) => (Some(Cipher::Kms), key_id),
             other => (other.map(|_| Cipher::StoreKey), None),
         };
-        Self { headers, metadata, tags, encryption, kms_key_id }
+        Self {
+            headers: headers.into_iter().collect(),
+            metadata: metadata.into_iter().collect(),
+            tags,
+            encryption,
+            kms_key_id,
+        }
     }
 
     pub fn to_attributes(&self) -> Attributes {
@@ -111,7 +117,13 @@ impl KeptAttributes {
             Cipher::StoreKey => Encryption::StoreKey,
             Cipher::Kms => Encryption::Kms { key_id: kms_key_id },
         });
-        Attributes { headers, metadata, tags, encryption, ..Attributes::default() }
+        Attributes {
+            headers: headers.into_iter().collect(),
+            metadata: metadata.into_iter().collect(),
+            tags,
+            encryption,
+            ..Attributes::default()
+        }
     }
 }
 

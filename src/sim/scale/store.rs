@@ -118,7 +118,8 @@ impl Synthetic {
 
     fn take(&self, write: &Write, body: &[u8]) -> Written {
         let identity = write.identity.as_ref().expect("a copy keeps its identity");
-        let stamp = Stamp::parse(&write.attributes.metadata[STAMP_NAME]).expect("a copy has a stamp");
+        let stamp = Stamp::parse(write.attributes.metadata.get(STAMP_NAME).map_or("", String::as_str))
+            .expect("a copy has a stamp");
         self.move_id.get_or_init(|| stamp.move_id);
         let number = number_of(&identity.id);
         let right = self.version(&write.key, number);

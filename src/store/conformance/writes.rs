@@ -7,7 +7,7 @@ use md5::Digest;
 use super::*;
 use crate::core::migration::encoded_word::decode_words;
 
-fn map(pairs: &[(&str, &str)]) -> Tags {
+fn map<M: FromIterator<(String, String)>>(pairs: &[(&str, &str)]) -> M {
     pairs.iter().map(|(name, value)| ((*name).to_owned(), (*value).to_owned())).collect()
 }
 
@@ -488,7 +488,7 @@ pub async fn what_the_store_would_ignore_is_refused(subject: &Subject) {
 pub async fn every_bucket_holds_a_claim_that_no_listing_shows(subject: &Subject) {
     let (store, bucket) = (&subject.store, subject.bucket(Versioning::Unversioned).await);
     let long = "Ab+/=:".repeat(40);
-    let claimed = map(&[("sluice.dev/move", "a1:source:copying")]);
+    let claimed: Tags = map(&[("sluice.dev/move", "a1:source:copying")]);
     let cut_over = map(&[("sluice.dev/move", "a1:source:cutover"), ("sluice.dev/verified", &long)]);
     for tags in [map(&[]), claimed.clone(), cut_over, claimed, map(&[])] {
         store.put_bucket_tags(&bucket.name, &tags).await.unwrap();

@@ -37,6 +37,8 @@ struct Work {
 }
 
 enum Need {
+    /// Each entry has its copy, as they were listed. Most keys are so, and their evidence is made only as it is added.
+    Plain,
     Nothing(Box<(Tally, Evidence)>),
     Work(Box<Work>),
 }
@@ -95,19 +97,17 @@ impl Handler for CutoverHandler<'_> {
         let (now, here) = (route.target_now().await?, route.source_now().await?);
         let (pairs, is_rehearsed) = (&pairs, &recall(route, &pairs).0);
         let assessing = route.each(0..pairs.len(), |index| async move {
-            let pair = &pairs[index];
-            if !is_rehearsed[index] {
-                return self.assess(pair.clone(), here, now).await;
+            match is_rehearsed[index] {
+                true => Ok(Need::Plain),
+                false => self.assess(&pairs[index], here, now).await,
             }
-            let evidence = self.witness(pair, 0..pair.target.entries.len(), None, here);
-            Ok(Need::Nothing(Box::new((Tally::of(&pair.source), evidence))))
         });
         let (mut needs, hiding) = tokio::join!(biased; assessing, self.hiding_keys(pairs));
         for (index, error) in hiding? {
             // What hides keys on the target may be about to go, and the next pass then lists them.
             let may_go = match &needs[index] {
                 Ok(Need::Work(work)) => self.ledger.is_none() || work.pair.source.entries.is_empty(),
-                Ok(Need::Nothing(_)) => false,
+                Ok(_) => false,
                 Err(_) => self.ledger.is_none(),
             };
             if may_go && matches!(error, KeyError::Common(..)) {
@@ -142,7 +142,12 @@ impl Handler for CutoverHandler<'_> {
             }
         }
         let mut results = results.into_iter();
-        let outcome = |need| match need? {
+        let outcome = |(need, pair): (Result<Need, KeyError>, &KeyPair)| match need? {
+            Need::Plain => {
+                let evidence = self.witness(pair, 0..pair.target.entries.len(), None, here);
+                self.evidence.lock().add(evidence);
+                Ok(Tally::of(&pair.source))
+            }
             Need::Nothing(seen) => {
                 let (tally, evidence) = *seen;
                 self.evidence.lock().add(evidence);
@@ -150,7 +155,7 @@ impl Handler for CutoverHandler<'_> {
             }
             Need::Work(_) => results.next().unwrap_or_else(|| Err(KeyError::Stale("the key was passed over".into()))),
         };
-        Ok(needs.into_iter().map(outcome).collect())
+        Ok(needs.into_iter().zip(pairs).map(outcome).collect())
     }
 
     /// Adds the page's copies to the report, as long as this pass may be the last.
@@ -201,7 +206,8 @@ impl<'a> CutoverHandler<'a> {
     /// `None` if a store has failed.
     pub async fn has_plain_copies(&self, pair: &KeyPair) -> Option<bool> {
         let now = self.route.target_now().await.ok()?;
-        match self.assess(pair.clone(), now, now).await {
+        match self.assess(pair, now, now).await {
+            Ok(Need::Plain) => Some(true),
             Ok(Need::Nothing(seen)) => Some(seen.0 == Tally::of(&pair.source) && seen.1.carried_edits.is_empty()),
             Err(KeyError::Transient(_) | KeyError::Abort(_)) => None,
             _ => Some(false),
@@ -209,7 +215,8 @@ impl<'a> CutoverHandler<'a> {
     }
 
     /// `here` is the source's time, and `now` the target's.
-    async fn assess(&self, mut pair: KeyPair, here: Timestamp, now: Timestamp) -> Result<Need, KeyError> {
+    async fn assess(&self, listed: &KeyPair, here: Timestamp, now: Timestamp) -> Result<Need, KeyError> {
+        let mut pair = listed.clone();
         if pair.source.doubt == Some(Doubt::Unlisted) && pair.certain().is_err() {
             // Its copies date from when it was listed. Drain takes it up once it shows again.
             read_attributes(self.route.to, &self.route.target, &mut pair.target, 0).await?;
@@ -243,8 +250,14 @@ impl<'a> CutoverHandler<'a> {
         let mut edits = self.pending_edits(&pair, &plan, now);
         edits.extend(copier::acls::lacking(self.route, &pair, &plan.copies).await?);
         if plan.is_settled() && edits.is_empty() {
-            let evidence = self.witness(&pair, plan.copies, None, here);
-            return Ok(Need::Nothing(Box::new((adoption::tally(&pairing), evidence))));
+            let is_as_listed = (&pair.source, &pair.target) == (&listed.source, &listed.target)
+                && plan.copies.iter().copied().eq(0..pair.target.entries.len());
+            let (tally, evidence) = (adoption::tally(&pairing), self.witness(&pair, plan.copies, None, here));
+            let is_plain = is_as_listed
+                && self.ledger.is_none()
+                && tally == Tally::of(&pair.source)
+                && evidence.carried_edits.is_empty();
+            return Ok(if is_plain { Need::Plain } else { Need::Nothing(Box::new((tally, evidence))) });
         }
         if !pair.exact {
             return Err(KeyError::Stale("the key differs between the pools".into()));

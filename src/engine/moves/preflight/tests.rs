@@ -223,7 +223,7 @@ async fn a_count_from_a_sample_says_so_and_its_requests_are_bounded() {
 async fn in_a_move_of_many_buckets_the_sample_is_small_and_findings_are_whole() {
     let mut pair = Pair::new(Aws, MinIO);
     for index in 0..99 {
-        let metadata = [("snowball-auto-extract".into(), "true".into())].into();
+        let metadata = [("snowball-auto-extract".into(), "true".into())].into_iter().collect();
         pair.write(&format!("k{index}"), Attributes { metadata, ..Attributes::default() });
     }
     pair.buckets = 51;

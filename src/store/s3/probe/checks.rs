@@ -130,7 +130,7 @@ impl<'a> Checks<'a> {
 
     async fn metadata(&self) -> Result<Answer> {
         let metadata = [("under_score", "Mixed Case"), ("with-dash", "a=b, c")].map(|(a, b)| (a.into(), b.into()));
-        let attributes = Attributes { metadata: metadata.into(), ..Attributes::default() };
+        let attributes = Attributes { metadata: metadata.into_iter().collect(), ..Attributes::default() };
         let write = Write { attributes, ..self.write("metadata") };
         let id = self.put(write.clone(), None).await?.id;
         let read = self.store.entry(&self.bucket, &write.key, &id).await?.and_then(|entry| entry.attributes);

@@ -7,7 +7,7 @@ use http::{HeaderName, HeaderValue};
 use jiff::{SignedDuration, Timestamp};
 use percent_encoding::percent_decode_str;
 
-use crate::core::history::{Attributes, Encryption, Entry, NULL_ID, Retention, RetentionMode, Tags};
+use crate::core::history::{Attributes, Encryption, Entry, Headers, NULL_ID, Retention, RetentionMode, Tags};
 use crate::store::dialect::Dialect;
 use crate::store::s3::client::{Reply, Request, encode};
 use crate::store::s3::failure::CUSTOMER_KEY;
@@ -35,7 +35,8 @@ const CUSTOMER_ALGORITHM: &str = "x-amz-server-side-encryption-customer-algorith
 
 /// Everything but the tags. Names are in lower case.
 pub fn from_headers<'a>(headers: impl Iterator<Item = (&'a str, &'a [u8])>) -> Result<Attributes> {
-    let mut attributes = Attributes::default();
+    let mut attributes =
+        Attributes { headers: Headers::with_capacity(1), metadata: Headers::with_capacity(1), ..Attributes::default() };
     let (mut mode, mut until, mut cipher, mut key_id) = (None, None, None, None);
     for (name, value) in headers {
         let text = || std::str::from_utf8(value).map_err(|_| rejected("the version has a header that is not UTF-8"));
