@@ -8,12 +8,13 @@ use parking_lot::Mutex;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// mimalloc waits four times as long for whole blocks of its arenas.
 const REUSE_MILLISECONDS: c_long = 100;
 static REUSERS: Mutex<usize> = Mutex::new(0);
 
 /// Freed pages go back at once, since holding them even briefly adds 8 MiB to the peak of a move of small objects.
 pub fn init() {
+    // By default whole blocks are held four times as long, which adds a part's buffer to the peak of a multipart copy.
+    mimalloc::option_set(mimalloc::sys::mi_option_arena_purge_mult, 1);
     hold_freed_pages(0);
 }
 
