@@ -4,8 +4,8 @@ use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
 
+use super::connections::Reply;
 use super::switchboard::Refusal;
 
 pub type Body = UnsyncBoxBody<Bytes, Fault>;
@@ -16,8 +16,8 @@ pub fn whole(bytes: impl Into<Bytes>) -> Body {
 }
 
 /// A pool's own answer.
-pub fn relayed(answer: Response<Incoming>) -> Answer {
-    answer.map(|body| body.map_err(|_| Fault::StoreUnreachable).boxed_unsync())
+pub fn relayed(answer: Response<Reply>) -> Answer {
+    answer.map(BodyExt::boxed_unsync)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, thiserror::Error)]

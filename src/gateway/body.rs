@@ -2,7 +2,6 @@
 //! back until the switchboard lets the write through. A slow client therefore never lengthens a hold.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
@@ -10,9 +9,9 @@ use futures::stream;
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Incoming;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::answer::{Body, Fault, whole};
+use super::crowding::Uploading;
 
 /// More than any trailer that follows an object's own bytes.
 pub const TAIL_BYTES: usize = 16 << 10;
@@ -20,18 +19,6 @@ pub const TAIL_BYTES: usize = 16 << 10;
 const PATIENCE: Duration = Duration::from_secs(60);
 /// A client that is still sending would miss an answer, so the rest of its body is read for this long.
 const LINGER: Duration = Duration::from_secs(30);
-
-/// A piece that the store has yet to take in full. The next is not read meanwhile, so a slow store costs less memory.
-struct Unsent {
-    piece: Bytes,
-    _turn: Option<OwnedSemaphorePermit>,
-}
-
-impl AsRef<[u8]> for Unsent {
-    fn as_ref(&self) -> &[u8] {
-        &self.piece
-    }
-}
 
 pub struct Inflow {
     /// What has been read and not passed on.
@@ -123,15 +110,11 @@ impl Inflow {
         gate: impl Future<Output = Result<(), Fault>> + Send + 'static,
         failed: impl Fn(Fault) + Send + 'static,
     ) -> Body {
-        let rest = Some((Box::pin(gate), Arc::new(Semaphore::new(1))));
+        let rest = Some((Box::pin(gate), Uploading::begin()));
         let pieces = stream::try_unfold((self, rest), async |(mut inflow, rest)| {
-            let Some((gate, turns)) = rest else { return Ok(None) };
-            let _turn = turns.clone().acquire_owned().await.ok();
+            let Some((gate, uploading)) = rest else { return Ok(None) };
             if let Some(piece) = inflow.piece().await? {
-                return Ok(Some((
-                    Frame::data(Bytes::from_owner(Unsent { piece, _turn })),
-                    (inflow, Some((gate, turns))),
-                )));
+                return Ok(Some((Frame::data(piece), (inflow, Some((gate, uploading))))));
             }
             gate.await?;
             Ok(Some((Frame::data(inflow.held.make_contiguous().concat().into()), (inflow, None))))

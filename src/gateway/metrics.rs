@@ -1,6 +1,7 @@
 //! One replica's Prometheus metrics. No label has a bucket's name, since clients choose those.
 
 use std::fmt;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use http::StatusCode;
@@ -23,6 +24,8 @@ type Labels<const N: usize> = [(&'static str, &'static str); N];
 
 pub struct Metrics {
     requests: Family<Labels<3>, Counter>,
+    /// The members of `requests` by side, kind and code, which spares each request the hashing of its labels.
+    members: [[[OnceLock<Counter>; 4]; 2]; 2],
     refusals: Family<Labels<1>, Counter>,
     held: Histogram,
     pub connections: Gauge,
@@ -30,17 +33,19 @@ pub struct Metrics {
 
 impl Default for Metrics {
     fn default() -> Self {
-        let (requests, refusals, connections) = Default::default();
-        Self { requests, refusals, held: Histogram::new(BOUNDS_SECONDS), connections }
+        let (requests, members, refusals, connections) = Default::default();
+        Self { requests, members, refusals, held: Histogram::new(BOUNDS_SECONDS), connections }
     }
 }
 
 impl Metrics {
     pub fn answered(&self, side: Side, is_read: bool, status: StatusCode) {
-        let code = ["2xx", "3xx", "4xx", "5xx"][usize::from(status.as_u16() / 100).clamp(2, 5) - 2];
-        self.requests
-            .get_or_create(&[("side", side.name()), ("kind", if is_read { "read" } else { "write" }), ("code", code)])
-            .inc();
+        let (kind, code) = (usize::from(is_read), usize::from(status.as_u16() / 100).clamp(2, 5) - 2);
+        let member = || {
+            let (kind, code) = (["write", "read"][kind], ["2xx", "3xx", "4xx", "5xx"][code]);
+            self.requests.get_or_create(&[("side", side.name()), ("kind", kind), ("code", code)]).clone()
+        };
+        self.members[side as usize][kind][code].get_or_init(member).inc();
     }
 
     pub fn refused(&self, fault: Fault) {

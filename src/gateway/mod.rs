@@ -6,7 +6,9 @@
 mod access;
 mod answer;
 mod body;
+mod connections;
 mod control;
+mod crowding;
 mod dialer;
 mod hosts;
 pub mod keeper;

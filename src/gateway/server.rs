@@ -22,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::answer::Answer;
+use super::crowding::Rationed;
 use super::upstream::{BUFFER_BYTES, MAX_HEADERS};
 use super::workers::Workers;
 
@@ -110,7 +111,7 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, session: &impl Se
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).half_close(true);
     http.preserve_header_case(true).max_buf_size(BUFFER_BYTES).max_header_size(BUFFER_BYTES).max_headers(MAX_HEADERS);
     let service = service_fn(|request| async move { Ok::<_, Infallible>(session.serve(request).await) });
-    let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
+    let mut connection = pin!(http.serve_connection(TokioIo::new(Rationed(stream)), service));
     if stop.run_until_cancelled(connection.as_mut()).await.is_none() {
         connection.as_mut().graceful_shutdown();
         drop(connection.await);

@@ -4,18 +4,18 @@ use std::sync::LazyLock;
 
 use http::{Response, header};
 use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
 use regex_lite::Regex;
 
 use crate::api::pool::ROUTE_BUCKET;
 use crate::gateway::answer::{Answer, Fault, relayed, whole};
+use crate::gateway::connections::Reply;
 
 /// Room for 100,000 buckets.
 const MAX_BYTES: usize = 16 << 20;
 
 static BUCKET: LazyLock<Regex> = LazyLock::new(|| Regex::new("(?s)<Bucket>.*?</Bucket>").expect("it is valid"));
 
-pub async fn without_route_buckets(answer: Response<Incoming>) -> Result<Answer, Fault> {
+pub async fn without_route_buckets(answer: Response<Reply>) -> Result<Answer, Fault> {
     if !answer.status().is_success() || answer.headers().contains_key(header::CONTENT_ENCODING) {
         return Ok(relayed(answer));
     }

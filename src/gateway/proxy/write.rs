@@ -8,7 +8,6 @@ use futures::stream;
 use http::{Response, StatusCode};
 use http_body::Body as _;
 use http_body_util::{BodyExt, StreamBody};
-use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::sync::{SemaphorePermit, mpsc};
 use tokio::time::Instant;
@@ -18,6 +17,7 @@ use crate::api::switch::Side;
 use crate::core::routing::protocol::Change;
 use crate::gateway::answer::{Answer, Fault, relayed, whole};
 use crate::gateway::body::{Inflow, TAIL_BYTES};
+use crate::gateway::connections::Reply;
 use crate::gateway::request::{Kind, bodies, effect_on};
 use crate::gateway::switchboard::{Effect, Ending, Need, Writing};
 use crate::gateway::upstream::Failure;
@@ -180,7 +180,7 @@ impl Proxy {
 }
 
 /// Ends the write when the store has finished with it, whether or not the client is still there.
-fn conclude(writing: Writing, sent: Result<Response<Incoming>, Failure>) -> Result<(Side, Answer), Fault> {
+fn conclude(writing: Writing, sent: Result<Response<Reply>, Failure>) -> Result<(Side, Answer), Fault> {
     let side = writing.side;
     let answer = match sent {
         Ok(answer) => answer,
@@ -204,7 +204,7 @@ fn conclude(writing: Writing, sent: Result<Response<Incoming>, Failure>) -> Resu
     tokio::spawn(async move {
         while let Some(piece) = body.frame().await {
             let has_failed = piece.is_err();
-            drop(sender.send(piece.map_err(|_| Fault::StoreUnreachable)).await);
+            drop(sender.send(piece).await);
             if has_failed {
                 return;
             }
