@@ -40,6 +40,9 @@ serviceAccount:
 # How long a dead replica keeps its buckets before another takes them.
 leaseDuration: 15s
 
+# Idle replicas help with a bucket that has more versions than this.
+shareAbove: 25000
+
 # A tracing filter, such as "debug" or "info,sluice=debug".
 logLevel: info
 

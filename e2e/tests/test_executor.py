@@ -172,6 +172,14 @@ def test_the_executor_will_not_start_in_the_clear_beyond_loopback(sluice, tmp_pa
     assert refused.returncode == 1 and "--tls" in refused.stderr
 
 
+@pytest.mark.parametrize(
+    "words", ["run -n a/b", "executor --pool=../p", "executor --pool=p -n A", "gateway --pool=a?b"]
+)
+def test_a_server_refuses_a_name_that_kubernetes_cannot_have(sluice, words):
+    refused = run(sluice, *words.split(), check=False)
+    assert refused.returncode == 2 and "is not a Kubernetes name" in refused.stderr
+
+
 def test_an_executor_that_is_down_shows_in_status_and_opens_no_blocker(ns, minio, start_executor):
     bucket, executor = minio.bucket(versioned=True), start_executor("pool")
     bucket.put("a")

@@ -147,10 +147,10 @@ def test_a_helm_upgrade_in_the_middle_of_a_move_loses_nothing(
     slow.wait(3)
 
     request.addfinalizer(lambda: cluster.install("--reset-values"))
-    cluster.install("--set=leaseDuration=20s")
+    cluster.install("--set=leaseDuration=20s,shareAbove=2000000")
     # A rolling update, by hand: the new pod is ready before the old one is told to stop.
     new_pod = start_operator()
-    assert "--lease-duration=20s" in new_pod.command
+    assert {"--lease-duration=20s", "--share-above=2000000"} <= set(new_pod.command)
     assert old_pod.stop() == 0
     assert move.status["phase"] == "Copying"
     slow.release()

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use globset::{Glob, GlobSet};
 
+use super::cluster::resource_name;
 use super::run::{SERVER_LOG_FILTER, client, endpoint_glob, listen, start_process};
 use crate::engine::audit;
 use crate::engine::executor::grpc::{Tls, serve};
@@ -19,10 +20,10 @@ const TLS_POLL: Duration = Duration::from_secs(15);
 #[derive(clap::Args)]
 pub struct Args {
     /// The StoragePool to serve
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = resource_name)]
     pool: String,
     /// The pool's namespace [default: the kubeconfig's, or the pod's]
-    #[arg(long, short, value_name = "NS")]
+    #[arg(long, short, value_name = "NS", value_parser = resource_name)]
     namespace: Option<String>,
     /// A folder with the files AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, if needed, AWS_SESSION_TOKEN
     #[arg(long, value_name = "DIR")]

@@ -8,6 +8,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
+use super::cluster::resource_name;
 use crate::api::Span;
 use crate::cancel::Cancellation;
 use crate::operator::{self, Settings};
@@ -24,7 +25,7 @@ pub struct Args {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080")]
     http_address: SocketAddr,
     /// Watch only this namespace [default: all]
-    #[arg(long, short, value_name = "NS")]
+    #[arg(long, short, value_name = "NS", value_parser = resource_name)]
     namespace: Option<String>,
     /// Connect only to endpoints that match, such as 'https://*.example.com'; may be repeated [default: any]
     #[arg(long, value_name = "GLOB", value_parser = endpoint_glob)]

@@ -38,10 +38,3 @@ impl From<serde_json::Error> for ApiError {
 pub async fn within<T>(limit: Duration, call: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
     tokio::time::timeout(limit, call).await.map_err(|_| ApiError::Unavailable(format!("no reply in {limit:?}")))?
 }
-
-/// The outer errors say only "transport error" or "client error".
-pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    const MAX_CAUSES: usize = 8;
-    let causes = std::iter::successors(Some(error), |error| error.source());
-    causes.take(MAX_CAUSES).last().unwrap_or(error).to_string()
-}

@@ -100,13 +100,16 @@ impl<T> Lending<T> {
     /// For a loan that is returned. A helper that leaves work unasked has met trouble.
     pub fn close(&mut self, at: usize, is_done: bool) -> Lent<T> {
         if !is_done && !self.out[at].is_wanted {
-            self.note_trouble();
+            self.troubled = Some(Instant::now());
         }
         self.out.remove(at)
     }
 
-    pub fn note_trouble(&mut self) {
-        self.troubled = Some(Instant::now());
+    /// Has the next look ask for these loans, and lends nothing for a while if there are any.
+    pub fn want_back(&mut self, is_meant: impl Fn(&T) -> bool) {
+        for lent in self.out.iter_mut().filter(|lent| is_meant(&lent.work)) {
+            (lent.is_wanted, self.troubled) = (true, Some(Instant::now()));
+        }
     }
 
     pub fn may_lend(&self) -> bool {

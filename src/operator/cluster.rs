@@ -9,9 +9,8 @@ use futures::{FutureExt, TryFutureExt};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, ObjectMeta, PostParams, Preconditions};
+use kube::api::{ApiResource, DeleteParams, DynamicObject, ListParams, ObjectMeta, Preconditions};
 use kube::{Api, Client, Resource, ResourceExt};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
@@ -23,8 +22,9 @@ use crate::api::bucket_move::BucketMove;
 use crate::api::policy::LifecyclePolicy;
 use crate::api::{PolicyVersion, names};
 pub use crate::engine::api_error::ApiError;
-use crate::engine::api_error::{root_cause, within};
+use crate::engine::api_error::within;
 use crate::engine::supervisor::BucketId;
+use crate::store::root_cause;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_CALLS: usize = 32;
@@ -144,10 +144,6 @@ impl Cluster {
     pub async fn metadata<K: Kind>(&self, namespace: &str, name: &str) -> Result<Option<ObjectMeta>, ApiError> {
         let found = self.call(self.api::<K>(namespace).get_metadata_opt(name)).await?;
         Ok(found.map(|found| found.metadata).filter(is_live))
-    }
-
-    pub async fn create<K: Kind + Serialize>(&self, namespace: &str, new: &K) -> Result<K, ApiError> {
-        self.call(self.api(namespace).create(&PostParams::default(), new)).await
     }
 
     /// The bucket's policies in order of name, read live.

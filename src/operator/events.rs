@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::events::v1::Event;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::ResourceExt;
-use kube::api::ObjectMeta;
+use kube::api::{ObjectMeta, PostParams};
 use kube::runtime::events::EventType;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -30,7 +30,8 @@ impl Events {
         let (queue, mut queued) = mpsc::channel::<Event>(MAX_QUEUED);
         tasks.spawn(async move {
             while let Some(event) = queued.recv().await {
-                if let Err(error) = cluster.create(&event.namespace().unwrap_or_default(), &event).await {
+                let api = cluster.api(&event.namespace().unwrap_or_default());
+                if let Err(error) = cluster.call(api.create(&PostParams::default(), &event)).await {
                     tracing::warn!(%error, "cannot write an Event");
                 }
             }

@@ -61,7 +61,7 @@ pub struct Dialect {
     pub more_configs: &'static [BucketConfig],
     /// GetObjectAttributes lists the parts of every multipart version.
     pub lists_parts: bool,
-    /// A HEAD of a part gives that part's size. Otherwise it takes a GET.
+    /// A part's size is asked for with a HEAD. Otherwise it takes a GET.
     pub heads_parts: bool,
     /// When an entry was written, given the time that the store shows.
     pub written_at: fn(&Bucket, &Entry) -> Timestamp,

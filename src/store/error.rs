@@ -110,3 +110,10 @@ pub fn optional<T>(result: Result<T, StoreError>) -> Result<Option<T>, StoreErro
         other => other.map(Some),
     }
 }
+
+/// The outer errors say only "transport error" or "client error".
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    const MAX_CAUSES: usize = 8;
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    causes.take(MAX_CAUSES).last().unwrap_or(error).to_string()
+}

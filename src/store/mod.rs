@@ -28,7 +28,7 @@ use futures::stream::BoxStream;
 use jiff::Timestamp;
 
 pub use self::changes::{Change, ChangeKind, ChangeLog, LogItem};
-pub use self::error::{ErrorKind, StoreError};
+pub use self::error::{ErrorKind, StoreError, root_cause};
 use self::error::{bad_response, lacking, optional, rejected, stuck, unreachable};
 pub use self::filer::in_reserved_folder;
 use self::filer::no_filer;

@@ -36,6 +36,9 @@ spec:
             - run
             - --http-address=0.0.0.0:8080
             - --lease-duration={{ .Values.leaseDuration }}
+            {{- if hasKey .Values "shareAbove" }}
+            - --share-above={{ int64 .Values.shareAbove }}
+            {{- end }}
             {{- with .Values.watchNamespace }}
             - --namespace={{ . }}
             {{- end }}

@@ -57,7 +57,9 @@ struct Work {
 }
 
 #[derive(Default)]
-pub struct Loans(Lending<Work>);
+pub struct Loans {
+    lending: Lending<Work>,
+}
 
 /// Whether each key's fate is decided, and its delete is sent, with nothing but that key and the store.
 fn is_lendable(task: &Task) -> bool {
@@ -66,36 +68,28 @@ fn is_lendable(task: &Task) -> bool {
 
 impl Loans {
     pub fn is_empty(&self) -> bool {
-        self.0.out.is_empty()
+        self.lending.out.is_empty()
     }
 
     /// Between two batches. `due` is what the guard's count has found.
     pub async fn tend(&mut self, task: &mut Task, ledger: &mut Ledger<'_>, due: i64) -> Result<(), Cancelled> {
         let Some(lender) = task.context.sharing.lender().cloned() else { return Ok(()) };
-        if !self.0.out.is_empty() && !self.0.takes_look() {
+        if !self.lending.out.is_empty() && !self.lending.takes_look() {
             return Ok(());
         }
         let wanted = std::mem::take(&mut task.wanted_back);
-        let has_wanted = |lent: &&mut Lent<Work>| {
-            lent.work.last.left.iter().any(|span| wanted.iter().any(|wanted| span.meet(wanted).is_some()))
-        };
-        let mut is_troubled = false;
-        for lent in self.0.out.iter_mut().filter(has_wanted) {
-            (lent.is_wanted, is_troubled) = (true, true);
-        }
-        if is_troubled {
-            self.0.note_trouble();
-        }
-        if ledger.pages.walk().is_done() && !self.0.out.iter().any(|lent| lent.is_wanted) {
-            let settled = self.0.out.iter_mut().filter(|lent| lent.offered.elapsed() >= LOOK_GAP);
+        let is_wanted = |span: &KeySpan| wanted.iter().any(|wanted| span.meet(wanted).is_some());
+        self.lending.want_back(|work| work.last.left.iter().any(is_wanted));
+        if ledger.pages.walk().is_done() && !self.lending.out.iter().any(|lent| lent.is_wanted) {
+            let settled = self.lending.out.iter_mut().filter(|lent| lent.offered.elapsed() >= LOOK_GAP);
             settled.min_by_key(|lent| lent.is_held).into_iter().for_each(|lent| lent.is_wanted = true);
         }
-        let had = self.0.out.len();
-        for (at, loan) in self.0.look(&*lender).await {
+        let had = self.lending.out.len();
+        for (at, loan) in self.lending.look(&*lender).await {
             self.note(at, &loan, &*lender, task, Some(ledger)).await;
         }
         // What has just come back gets a batch here first, which is where any key lies that its helper could not do.
-        if self.0.out.len() == had && self.0.may_lend() && is_lendable(task) {
+        if self.lending.out.len() == had && self.lending.may_lend() && is_lendable(task) {
             let last = task.schedule.status.last_scan.as_ref().map_or(0, |scan| scan.versions);
             let free = lender.helpers(ledger.progress.versions.max(last).max(due)).saturating_sub(had);
             for parts in (2..=free + 1).rev() {
@@ -108,7 +102,7 @@ impl Loans {
     /// With no ledger the scan has ended, and only what the helpers have deleted still counts.
     pub async fn take_back(&mut self, task: &mut Task, mut ledger: Option<Ledger<'_>>) -> Result<(), Cancelled> {
         let Some(lender) = task.context.sharing.lender().cloned() else { return Ok(()) };
-        for (at, loan) in self.0.take_back(&*lender).await {
+        for (at, loan) in self.lending.take_back(&*lender).await {
             self.note(at, &loan?, &*lender, task, ledger.as_mut()).await;
         }
         Ok(())
@@ -139,7 +133,7 @@ impl Loans {
         };
         let (name, last) = (lender.new_name(), Report { left, ..Report::default() });
         tracing::info!(lease = name, "ranges offered");
-        self.0.offer(lender, name, serde_json::json!(order).to_string(), Work { shares, last }).await;
+        self.lending.offer(lender, name, serde_json::json!(order).to_string(), Work { shares, last }).await;
         self.account(task);
     }
 
@@ -151,7 +145,7 @@ impl Loans {
         task: &mut Task,
         mut ledger: Option<&mut Ledger<'_>>,
     ) {
-        let lent = &mut self.0.out[at].work;
+        let lent = &mut self.lending.out[at].work;
         if let Some(report) = loan.report::<Report>() {
             let before = std::mem::replace(&mut lent.last, report);
             add_deeds(task, &before, &lent.last);
@@ -162,7 +156,7 @@ impl Loans {
         }
         if loan.standing == Standing::Returned {
             let is_done = lent.last.left.is_empty();
-            let Lent { name, work: Work { last, .. }, .. } = self.0.close(at, is_done);
+            let Lent { name, work: Work { last, .. }, .. } = self.lending.close(at, is_done);
             if let Some(ledger) = ledger.as_mut().filter(|_| !is_done) {
                 ledger.pages.walk_mut().add(&last.left);
             }
@@ -173,10 +167,10 @@ impl Loans {
     }
 
     fn account(&self, task: &mut Task) {
-        task.lent = self.0.out.iter().flat_map(|lent| lent.work.last.left.clone()).collect();
+        task.lent = self.lending.out.iter().flat_map(|lent| lent.work.last.left.clone()).collect();
         let reserved = &mut task.schedule.permits.reserved;
         reserved.clear();
-        for Work { shares, last } in self.0.out.iter().map(|lent| &lent.work) {
+        for Work { shares, last } in self.lending.out.iter().map(|lent| &lent.work) {
             for (rule, share) in shares {
                 let spent = last.spent.get(&rule.to_string()).copied().unwrap_or_default();
                 *reserved.entry(*rule).or_default() += (share - spent).max(0);

@@ -125,9 +125,9 @@ impl Tracker {
     }
 
     /// The same, unless it is noted already.
-    pub fn note_once(&self, name: FindingName, message: String) {
+    pub fn note_once(&self, name: FindingName, message: impl ToString) {
         if !self.read(|status| status.findings.iter().any(|finding| finding.name == name)) {
-            self.note(name, message);
+            self.note(name, message.to_string());
         }
     }
 

@@ -1,6 +1,6 @@
 //! Offers ranges of a bucket to other replicas, and makes sure of them again. Only the bucket's holder does this.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -37,6 +37,8 @@ pub struct Loans {
 pub struct Books {
     /// The Leases that a helper may hold, each with its task.
     out: Mutex<BTreeMap<String, String>>,
+    /// Those that went while they were out, until their tasks have taken that in.
+    lost: Mutex<BTreeSet<String>>,
     /// The tasks that may lend. It is read for the whole of an offer.
     lending: tokio::sync::RwLock<Vec<String>>,
     strangers: Mutex<Strangers>,
@@ -83,10 +85,11 @@ impl Loans {
     async fn look(&self, name: &str, at_least: Standing) -> Result<Loan, ApiError> {
         let Some(mut lease) = self.api.get(name).await? else {
             // Someone may have deleted it under a helper, which then stops within one duration.
-            let is_lost = self.books.out.lock().contains_key(name);
-            if is_lost {
+            if self.books.out.lock().contains_key(name) {
                 self.lease.sleep(self.membership.lease_duration).await.map_err(|_| ApiError::LeaseLost)?;
+                self.books.lost.lock().insert(name.to_owned());
             }
+            let is_lost = self.books.lost.lock().contains(name);
             return Ok(
                 self.close(name, Loan { standing: Standing::Returned, is_in_doubt: true, is_lost, ..Loan::default() })
             );
@@ -120,6 +123,7 @@ impl Loans {
     }
 
     pub async fn forget(&self, name: &str) {
+        self.books.lost.lock().remove(name);
         if let Ok(Some(lease)) = self.api.get(name).await
             && standing_of(&lease) == Standing::Returned
         {
@@ -171,5 +175,82 @@ impl Lender for TaskLoans {
 
     async fn forget(&self, name: &str) {
         self.loans.forget(name).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use jiff::Timestamp;
+    use k8s_openapi::api::coordination::v1::Lease;
+    use tokio::time::{Instant, timeout};
+
+    use super::*;
+
+    const DURATION: Duration = Duration::from_secs(15);
+
+    /// Each Lease is deleted as soon as it is written, and the first listing gets no answer.
+    #[derive(Default)]
+    struct Forgetful(AtomicBool);
+
+    #[async_trait]
+    impl LeaseApi for Forgetful {
+        fn now(&self) -> Timestamp {
+            Timestamp::UNIX_EPOCH
+        }
+
+        fn unique_suffix(&self) -> String {
+            "0".into()
+        }
+
+        async fn get(&self, _: &str) -> Result<Option<Lease>, ApiError> {
+            Ok(None)
+        }
+
+        async fn list(&self, _: &str) -> Result<Vec<Lease>, ApiError> {
+            if self.0.swap(true, Ordering::Relaxed) { Ok(Vec::new()) } else { std::future::pending().await }
+        }
+
+        async fn put(&self, lease: &Lease) -> Result<Lease, ApiError> {
+            Ok(lease.clone())
+        }
+
+        async fn delete(&self, _: &Lease) -> Result<(), ApiError> {
+            Ok(())
+        }
+    }
+
+    fn loans() -> Arc<Loans> {
+        let roster =
+            Roster { peers: Vec::new(), alive: BTreeSet::new(), ended: BTreeSet::new(), as_of: Instant::now() };
+        Arc::new(Loans {
+            api: Arc::new(Forgetful::default()),
+            bucket: BucketId::new("ns", "old", "logs"),
+            identity: "a".into(),
+            membership: Membership { replica: "a".into(), scope: None, lease_duration: DURATION, share_above: 0 },
+            roster: watch::channel(roster).1,
+            lease: Cancellation::default(),
+            in_doubt: InDoubtWrites::default(),
+            books: Books::default(),
+        })
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_takeover_asks_again_when_a_listing_gets_no_answer() {
+        assert!(timeout(2 * DURATION, loans().take_over()).await.unwrap().unwrap().is_empty());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_lost_loan_is_waited_out_once_and_shows_as_lost_until_it_is_forgotten() {
+        let (lender, began) = (TaskLoans { loans: loans(), task: "move".into() }, Instant::now());
+        lender.loans.allow(vec!["move".into()]).await.unwrap();
+        assert!(lender.offer("range", String::new()).await.is_ok());
+        for _ in 0..2 {
+            assert!(lender.take_back("range").await.unwrap().is_lost);
+            assert_eq!(began.elapsed(), DURATION);
+        }
+        lender.forget("range").await;
+        assert!(!lender.take_back("range").await.unwrap().is_lost);
     }
 }

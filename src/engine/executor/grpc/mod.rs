@@ -7,7 +7,7 @@ mod server;
 pub mod stand_in;
 mod wire;
 
-use crate::engine::api_error::root_cause;
+use crate::store::root_cause;
 use tonic::transport::{Certificate, Identity};
 
 pub use self::client::Remote;

@@ -44,7 +44,7 @@ pub async fn wanted(route: &Route<'_>, key: &str, version: &Entry) -> Result<Opt
     };
     let carried = acl.as_deref().map(|acl| terms.carried(acl));
     if carried != acl {
-        let message = format!("Some copies lack grants in their ACLs, such as that of key {key:?}.");
+        let message = format_args!("Some copies lack grants in their ACLs, such as that of key {key:?}.");
         route.tracker.note_once(FindingName::ObjectAclsNotCopied, message);
     }
     Ok(carried)

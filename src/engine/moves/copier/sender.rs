@@ -112,7 +112,7 @@ impl Sender for MoveSender<'_> {
     }
 
     fn checksum_lost(&self, key: &str) {
-        let message = format!("Some copies lack their additional checksums, such as that of key {key:?}.");
+        let message = format_args!("Some copies lack their additional checksums, such as that of key {key:?}.");
         self.route.tracker.note_once(FindingName::ChecksumsNotCopied, message);
     }
 }

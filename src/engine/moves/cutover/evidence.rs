@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 
 use super::writers::LastChanges;
+use crate::core::history::Entry;
 use crate::core::migration::record::{Outcome, Record};
 use crate::core::migration::verified::CutoverRecord;
 use crate::engine::moves::copier::CLOCK_SLACK;
@@ -22,6 +23,11 @@ pub struct Evidence {
     pub records: Vec<Record>,
 }
 
+/// A copy is left unread only if a rehearsal has shown that it carries no edit.
+pub fn carried_edit(route: &Route<'_>, key: &str, entry: &Entry, copy: &Entry) -> Option<String> {
+    edits::carried(route, key, entry, copy).filter(|_| !copy.is_unread())
+}
+
 impl Evidence {
     /// `copies` has the position of each source entry's copy, and `here` is the source's time.
     pub fn of(route: &Route<'_>, pair: &KeyPair, copies: impl IntoIterator<Item = usize>, here: Timestamp) -> Self {
@@ -32,8 +38,7 @@ impl Evidence {
                 evidence.verified.add(key, entry);
             }
             evidence.newest_copy = evidence.newest_copy.max(Some(copy.written_by()));
-            // A copy is left unread only if a rehearsal has shown that it carries no edit.
-            evidence.carried_edits.extend(edits::carried(route, key, entry, copy).filter(|_| !copy.is_unread()));
+            evidence.carried_edits.extend(carried_edit(route, key, entry, copy));
             if route.report.is_some() {
                 evidence.records.push(Record::new(Outcome::Copied, source, key, entry, Some(copy)));
             }

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 
-use super::evidence::Evidence;
+use super::evidence::{Evidence, carried_edit};
 use super::hidden::{self, hiding_keys};
 use super::recall::recall;
 use crate::api::blocker::BlockerReason;
@@ -252,12 +252,16 @@ impl<'a> CutoverHandler<'a> {
         if plan.is_settled() && edits.is_empty() {
             let is_as_listed = (&pair.source, &pair.target) == (&listed.source, &listed.target)
                 && plan.copies.iter().copied().eq(0..pair.target.entries.len());
-            let (tally, evidence) = (adoption::tally(&pairing), self.witness(&pair, plan.copies, None, here));
-            let is_plain = is_as_listed
-                && self.ledger.is_none()
+            let (tally, mut entries) =
+                (adoption::tally(&pairing), pair.source.entries.iter().zip(&pair.target.entries));
+            if self.ledger.is_none()
+                && is_as_listed
                 && tally == Tally::of(&pair.source)
-                && evidence.carried_edits.is_empty();
-            return Ok(if is_plain { Need::Plain } else { Need::Nothing(Box::new((tally, evidence))) });
+                && entries.all(|(entry, copy)| carried_edit(self.route, pair.key(), entry, copy).is_none())
+            {
+                return Ok(Need::Plain);
+            }
+            return Ok(Need::Nothing(Box::new((tally, self.witness(&pair, plan.copies, None, here)))));
         }
         if !pair.exact {
             return Err(KeyError::Stale("the key differs between the pools".into()));

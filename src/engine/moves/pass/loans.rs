@@ -6,7 +6,6 @@ use tracing::info;
 use super::PassRunner;
 use crate::api::KeySpan;
 use crate::api::decommission::{BucketStatus, Finding, Pass, Progress, SourceCheck, Stage, Tally};
-use crate::cancel::Cancelled;
 use crate::core::migration::ranges::{self, RANGES};
 use crate::core::migration::verified::CutoverRecord;
 use crate::engine::TaskError;
@@ -83,8 +82,9 @@ impl<'a> Loans<'a> {
             if pass.left.is_empty() {
                 self.want_more();
             }
-            let loans = self.lending.look(lender).await.into_iter().map(|(at, loan)| (at, Ok(loan)));
-            self.note_all(loans.collect(), pass).await?;
+            for (at, loan) in self.lending.look(lender).await {
+                self.note(at, &loan, pass).await?;
+            }
         }
         if self.lending.out.len() < had {
             self.runner.route.tracker.quiet().await?;
@@ -96,21 +96,10 @@ impl<'a> Loans<'a> {
     /// For a pass that ends early.
     pub async fn take_back(&mut self, pass: &mut Pass) -> Result<(), TaskError> {
         let Some(lender) = self.lender else { return Ok(()) };
-        let loans = self.lending.take_back(lender).await;
-        self.note_all(loans, pass).await
-    }
-
-    /// It goes on after a failure, since only the first look at a lost loan shows that it is lost.
-    async fn note_all(
-        &mut self,
-        loans: Vec<(usize, Result<Loan, Cancelled>)>,
-        pass: &mut Pass,
-    ) -> Result<(), TaskError> {
-        let mut noted = Ok(());
-        for (at, loan) in loans {
-            noted = noted.and(self.note(at, &loan?, pass).await);
+        for (at, loan) in self.lending.take_back(lender).await {
+            self.note(at, &loan?, pass).await?;
         }
-        noted
+        Ok(())
     }
 
     /// Asks for an offer that nobody has taken, or else for the largest loan with pieces that are not yet begun.

@@ -1,6 +1,5 @@
 //! The connections to one endpoint. No redirect is followed, and no proxy variable is read.
 
-use std::error::Error;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -17,7 +16,7 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 use rustls::{ClientConfig, RootCertStore};
 
 use super::body::Outgoing;
-use crate::store::{Result, StoreError, rejected, unreachable};
+use crate::store::{Result, StoreError, rejected, root_cause, unreachable};
 
 /// For TCP and TLS together.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -109,9 +108,7 @@ fn read_bundle(bundle: &[u8]) -> Result<RootCertStore> {
 }
 
 fn unanswered(operation: &str, error: &legacy::Error) -> StoreError {
-    let causes = std::iter::successors(Some(error as &(dyn Error + 'static)), |&cause| cause.source());
-    let root = causes.last().map(ToString::to_string).unwrap_or_default();
-    let root: String = root.chars().filter(|letter| !letter.is_control()).take(200).collect();
+    let root: String = root_cause(error).chars().filter(|letter| !letter.is_control()).take(200).collect();
     let connected = !error.is_connect();
     let what = if connected { "the connection broke" } else { "cannot connect" };
     StoreError { outcome_unknown: connected, ..unreachable(operation, &format!("{what}: {root}")) }
