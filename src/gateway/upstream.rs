@@ -180,6 +180,8 @@ mod tests {
             open = Some(stream);
         }
         tokio::time::pause();
+        tokio::time::sleep(Duration::from_secs(9)).await;
+        tokio::time::resume();
         assert!(is_closed(open.unwrap()).await);
     }
 

@@ -96,10 +96,12 @@ impl<'a> Loans<'a> {
     /// For a pass that ends early.
     pub async fn take_back(&mut self, pass: &mut Pass) -> Result<(), TaskError> {
         let Some(lender) = self.lender else { return Ok(()) };
+        // It goes on after a failure, since only this counts what a helper has done since the last look.
+        let mut noted = Ok(());
         for (at, loan) in self.lending.take_back(lender).await {
-            self.note(at, &loan?, pass).await?;
+            noted = noted.and(self.note(at, &loan?, pass).await);
         }
-        Ok(())
+        noted
     }
 
     /// Asks for an offer that nobody has taken, or else for the largest loan with pieces that are not yet begun.
