@@ -310,6 +310,7 @@ spec:
             - run
             - --http-address=0.0.0.0:8080
             - --lease-duration=15s
+            - --share-above=25000
           env:
             - name: POD_NAME
               valueFrom:
