@@ -5,7 +5,6 @@ use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 
-use super::connections::Reply;
 use super::switchboard::Refusal;
 
 pub type Body = UnsyncBoxBody<Bytes, Fault>;
@@ -13,11 +12,6 @@ pub type Answer = Response<Body>;
 
 pub fn whole(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
-}
-
-/// A pool's own answer.
-pub fn relayed(answer: Response<Reply>) -> Answer {
-    answer.map(BodyExt::boxed_unsync)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, thiserror::Error)]

@@ -13,6 +13,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use http::{Request, Response};
 use http_body::{Frame, SizeHint};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::client::conn::{TrySendError, http1};
 use hyper_rustls::MaybeHttpsStream;
@@ -21,7 +22,7 @@ use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::task::coop::unconstrained;
 
-use super::answer::{Body, Fault};
+use super::answer::{Answer, Body, Fault};
 
 /// An idle connection is closed after one or two of these. That is sooner than any store closes it, so that a write is
 /// not sent down a connection that is being closed.
@@ -72,6 +73,11 @@ pub struct Reply {
     connection: Option<Connection>,
     /// `None` if the connection is not to be used again.
     idle: Option<Arc<Idle>>,
+}
+
+/// A pool's own answer.
+pub fn relayed(answer: Response<Reply>) -> Answer {
+    answer.map(BodyExt::boxed_unsync)
 }
 
 impl http_body::Body for Reply {

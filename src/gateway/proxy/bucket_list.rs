@@ -7,8 +7,8 @@ use http_body_util::{BodyExt, Limited};
 use regex_lite::Regex;
 
 use crate::api::pool::ROUTE_BUCKET;
-use crate::gateway::answer::{Answer, Fault, relayed, whole};
-use crate::gateway::connections::Reply;
+use crate::gateway::answer::{Answer, Fault, whole};
+use crate::gateway::connections::{Reply, relayed};
 
 /// Room for 100,000 buckets.
 const MAX_BYTES: usize = 16 << 20;

@@ -14,8 +14,9 @@ use tokio::sync::Semaphore;
 
 use self::bucket_list::without_route_buckets;
 use super::access::{Peer, Policies};
-use super::answer::{Answer, Fault, relayed, whole};
+use super::answer::{Answer, Fault, whole};
 use super::body::Inflow;
+use super::connections::relayed;
 use super::hosts::Hosts;
 use super::keeper::Keeper;
 use super::links::{Link, Links};
