@@ -68,16 +68,13 @@ def test(args: list[str]) -> int:
         # pytest runs in e2e/, and paths are given from where the user stands.
         args = [os.path.abspath(arg) if "/" in arg and Path(arg.split("::")[0]).exists() else arg for arg in args]
         return _call(["pytest", *args], env, E2E)
-    with _real_stores() as stores:
-        others = ["cargo", "test", "--locked", "--", "--skip", SIMULATION]
-        rust, rust_lines = _call_and_pick(others, RUST_RESULT, stores, ROOT)
-    # The simulation has a clock of its own and needs only CPU, so it runs while pytest waits on servers.
+    # The simulation has a clock of its own and needs only CPU, so it runs while the others wait on servers.
     log = scratch("simulation") / "log"
     simulate = ["nice", "cargo", "test", "--locked", SIMULATION]
     with log.open("wb") as out, running(simulate, cwd=ROOT, stdout=out, stderr=subprocess.STDOUT) as simulation:
-        # Linux may share the cores out by session, and `nice` then counts only within one.
-        with contextlib.suppress(OSError):
-            Path(f"/proc/{simulation.pid}/autogroup").write_text("19")
+        with _real_stores() as stores:
+            others = ["cargo", "test", "--locked", "--", "--skip", SIMULATION]
+            rust, rust_lines = _call_and_pick(others, RUST_RESULT, stores, ROOT)
         # Tests are handed out one by one, in order, since the long ones come first.
         pytest = ["pytest", f"--numprocesses={WORKERS}", "--dist=load", "--maxschedchunk=1", "--durations=10"]
         python, python_lines = _call_and_pick(pytest, r"^=+ .* in [\d.]+s.* =+$", env, E2E)
