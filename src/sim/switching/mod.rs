@@ -3,10 +3,10 @@
 
 mod clients;
 mod director;
+mod holds;
 mod operator;
 mod register;
 mod replica;
-mod size;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -21,6 +21,8 @@ use crate::gateway::keeper::{Keeper, Stores};
 use crate::gateway::switchboard::{Place, Switchboard};
 use crate::store;
 
+pub const HOLDS_ORDERED: &str = "holds ordered";
+
 pub struct Replica {
     pub id: String,
     pub board: Arc<Switchboard>,
@@ -140,6 +142,9 @@ impl Dialer for Network {
                 format!("to {}: {:?} {:?} {}", replica.id, order.step, order.routing.state, order.routing.revision)
             });
             world.hurry(Duration::from_millis(500));
+            if matches!(order.step, Step::Hold(_)) {
+                world.count(HOLDS_ORDERED);
+            }
             if order.step != Step::Report || world.dice.percent(30) {
                 self.on_order.notify_waiters();
             }

@@ -37,6 +37,13 @@ pub fn budget(max_hold: Duration) -> Duration {
     max_hold * 4 / 5
 }
 
+/// When writes began to be held.
+struct Hold {
+    began: Instant,
+    /// The replicas end it by themselves after this long, unless they have been told to prepare.
+    lapses_after: Duration,
+}
+
 /// Why the switch was given up, if it was. Either way the follower then has the route as it is settled.
 pub async fn switch(
     follower: &mut Follower<'_>,
@@ -52,10 +59,10 @@ pub async fn switch(
     route.check_fence().await?;
 
     // Only a proposal that is stored may be given up: another holder of the Lease could make one of the same revision.
-    let (proposed, mut began) = (follower.routing.proposed(), None);
+    let (proposed, mut hold) = (follower.routing.proposed(), None);
     routes.write(&proposed).await?;
     follower.routing = proposed.clone();
-    let prepared = prepare(follower, check, blockers, is_fit, &mut began).await;
+    let prepared = prepare(follower, check, blockers, is_fit, &mut hold).await;
     let settled = match &prepared {
         Ok(Ok(handover)) => {
             let committed = proposed.committed(handover.clone());
@@ -66,8 +73,8 @@ pub async fn switch(
         }
         _ => settle(&mut follower.replicas, &proposed).await?,
     };
-    let (held, is_committed) = (began.map(|began: Instant| began.elapsed()), settled.switches > proposed.switches);
-    let held = held.map_or(0, |held| held.as_millis() as i64);
+    let held = hold.map_or(0, |hold| hold.began.elapsed().min(hold.lapses_after).as_millis() as i64);
+    let is_committed = settled.switches > proposed.switches;
     info!(held_ms = held, is_committed, clients = settled.clients.name(), "hold ends");
     routes.update(|switch| {
         switch.longest_hold_milliseconds = switch.longest_hold_milliseconds.max(held);
@@ -85,7 +92,7 @@ async fn prepare(
     check: &Check,
     blockers: &Blockers,
     is_fit: impl Fn(&Follower<'_>) -> bool,
-    began: &mut Option<Instant>,
+    hold: &mut Option<Hold>,
 ) -> Result<Result<Handover, String>, Stop> {
     let (route, routes, proposed) = (follower.route, follower.replicas.routes, follower.routing.clone());
     // A replica registers and then reads the routes. So it is in this list, or it has seen the proposal and waits.
@@ -101,7 +108,7 @@ async fn prepare(
 
     let budget = budget(route.task.job.spec.cutover.unwrap_or_default().max_hold.0);
     info!("hold begins");
-    let deadline = *began.insert(Instant::now()) + budget;
+    let hold = hold.insert(Hold { began: Instant::now(), lapses_after: budget });
     let is_at = |follower: &Follower<'_>, gate| {
         follower.replicas.all(|report| (report.revision, report.gate) == (proposed.revision, gate) && report.is_quiet)
     };
@@ -115,7 +122,8 @@ async fn prepare(
         routes.journal(|journal| journal.pending.is_empty()) && follower.accounts.books.lock().kept.is_empty()
     };
     route.task.context.cancel.check()?;
-    if Instant::now() < deadline && is_equal(follower) && stands(follower) {
+    if hold.began.elapsed() < budget && is_equal(follower) && stands(follower) {
+        hold.lapses_after = Duration::MAX;
         follower.replicas.order(&proposed, Step::Prepare).await;
         if is_at(follower, Gate::Prepared) && is_equal(follower) && stands(follower) {
             return Ok(Ok(handover));

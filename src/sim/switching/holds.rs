@@ -1,7 +1,7 @@
-//! Switches a synthetic bucket of any size under steady writes, to show that the hold does not depend on that size.
+//! How long a switch holds steady writes: no longer for a large bucket, nor for a target that stalls.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::time::{interval, sleep};
@@ -9,15 +9,16 @@ use tokio::time::{interval, sleep};
 use super::clients::{self, Act};
 use super::operator::Operator;
 use super::register::bodies;
-use super::replica::Replica;
+use super::replica::{HOLDS_ORDERED, Replica};
 use super::{BUCKET, World};
 use crate::api::Flavor;
 use crate::api::decommission::{DecommissionSpec, MovePhase, Stage};
-use crate::api::switch::{CutoverMode, CutoverSpec};
+use crate::api::switch::{CutoverMode, CutoverSpec, Side, SwitchStatus};
 use crate::core::history::Versioning;
 use crate::sim::dice::Dice;
 use crate::sim::scale::Synthetic;
 use crate::sim::world::Detail;
+use crate::store::memory::{Fault, Phase};
 
 const DEPTH: usize = 5;
 const WRITES_A_SECOND: u32 = 200;
@@ -44,10 +45,14 @@ async fn reach(operator: &mut Operator, stage: Stage, phase: MovePhase) {
     panic!("it is not {phase:?}: {}", operator.status().message);
 }
 
-/// The longest hold, in simulated milliseconds.
-async fn switch(versions: usize) -> i64 {
+fn calm_world() -> Arc<World> {
     let world = World::of(Dice::new(0), [Flavor::MinIO; 2], true, Detail::Nothing);
     world.has_faults.store(false, Ordering::Relaxed);
+    world
+}
+
+/// Its times are simulated.
+async fn switch(world: Arc<World>, versions: usize) -> SwitchStatus {
     world.stores.iter().for_each(|store| store.set_page_size(1000));
     world.stores[1].make_bucket(BUCKET, Versioning::Enabled);
     let keys = versions / DEPTH;
@@ -70,12 +75,27 @@ async fn switch(versions: usize) -> i64 {
     }
     assert_eq!((target.versions(), operator.plane.open_blockers()), (versions, vec![]));
     world.stores.iter().for_each(|store| store.clear_hooks());
-    operator.status().switch.expect("it has switched").longest_hold_milliseconds
+    operator.status().switch.expect("it has switched")
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_bucket_of_many_pages_is_switched_under_steady_writes() {
-    assert!((1..1000).contains(&switch(5000).await));
+    assert!((1..1000).contains(&switch(calm_world(), 5000).await.longest_hold_milliseconds));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hold_that_a_stalled_target_outlasts_counts_only_until_the_replicas_end_it() {
+    let world = calm_world();
+    let (hooked, has_stalled) = (world.clone(), AtomicBool::new(false));
+    world.store(Side::Target).set_hook(move |call| {
+        let is_held = call.phase == Phase::Before && hooked.run.lock().counts.contains_key(HOLDS_ORDERED);
+        match is_held && call.key.starts_with("live/") && !has_stalled.swap(true, Ordering::Relaxed) {
+            true => Fault::Delay(Duration::from_secs(4)),
+            false => hooked.fault(Side::Target, call),
+        }
+    });
+    let status = switch(world, DEPTH).await;
+    assert_eq!((status.given_up, status.longest_hold_milliseconds), (1, 1600));
 }
 
 /// `e2e/run bench synthetic-switch` runs this.
@@ -84,7 +104,7 @@ async fn a_bucket_of_many_pages_is_switched_under_steady_writes() {
 fn the_hold_does_not_grow_with_the_bucket() {
     for versions in [10_000, 200_000, 10_000_000] {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        let hold = runtime.block_on(switch(versions));
+        let hold = runtime.block_on(switch(calm_world(), versions)).longest_hold_milliseconds;
         println!("{versions} versions: longest hold {hold} ms");
         assert!(hold < 1000);
     }
