@@ -21,8 +21,12 @@ pub struct CutoverSpec {
 /// A short time in whole `s` or `ms`, such as `2s` or `500ms`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
-#[schemars(inline, extend("maxLength" = 7, "pattern" = "^([1-9][0-9]{0,2}s|[1-9][0-9]{0,4}ms)$"))]
+#[schemars(inline, extend("maxLength" = 7, "pattern" = Self::PATTERN))]
 pub struct MaxHold(pub Duration);
+
+impl MaxHold {
+    pub const PATTERN: &str = "^([1-9][0-9]{0,2}s|[1-9][0-9]{0,4}ms)$";
+}
 
 impl Default for MaxHold {
     fn default() -> Self {

@@ -4,12 +4,13 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
+use regex_lite::Regex;
 
 use crate::api::decommission::{
     AcceptedFinding, BucketSetting, DecommissionSpec, Identities, MovedBucket, ReportLocation, Stage, Verify,
 };
 use crate::api::pool::ROUTE_BUCKET;
-use crate::api::switch::{CutoverMode, CutoverSpec};
+use crate::api::switch::{CutoverMode, CutoverSpec, MaxHold};
 use crate::api::{LocalRef, Span};
 use crate::cli::input::variant;
 use crate::cli::output::OutputArgs;
@@ -78,6 +79,9 @@ pub struct Args {
     /// Where to serve the gateway's /healthz, /readyz and /metrics; port 0 is any free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0", help_heading = "The gateway")]
     pub http_address: SocketAddr,
+    /// A switch that would hold writes for longer is given up, and tried again [default: 2s]
+    #[arg(long, value_name = "DURATION", requires = "listen", value_parser = max_hold, help_heading = "The gateway")]
+    max_hold: Option<MaxHold>,
     /// Switch this bucket's clients back to the source, unless its Drain has begun; may be repeated
     #[arg(long, value_name = "BUCKET", requires = "listen", help_heading = "The gateway")]
     roll_back: Vec<String>,
@@ -125,6 +129,11 @@ fn accepted(text: &str) -> anyhow::Result<AcceptedFinding> {
     Ok(AcceptedFinding { name: variant(name)?, bucket: bucket.to_owned() })
 }
 
+fn max_hold(text: &str) -> anyhow::Result<MaxHold> {
+    ensure!(Regex::new(MaxHold::PATTERN)?.is_match(text), "it must be from 1s to 999s, or from 1ms to 99999ms");
+    Ok(text.to_owned().try_into()?)
+}
+
 fn route_bucket(text: &str) -> anyhow::Result<String> {
     ensure!(text.starts_with(ROUTE_BUCKET), "it must begin with {ROUTE_BUCKET}");
     Ok(text.to_owned())
@@ -157,6 +166,10 @@ impl Args {
         Ok([from, to])
     }
 
+    fn cutover(&self) -> Option<CutoverSpec> {
+        self.listen.map(|_| CutoverSpec { mode: CutoverMode::Gateway, max_hold: self.max_hold.unwrap_or_default() })
+    }
+
     pub fn spec(&self, [from, to]: &[Connection; 2]) -> anyhow::Result<DecommissionSpec> {
         for (at, one) in self.bucket.iter().enumerate() {
             let clashes = |other: &MovedBucket| other.name == one.name || other.target() == one.target();
@@ -178,7 +191,7 @@ impl Args {
             buckets: self.bucket.clone(),
             all_buckets: self.bucket.is_empty(),
             stage: self.stage,
-            cutover: self.listen.map(|_| CutoverSpec { mode: CutoverMode::Gateway, ..CutoverSpec::default() }),
+            cutover: self.cutover(),
             roll_back: self.roll_back.clone(),
             catch_up_interval: self.catch_up_interval,
             settle_time: self.settle_time,
@@ -189,5 +202,32 @@ impl Args {
             report,
             ..defaults
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use clap::{Args as _, Command, FromArgMatches};
+
+    use super::*;
+
+    fn hold_under(flags: &str) -> Result<Duration, clap::Error> {
+        let line = format!("move --from mc:old --to mc:new {flags}");
+        let matches = Args::augment_args(Command::new("move")).try_get_matches_from(line.split_whitespace())?;
+        Ok(Args::from_arg_matches(&matches)?.cutover().unwrap().max_hold.0)
+    }
+
+    #[test]
+    fn the_longest_hold_is_given_as_in_a_manifest() {
+        let listening = |flags| hold_under(&format!("--listen 127.0.0.1:9100 {flags}"));
+        for (flags, milliseconds) in [("", 2000), ("--max-hold 10s", 10_000), ("--max-hold 1500ms", 1500)] {
+            assert_eq!(listening(flags).unwrap(), Duration::from_millis(milliseconds));
+        }
+        for flags in ["--max-hold 0s", "--max-hold 10", "--max-hold 1h", "--max-hold 1.5s", "--max-hold 1000s"] {
+            assert!(listening(flags).unwrap_err().to_string().contains("it must be from 1s to 999s"), "{flags}");
+        }
+        assert!(hold_under("--max-hold 10s").unwrap_err().to_string().contains("--listen"));
     }
 }
