@@ -70,7 +70,7 @@ spec:
   targetPoolRef: {name: new}
   buckets: [{name: uploads}]
   stage: Cutover
-  cutover: {mode: Gateway}
+  cutover: {mode: Gateway, maxHold: 10s}
   settleTime: 1s
 """
 

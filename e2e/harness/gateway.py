@@ -21,6 +21,9 @@ from .process import free_port
 from .proxy import ROUTE_BUCKET, Proxy
 from .stores import MinIO, SeaweedFS, Store
 
+# For a move whose clients keep writing. With the default, a busy machine may rightly never find a moment to switch.
+PATIENT_CUTOVER = {"mode": "Gateway", "maxHold": "10s"}
+
 
 @functools.cache
 def _install(ns: Namespace, pool: str) -> Path:

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from harness.bucket import Bucket
-from harness.gateway import forget_routes
+from harness.gateway import PATIENT_CUTOVER, forget_routes
 from harness.moving import CLAIM_TAG, bucket_tags, findings, writes
 from harness.namespace import PAST, rule
 from harness.process import run, running, wait_until
@@ -199,7 +199,7 @@ def test_with_listen_running_clients_are_switched_and_lose_nothing(standalone, g
     through.put("early", "v1")
     assert standalone.stop() == 0
     copying = proxy.on("PutObject", key="early").hold()
-    standalone.begin(*command, "--stage=drain")
+    standalone.begin(*command, "--stage=drain", f"--max-hold={PATIENT_CUTOVER['maxHold']}")
     copying.wait()
     with Load([gateway], source.name, writes_a_second=10) as load:
         wait_until(lambda: load.writes > 10, "writes to the source")

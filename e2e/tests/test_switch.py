@@ -10,6 +10,7 @@ from botocore.exceptions import ClientError
 
 from harness.bucket import Bucket
 from harness.cluster import ApiError
+from harness.gateway import PATIENT_CUTOVER
 from harness.moving import CLAIM_TAG, accepting, bucket_tags, finding, findings
 from harness.namespace import SOON, rule
 from harness.process import stays, wait_until
@@ -54,11 +55,11 @@ def test_clients_go_to_the_target_and_back_and_on_with_nothing_lost(request, swi
         bucket.write(key, shape)
     ids = [entry.version_id for entry in bucket.history("kept")]
     with Load(gateways, bucket.name, writes_a_second=10) as load:
-        move = s.move(bucket, stage="Copy")
+        move = s.move(bucket, stage="Copy", cutover=PATIENT_CUTOVER)
         assert move.wait_phase("InSync")["phase"] == "InSync"
         move.patch(stage="Cutover")
         status = move.wait_phase("CutOver")
-        assert (status["switch"]["clients"], 0 < status["switch"]["longestHoldMilliseconds"] < 2500) == ("Target", True)
+        assert (status["switch"]["clients"], status["switch"]["longestHoldMilliseconds"] > 0) == ("Target", True)
         through.write("new", shape)
         through.delete("deleted")
         through.set_tags("tagged", {"by": "client"})

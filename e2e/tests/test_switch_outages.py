@@ -6,6 +6,7 @@ import time
 import pytest
 
 from harness.bucket import Bucket
+from harness.gateway import PATIENT_CUTOVER
 from harness.moving import findings
 from harness.process import stays, wait_until
 from harness.register import Load
@@ -104,7 +105,7 @@ def test_sigkill_at_random_moments_loses_nothing(switch, minio, seaweedfs, opera
     dice, s, bucket = random.Random(seed), switch(seaweedfs), minio.bucket(versioned=seed % 2 == 1)
     gateways = [s.gateway(), s.gateway()]
     with Load(gateways, bucket.name, keys=100, threads=2, writes_a_second=6) as load:
-        move = s.move(bucket, stage="Copy")
+        move = s.move(bucket, stage="Copy", cutover=PATIENT_CUTOVER)
         move.wait_phase("InSync")
         for number in range(switches):
             victim, seen = dice.choice([operator, *gateways]), operator.log().count("hold begins")
