@@ -15,16 +15,20 @@ from .process import run, running, scratch
 @functools.cache
 def binary(release: bool = False) -> Path:
     """A private copy of the binary, so that a later build cannot change it under a run. SLUICE_BIN overrides it."""
-    built = os.environ.get("SLUICE_BIN") or _build(release)
+    # There are no examples. Asking for them resolves features as `cargo test` does, so dependencies are built once.
+    built = os.environ.get("SLUICE_BIN") or _build("build", "--bins", "--examples", *["--release"] * release)
     return Path(shutil.copy(built, scratch("bin") / "sluice"))
 
 
-def _build(release: bool) -> str:
+def test_binary() -> Path:
+    """The Rust tests, to run without Cargo's lock on the target folder."""
+    return Path(_build("test", "--lib", "--no-run"))
+
+
+def _build(*args: str) -> str:
     if not shutil.which("cargo"):
         sys.exit("e2e/run: cargo is not on PATH; install Rust, or set SLUICE_BIN to a built binary")
-    # There are no examples. Asking for them resolves features as `cargo test` does, so dependencies are built once.
-    command = ["cargo", "build", "--locked", "--bins", "--examples", "--message-format=json-render-diagnostics"]
-    command += ["--release"] * release
+    command = ["cargo", *args, "--locked", "--message-format=json-render-diagnostics"]
     with running(command, cwd=ROOT, stdout=subprocess.PIPE) as cargo:
         messages = [json.loads(line) for line in cargo.communicate()[0].splitlines()]
     if cargo.returncode:
