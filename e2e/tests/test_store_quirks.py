@@ -11,6 +11,7 @@ from botocore.credentials import Credentials
 from harness.moving import carried
 from harness.namespace import rule
 from harness.process import wait_until
+from harness.proxy import Reply
 
 WRITE_LIFETIME = 15
 
@@ -43,6 +44,25 @@ def test_a_write_that_is_delivered_after_its_lifetime_is_refused(route, minio, m
     for r, move in moves:
         move.wait_phase("InSync")
         assert r.target.shapes() == r.source.shapes()
+
+
+def test_a_folder_object_that_seaweedfs_takes_and_forgets_is_copied_again(route, minio, seaweedfs):
+    source = minio.bucket(versioned=True)
+    r = route(source, seaweedfs, proxied=True)
+
+    def write(folder):
+        source.put(folder, "")
+        source.put(f"{folder}k", "v1")
+        taken = Reply(200, [("ETag", source.head(folder)["ETag"])], b"")
+        r.target_proxy.on("PutObject", key=folder, times=1).handle(lambda *_: taken)
+
+    write("in-copy/")
+    move = r.reach("Copy")
+    write("in-cutover/")
+    expected = source.shapes()
+    r.advance(move, "Cutover")
+    assert r.target.shapes() == expected
+    assert [len(r.target_proxy.seen("PutObject", key=key)) for key in ("in-copy/", "in-cutover/")] == [2, 2]
 
 
 def test_a_store_is_known_whatever_its_server_header_says(ns, minio, seaweedfs, start_proxy):

@@ -32,11 +32,16 @@ async fn fill(
     keys: &[&str],
     shape: fn(usize) -> &'static str,
 ) -> BTreeMap<String, Vec<String>> {
-    let writes = keys.iter().enumerate().map(|(index, key)| async move {
-        let shape = if key.ends_with('/') { "" } else { shape(index) };
-        ((*key).to_owned(), subject.write(bucket, key, shape).await)
-    });
-    stream::iter(writes).buffered(8).collect().await
+    let mut written = BTreeMap::new();
+    // SeaweedFS can forget a folder object that is written together with the first key below it.
+    for folder in keys.iter().filter(|key| key.ends_with('/')) {
+        written.insert((*folder).to_owned(), subject.write(bucket, folder, "").await);
+    }
+    let others = keys.iter().enumerate().filter(|(_, key)| !key.ends_with('/'));
+    let writes =
+        others.map(|(index, key)| async move { ((*key).to_owned(), subject.write(bucket, key, shape(index)).await) });
+    written.extend(stream::iter(writes).buffered(8).collect::<Vec<_>>().await);
+    written
 }
 
 pub async fn histories_keep_their_order_within_one_second(subject: &Subject) {
