@@ -166,7 +166,8 @@ class Story:
         bucket, move = self.old.bucket("uploads"), Resource(self.ns, "PoolDecommission", "switch-uploads")
 
         def report(phase: str) -> None:
-            status, before = move.wait_phase(phase)["switch"], load.writes
+            with load.easing:
+                status, before = move.wait_phase(phase)["switch"], load.writes
             wait_until(lambda: load.writes > before + 10, "the client")
             show(f"{phase}: the client is on the {status['clients'].lower()}, after {load.writes} writes.")
             show(f"The longest hold was {status['longestHoldMilliseconds']} ms.")

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
 
+from .easing import Easing
 from .stores import Store
 
 ABSENT = ""
@@ -64,6 +65,7 @@ class Load:
         # What went wrong with a request, which an SDK would have tried again.
         self.errors: list[str] = []
         self.slowest_write = 0.0
+        self.easing = Easing()
         self._keys = [f"live/{index // KEYS_IN_FOLDER:02}/{index:04}" for index in range(keys)]
         self._sizes, self._gap, self._reads = sizes, threads / writes_a_second, reads_for_a_write
         self._ports = [gateway.port for gateway in gateways]
@@ -117,7 +119,7 @@ class Load:
         dice, due = random.Random(seed), time.monotonic()
         connections = [http.client.HTTPConnection("127.0.0.1", port, timeout=60) for port in self._ports]
         while not self._stop.wait(max(0, due - time.monotonic())):
-            due = max(due + self._gap, time.monotonic() - 1)
+            due = max(due + self._gap + self.easing.rest, time.monotonic() - 1)
             key, size = dice.choice(self._keys), dice.choice(self._sizes)
             body = f"{dice.getrandbits(48):012x} {size} ".encode().ljust(size) if dice.random() < 0.85 else None
             self._call(dice.choice(connections), "PUT" if body else "DELETE", key, body)

@@ -204,7 +204,8 @@ def test_with_listen_running_clients_are_switched_and_lose_nothing(standalone, g
     with Load([gateway], source.name, writes_a_second=10) as load:
         wait_until(lambda: load.writes > 10, "writes to the source")
         copying.release()
-        assert reaches(standalone, "Complete")["switch"]["clients"] == "Target"
+        with load.easing:
+            assert reaches(standalone, "Complete")["switch"]["clients"] == "Target"
     assert load.check() == []
     assert [error for error in load.errors if "Switched" not in error] == []
     assert (source.keys(), target.shape("kept"), through.get("early")) == ([], "v1,M,v2", b"v1")

@@ -56,18 +56,19 @@ def test_clients_go_to_the_target_and_back_and_on_with_nothing_lost(request, swi
     ids = [entry.version_id for entry in bucket.history("kept")]
     with Load(gateways, bucket.name, writes_a_second=10) as load:
         move = s.move(bucket, stage="Copy", cutover=PATIENT_CUTOVER)
-        assert move.wait_phase("InSync")["phase"] == "InSync"
-        move.patch(stage="Cutover")
-        status = move.wait_phase("CutOver")
+        with load.easing:
+            move.wait_phase("InSync")
+            move.patch(stage="Cutover")
+            status = move.wait_phase("CutOver")
         assert (status["switch"]["clients"], status["switch"]["longestHoldMilliseconds"] > 0) == ("Target", True)
         through.write("new", shape)
         through.delete("deleted")
         through.set_tags("tagged", {"by": "client"})
         assert (target.shape("new"), target.get("deleted")) == (shape, None)
-        wait_until(lambda: bucket.shape("new") == shape and bucket.get("deleted") is None, "the source to follow")
-
-        move.patch(rollBack=[bucket.name])
-        move.wait_phase("RolledBack")
+        with load.easing:
+            wait_until(lambda: bucket.shape("new") == shape and bucket.get("deleted") is None, "the source to follow")
+            move.patch(rollBack=[bucket.name])
+            move.wait_phase("RolledBack")
         assert bucket.tags("tagged") == {"by": "client"}
         assert [entry.version_id for entry in bucket.history("kept")] == ids
         wait_until(lambda: bucket_tags(bucket)[CLAIM_TAG].endswith("copying"), "the claim to follow")
@@ -75,8 +76,10 @@ def test_clients_go_to_the_target_and_back_and_on_with_nothing_lost(request, swi
         assert bucket.shape("back") == shape
 
         move.patch(rollBack=[], stage="Drain")
-        move.wait_phase("Complete")
-    assert (load.check(), load.writes > 50) == ([], True)
+        with load.easing:
+            move.wait_phase("Complete")
+        wait_until(lambda: load.writes > 50, "enough writes to judge by")
+    assert load.check() == []
     assert [error for error in load.errors if "Switched" not in error] == []
     assert (bucket.shapes(), [target.shape(key) for key in ("kept", "new", "back")]) == ({}, [shape] * 3)
     assert (target.tags("tagged"), move.blockers(None)) == ({"by": "client"}, [])

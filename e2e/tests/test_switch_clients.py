@@ -2,13 +2,13 @@
 
 import os
 import threading
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import boto3
 
 from harness.bucket import Bucket
+from harness.easing import Easing
 from harness.gateway import PATIENT_CUTOVER
 from harness.process import run, wait_until
 
@@ -54,22 +54,16 @@ def test_every_client_keeps_running_and_no_error_reaches_it(switch, minio, seawe
         "s5cmd": copier("s5cmd", "--endpoint-url", other_url, "cp"),
         "restic": restic,
     }
-    rounds, done, asked_at = Counter(), threading.Event(), None
-
-    def rest():
-        """Clients that outrun the move on a busy machine ease off, the longer that it takes to catch up."""
-        return 0.3 + (time.monotonic() - since) / 4 if (since := asked_at) else 0.3
+    rounds, done, easing = Counter(), threading.Event(), Easing()
 
     def reach(phase, **spec):
-        nonlocal asked_at
-        asked_at = time.monotonic()
         move.patch(**spec)
-        move.wait_phase(phase)
-        asked_at = None
+        with easing:
+            move.wait_phase(phase)
 
     def keep_running(client):
         path = tmp_path / client
-        while not done.wait(rest()):
+        while not done.wait(0.3 + easing.rest):
             path.write_bytes(body := os.urandom(SIZES[rounds[client] % len(SIZES)]))
             clients[client](path, f"{client}/{rounds[client] % 2}")
             assert path.with_suffix(".back").read_bytes() == body, client

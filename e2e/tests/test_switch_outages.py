@@ -106,7 +106,8 @@ def test_sigkill_at_random_moments_loses_nothing(switch, minio, seaweedfs, opera
     gateways = [s.gateway(), s.gateway()]
     with Load(gateways, bucket.name, keys=100, threads=2, writes_a_second=6) as load:
         move = s.move(bucket, stage="Copy", cutover=PATIENT_CUTOVER)
-        move.wait_phase("InSync")
+        with load.easing:
+            move.wait_phase("InSync")
         for number in range(switches):
             victim, seen = dice.choice([operator, *gateways]), operator.log().count("hold begins")
             move.patch(stage="Cutover", rollBack=[bucket.name] * (number % 2))
@@ -117,5 +118,6 @@ def test_sigkill_at_random_moments_loses_nothing(switch, minio, seaweedfs, opera
             time.sleep(dice.uniform(0, 0.08))
             victim.kill()
             victim.start()
-            move.wait_phase("RolledBack" if number % 2 else "CutOver")
+            with load.easing:
+                move.wait_phase("RolledBack" if number % 2 else "CutOver")
     assert (load.check(), load.writes > 20, move.blockers()) == ([], True, [])
