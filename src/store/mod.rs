@@ -250,6 +250,11 @@ pub trait Buckets: Send + Sync {
 
     async fn bucket(&self, name: &str) -> Result<Bucket>;
 
+    /// The same read, which is quicker if the bucket is as expected.
+    async fn bucket_expecting(&self, expected: &Bucket) -> Result<Bucket> {
+        self.bucket(&expected.name).await
+    }
+
     /// Succeeds if the bucket is already ours.
     async fn create_bucket(&self, name: &str, object_lock: bool) -> Result<()>;
 
@@ -262,6 +267,11 @@ pub trait Buckets: Send + Sync {
     }
 
     async fn bucket_tags(&self, bucket: &str) -> Result<Tags>;
+
+    /// The same read, for a caller that finds out by itself whether the bucket exists. If not, it may seem to have no tags.
+    async fn existing_bucket_tags(&self, bucket: &str) -> Result<Tags> {
+        self.bucket_tags(bucket).await
+    }
 
     /// Replaces the whole set, which may be empty.
     async fn put_bucket_tags(&self, bucket: &str, tags: &Tags) -> Result<()>;

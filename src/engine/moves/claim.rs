@@ -27,14 +27,19 @@ pub enum Tag {
 }
 
 impl Tag {
+    /// A bucket that does not exist may seem to have no tag.
     pub async fn read(store: &dyn Store, bucket: &str) -> store::Result<Self> {
-        match store.bucket_tags(bucket).await {
-            Ok(tags) => Ok(match Claim::read(&tags) {
+        Self::among(&store.existing_bucket_tags(bucket).await)
+    }
+
+    fn among(read: &store::Result<Tags>) -> store::Result<Self> {
+        match read {
+            Ok(tags) => Ok(match Claim::read(tags) {
                 Ok(claim) => claim.map_or(Self::Absent, Self::Held),
                 Err(_) => Self::Unknown(tags.get(CLAIM_TAG).cloned().unwrap_or_default()),
             }),
             Err(error) if error.kind == ErrorKind::NotImplemented => Ok(Self::Unsupported),
-            Err(error) => Err(error),
+            Err(error) => Err(error.clone()),
         }
     }
 
@@ -165,10 +170,11 @@ impl<'a> Claimant<'a> {
     /// Claims both buckets for a new move, or neither.
     pub async fn claim(&self, id: &str) -> Result<(), Stop> {
         let [(from, source), (to, target)] = self.sides;
-        self.give_way().await?;
-        self.write_tag(Side::Source, id, State::Copying).await?;
+        let (is_free, on_source) = tokio::join!(biased; self.give_way(), from.existing_bucket_tags(source));
+        is_free?;
+        self.write_tag(Side::Source, on_source, id, State::Copying).await?;
         // That process writes its heartbeat and then reads the tags, so one of the two sees the other.
-        let (is_free, seen) = tokio::join!(biased; self.give_way(), Tag::read(to, target));
+        let (is_free, on_target) = tokio::join!(biased; self.give_way(), to.existing_bucket_tags(target));
         if let Err(stop) = is_free {
             release(from, source, Some(id)).await.or_else(|error| match error.kind {
                 ErrorKind::NotImplemented => Ok(None),
@@ -176,7 +182,7 @@ impl<'a> Claimant<'a> {
             })?;
             return Err(stop);
         }
-        let seen = seen?;
+        let seen = Tag::among(&on_target)?;
         if seen.state_in(id, Side::Source).is_some() {
             release(from, source, Some(id)).await?;
             return Err(self.same_bucket());
@@ -185,7 +191,7 @@ impl<'a> Claimant<'a> {
             release(from, source, Some(id)).await?;
             return Err(self.taken(&[Tag::Absent, seen]));
         }
-        self.write_tag(Side::Target, id, State::Copying).await?;
+        self.write_tag(Side::Target, on_target, id, State::Copying).await?;
         self.record_claim(id, State::Copying).await
     }
 
@@ -209,8 +215,9 @@ impl<'a> Claimant<'a> {
 
     /// Brings both tags to `state`, and then the status, which must never be ahead of them.
     pub async fn advance(&self, id: &str, state: State) -> Result<(), Stop> {
-        self.write_tag(Side::Source, id, state).await?;
-        self.write_tag(Side::Target, id, state).await?;
+        for ((store, bucket), side) in self.sides.into_iter().zip(SIDES) {
+            self.write_tag(side, store.bucket_tags(bucket).await, id, state).await?;
+        }
         self.record_claim(id, state).await
     }
 
@@ -240,11 +247,11 @@ impl<'a> Claimant<'a> {
         Ok(())
     }
 
-    /// Never takes the tag from another unfinished move, and never sets it back.
-    async fn write_tag(&self, side: Side, id: &str, state: State) -> Result<(), Stop> {
+    /// `read` is that side's tags, just now. It never takes the tag from another unfinished move, and never sets it back.
+    async fn write_tag(&self, side: Side, read: store::Result<Tags>, id: &str, state: State) -> Result<(), Stop> {
         let (store, bucket) = self.sides[usize::from(side == Side::Target)];
         let may_lack_tags = self.task.accepts(FindingName::NoBucketTags);
-        let mut tags: Tags = match store.bucket_tags(bucket).await {
+        let mut tags = match read {
             Err(error) if error.kind == ErrorKind::NotImplemented && may_lack_tags => return Ok(()),
             tags => tags?,
         };

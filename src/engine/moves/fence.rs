@@ -130,8 +130,8 @@ impl FenceCheck for Route<'_> {
             native_rules(job, from, to),
             Tag::read(job.source.as_ref(), &from.name),
             Tag::read(job.target.as_ref(), &to.name),
-            job.source.bucket(&from.name),
-            job.target.bucket(&to.name),
+            job.source.bucket_expecting(from),
+            job.target.bucket_expecting(to),
         )?;
         let ours =
             |tag: &Tag, side| *tag == Tag::Unsupported || tag.state_in(&self.terms.move_id, side) == Some(self.state);

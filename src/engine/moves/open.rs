@@ -3,6 +3,8 @@
 use std::ops::ControlFlow;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
+
 use super::claim::{Claimant, Standing, Tag, recorded_state};
 use super::copier::uploads;
 use super::cutover::hidden::blind_pool;
@@ -17,7 +19,7 @@ use crate::api::reason::Reason;
 use crate::core::migration::claim::State;
 use crate::engine::blockers::{Blockers, Failure};
 use crate::engine::deleter::Pool;
-use crate::store::{BucketConfig, ErrorKind, StoreError};
+use crate::store::{Bucket, BucketConfig, ErrorKind, StoreError};
 
 fn about(role: &str, pool: &str, bucket: &str) -> impl Fn(StoreError) -> StoreError {
     let place = format!("{role} bucket {bucket} on pool {pool}");
@@ -31,14 +33,38 @@ pub async fn open<'a>(
     routed: Option<&str>,
     blockers: &mut Blockers,
 ) -> Result<ControlFlow<Step, Route<'a>>, Stop> {
+    let names = [&task.job.status.name, &task.job.status.target_name];
+    let expected = &mut names.map(|name| Bucket { name: name.clone(), ..Bucket::default() });
+    if let Some(opened) = open_or_create(task, routed, blockers, expected).await? {
+        return Ok(opened);
+    }
+    // Not every node of a store may know of a new bucket at once.
+    let wait = Step::waiting(MovePhase::Copying, Reason::Copying, "The target bucket is created.", Duration::ZERO);
+    Ok(open_or_create(task, routed, blockers, expected).await?.unwrap_or(ControlFlow::Break(wait)))
+}
+
+/// `None` if it has had to create the target bucket. `expected` then has both buckets as they should be.
+async fn open_or_create<'a>(
+    task: &'a Task,
+    routed: Option<&str>,
+    blockers: &mut Blockers,
+    expected: &mut [Bucket; 2],
+) -> Result<Option<ControlFlow<Step, Route<'a>>>, Stop> {
     let Task { job, tracker, .. } = task;
     let (names, claimant) = (&job.status, Claimant::new(task));
-    let look = async |store: &Pool, name: &str| {
+    let end_with = |step| Some(ControlFlow::Break(step));
+    let look = async |store: &Pool, expected: &Bucket| {
+        let name = &expected.name;
         let (rules, tag) = (store.bucket_config(name, BucketConfig::Lifecycle), Tag::read(store.as_ref(), name));
-        tokio::join!(biased; store.bucket(name), tag, rules)
+        tokio::join!(biased; store.bucket_expecting(expected), tag, rules)
     };
-    let ((source, source_tag, source_rules), (target, target_tag, target_rules)) =
-        tokio::join!(biased; look(&job.source, &names.name), look(&job.target, &names.target_name));
+    let may_precede_cutover = tracker.read(recorded_state) <= Some(State::Copying);
+    let ((source, source_tag, source_rules), (target, target_tag, target_rules), blind) = tokio::join!(
+        biased;
+        look(&job.source, &expected[0]),
+        look(&job.target, &expected[1]),
+        OptionFuture::from(may_precede_cutover.then(|| blind_pool(task))),
+    );
     // If both fail, the message is always the source's.
     let (source, source_tag) = (source.map_err(about("Source", job.source.name(), &names.name))?, source_tag?);
     let (target, target_tag, target_rules) = match target {
@@ -53,19 +79,19 @@ pub async fn open<'a>(
         Standing::Unclaimed(id) => (id, None),
         Standing::Claimed(id, state) => (id, Some(state)),
         Standing::Taken if tracker.read(|status| status.claim.is_none()) => return Err(claimant.taken(&tags)),
-        Standing::Taken => return claim_lost(&claimant, blockers, &tags, None).await.map(ControlFlow::Break),
+        Standing::Taken => return claim_lost(&claimant, blockers, &tags, None).await.map(end_with),
         Standing::Lost(id, state) => {
-            return claim_lost(&claimant, blockers, &tags, Some((&id, state))).await.map(ControlFlow::Break);
+            return claim_lost(&claimant, blockers, &tags, Some((&id, state))).await.map(end_with);
         }
         Standing::Succeeded => {
             blockers.resolve(&blockers.name(&claim_failure(String::new()))).await?;
             let message = "Another move has had these buckets since, so this one does nothing more. It can be deleted.";
-            return Ok(ControlFlow::Break(Step::reached(MovePhase::Retained, message, IDLE)));
+            return Ok(end_with(Step::reached(MovePhase::Retained, message, IDLE)));
         }
     };
     blockers.resolve(&blockers.name(&claim_failure(String::new()))).await?;
     let is_cut_over = state > Some(State::Copying);
-    if is_cut_over && tracker.read(recorded_state) <= Some(State::Copying) {
+    if is_cut_over && may_precede_cutover {
         claimant.adopt_cutover_record().await?;
     } else if !is_cut_over && tracker.read(|status| status.cutover_time.is_some()) {
         tracker
@@ -79,16 +105,16 @@ pub async fn open<'a>(
         native_rules: &native_rules,
         has_tags: !tags.contains(&Tag::Unsupported),
         before_cutover: !is_cut_over,
-        blind_pool: if is_cut_over { None } else { blind_pool(task).await? },
+        blind_pool: blind.filter(|_| !is_cut_over).transpose()?.flatten(),
     };
     if let Some(planned) = preflight(task, &survey).await? {
-        return Ok(ControlFlow::Break(planned));
+        return Ok(end_with(planned));
     }
     let report = open_report(task, &id).await?;
     let Some(target) = target else {
-        create_target(job, &source).await?;
-        let message = "The target bucket is created.";
-        return Ok(ControlFlow::Break(Step::waiting(MovePhase::Copying, Reason::Copying, message, Duration::ZERO)));
+        let created = create_target(job, &source).await?;
+        *expected = [source, created];
+        return Ok(None);
     };
     let (reached, state) = (state, state.unwrap_or(State::Copying));
     let route = Route::new(task, (&id, state), [source, target], native_rules, report);
@@ -104,7 +130,7 @@ pub async fn open<'a>(
         }
         claimant.advance(&id, state).await?;
     }
-    Ok(ControlFlow::Continue(route))
+    Ok(Some(ControlFlow::Continue(route)))
 }
 
 pub async fn open_report(Task { context, job, .. }: &Task, id: &str) -> Result<Option<Report>, StoreError> {

@@ -53,11 +53,19 @@ pub async fn buckets_keep_their_settings_tags_and_documents(subject: &Subject) {
     assert_eq!(bucket, Bucket { name: name.to_owned(), ..Bucket::default() });
     store.create_bucket(name, false).await.unwrap();
     assert!(store.bucket_names().await.unwrap().contains(&bucket.name));
-    assert!(subject.locked_bucket().await.object_lock);
+    let locked = subject.locked_bucket().await;
+    assert!(locked.object_lock);
     assert!(!store.purges_pending(&bucket).await.unwrap());
 
     let missing = Bucket { name: "no-such-bucket".to_owned(), ..Bucket::default() };
     assert_eq!(kind(store.bucket(&missing.name).await), Some(ErrorKind::NoSuchBucket));
+    for versioning in [Versioning::Unversioned, Versioning::Enabled, Versioning::Suspended] {
+        let expecting = |of: &Bucket| Bucket { name: of.name.clone(), versioning, ..Bucket::default() };
+        for found in [&bucket, &locked] {
+            assert_eq!(store.bucket_expecting(&expecting(found)).await.as_ref(), Ok(found));
+        }
+        assert_eq!(kind(store.bucket_expecting(&expecting(&missing)).await), Some(ErrorKind::NoSuchBucket));
+    }
     assert_eq!(kind(store.bucket_tags(&missing.name).await), Some(ErrorKind::NoSuchBucket));
     assert_eq!(kind(store.list(&missing, &KeyRange::default()).await), Some(ErrorKind::NoSuchBucket));
     assert_eq!(kind(store.history(&missing, "k").await), Some(ErrorKind::NoSuchBucket));
@@ -492,6 +500,7 @@ pub async fn every_bucket_holds_a_claim_that_no_listing_shows(subject: &Subject)
     let cut_over = map(&[("sluice.dev/move", "a1:source:cutover"), ("sluice.dev/verified", &long)]);
     for tags in [map(&[]), claimed.clone(), cut_over, claimed, map(&[])] {
         store.put_bucket_tags(&bucket.name, &tags).await.unwrap();
+        assert_eq!(store.existing_bucket_tags(&bucket.name).await.as_ref(), Ok(&tags));
         assert_eq!(store.bucket_tags(&bucket.name).await, Ok(tags));
         assert_eq!(store.uploads(&bucket, None, None).await.unwrap().uploads, []);
         assert_eq!(list_all(&**store, &bucket, KeyRange::default()).await, []);

@@ -29,6 +29,17 @@ async fn switch_versioning(view: &View, name: &str, on: bool) -> Result<()> {
     view.client.send(request).await.map(drop)
 }
 
+/// `None` if the store says that there are none. MinIO says the same of a bucket that does not exist.
+async fn tags_if_any(view: &View, bucket: &str) -> Result<Option<Tags>> {
+    if !view.dialect.has_bucket_tags {
+        return upload_tags::read(view, bucket).await.map(Some);
+    }
+    match view.client.send(get("GetBucketTagging", bucket, "tagging")).await {
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
+        reply => read_tag_set(&reply?).map(Some),
+    }
+}
+
 #[async_trait]
 impl Buckets for S3 {
     async fn bucket_names(&self) -> Result<Vec<String>> {
@@ -42,7 +53,11 @@ impl Buckets for S3 {
     }
 
     async fn bucket(&self, name: &str) -> Result<Bucket> {
-        buckets::read(&self.view, name).await
+        buckets::read(&self.view, name, Versioning::Unversioned).await
+    }
+
+    async fn bucket_expecting(&self, expected: &Bucket) -> Result<Bucket> {
+        buckets::read(&self.view, &expected.name, expected.versioning).await
     }
 
     async fn create_bucket(&self, name: &str, object_lock: bool) -> Result<()> {
@@ -69,16 +84,14 @@ impl Buckets for S3 {
     }
 
     async fn bucket_tags(&self, bucket: &str) -> Result<Tags> {
-        if !self.view.dialect.has_bucket_tags {
-            return upload_tags::read(&self.view, bucket).await;
+        match tags_if_any(&self.view, bucket).await? {
+            Some(tags) => Ok(tags),
+            None => read_versioning(&self.view, bucket).await.map(|_| Tags::new()),
         }
-        match self.view.client.send(get("GetBucketTagging", bucket, "tagging")).await {
-            // MinIO says the same of a bucket that does not exist.
-            Err(error) if error.kind == ErrorKind::NotFound => {
-                read_versioning(&self.view, bucket).await.map(|_| Tags::new())
-            }
-            reply => read_tag_set(&reply?),
-        }
+    }
+
+    async fn existing_bucket_tags(&self, bucket: &str) -> Result<Tags> {
+        Ok(tags_if_any(&self.view, bucket).await?.unwrap_or_default())
     }
 
     async fn put_bucket_tags(&self, bucket: &str, tags: &Tags) -> Result<()> {

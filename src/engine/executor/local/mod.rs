@@ -121,7 +121,7 @@ impl<'a> Run<'a> {
         if self.outcomes.iter().all(|outcome| outcome.as_ref().is_some_and(|outcome| !outcome.is_failure())) {
             return Ok(None);
         }
-        if self.store().bucket(&bucket.name).await? != *bucket {
+        if self.store().bucket_expecting(bucket).await? != *bucket {
             return Err(Interruption::BucketChanged);
         }
         Ok(Some((plan, now)))

@@ -53,14 +53,20 @@ impl Handler for CopyHandler<'_> {
             return Ok(all);
         }
         let _bucket_lock = context.cancel.race(context.common.bucket_lock.lock()).await?;
-        let held = &match self.expirer.expire(&mut pairs).await {
+        let (expiring, fencing) = (self.expirer.expire(&mut pairs), route.check_fence());
+        // Only policies can take long enough to leave the fence stale.
+        let (expired, fenced) = match context.fence.policies.is_empty() {
+            true => tokio::join!(biased; expiring, fencing),
+            false => (expiring.await, fencing.await),
+        };
+        let held = &match expired {
             Ok(()) => None,
             Err(TaskError::Store(error)) => {
                 Some(KeyError::from_store(error, route.from.name(), "expire what is due before the copy", None))
             }
             Err(error) => return Err(error),
         };
-        route.check_fence().await?;
+        fenced?;
         let copy = |(index, pair): (usize, KeyPair), bundler| async move {
             match held {
                 Some(error) if pair.target.entries.is_empty() => (index, Err(error.clone())),

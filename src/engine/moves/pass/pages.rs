@@ -12,7 +12,7 @@ use crate::core::history::History;
 use crate::engine::SHELF_LIFE;
 use crate::engine::moves::pair::range_of;
 use crate::engine::moves::{KeyPair, Route, histories};
-use crate::store;
+use crate::store::{self, KeyRange};
 
 pub struct Pages {
     /// The keys of them all.
@@ -61,18 +61,25 @@ async fn joint_page(
     span: &KeySpan,
     is_first_pass: bool,
 ) -> store::Result<(Vec<KeyPair>, Option<String>)> {
-    let mut range = range_of(span);
-    let sources = route.from.list(&route.source, &range).await?;
-    range.through = sources.next.clone().or(range.through);
-    let targets = match is_first_pass {
-        true => route.to.list_sparse(&route.target, &range).await?,
-        false => route.to.list(&route.target, &range).await?,
+    let range = range_of(span);
+    let list_target = async |range: &KeyRange| match is_first_pass {
+        true => route.to.list_sparse(&route.target, range).await,
+        false => route.to.list(&route.target, range).await,
     };
-    let end = targets.next.or(sources.next);
+    // Where the source's page ends bounds the target's, which is not worth a wait if it hardly has a second.
+    let (sources, targets) = if is_first_pass && route.tracker.read(|status| status.cuts.is_empty()) {
+        tokio::try_join!(biased; route.from.list(&route.source, &range), list_target(&range))?
+    } else {
+        let sources = route.from.list(&route.source, &range).await?;
+        let targets = list_target(&KeyRange { through: sources.next.clone().or(range.through), ..range }).await?;
+        (sources, targets)
+    };
+    let end = [sources.next, targets.next].into_iter().flatten().min();
+    let is_within = |history: &History| end.as_ref().is_none_or(|end| history.key <= *end);
     let mut targets: BTreeMap<_, _> =
-        targets.histories.into_iter().map(|history| (history.key.clone(), history)).collect();
+        targets.histories.into_iter().filter(is_within).map(|history| (history.key.clone(), history)).collect();
     let mut pairs = Vec::new();
-    for source in sources.histories.into_iter().filter(|history| end.as_ref().is_none_or(|end| history.key <= *end)) {
+    for source in sources.histories.into_iter().filter(is_within) {
         let absent = || History::empty(&source.key, route.to.versioning(&route.target, &source.key));
         let target = targets.remove(&source.key).unwrap_or_else(absent);
         pairs.push(KeyPair::listed(source, target));

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use futures::FutureExt;
+use futures::future::OptionFuture;
 use tracing::info;
 
 use super::Survey;
@@ -12,7 +14,7 @@ use crate::core::migration::ranges::Sampler;
 use crate::engine::moves::{KeyError, Task, read_attributes};
 use crate::engine::walk::Walk;
 use crate::engine::{TaskError, concurrently};
-use crate::store::{Bucket, Store};
+use crate::store::{self, Bucket, Store};
 
 /// Uploads are only counted for a finding, so the count may stop short.
 const MAX_UPLOAD_PAGES: usize = 100;
@@ -33,9 +35,13 @@ pub async fn count(task: &Task, survey: &Survey<'_>) -> Result<(), TaskError> {
     let (mut walk, mut sampler) = (Walk::of_bucket().resume(None, &pass.left), Sampler::default());
     let mut census = Census::begin(job, survey).await?;
     let lister = store.bare_if(!(source.object_lock || has_policies || census.is_thorough()));
+    let mut counting_uploads = Some(count_uploads(store, source).boxed());
     while !walk.is_done() {
         let _turn = context.cancel.race(context.control.admit()).await?;
-        let steps = walk.round(&*lister, source, context.control.room_for_pages()).await?;
+        let round = walk.round(&*lister, source, context.control.room_for_pages());
+        let (steps, uploads) = tokio::join!(biased; round, OptionFuture::from(counting_uploads.take()));
+        let steps = steps?;
+        counts.uploads = uploads.unwrap_or(Ok(counts.uploads))?;
         let look = |at: usize| {
             let (page, census) = (&steps[at], &census);
             async move {
@@ -90,15 +96,6 @@ pub async fn count(task: &Task, survey: &Survey<'_>) -> Result<(), TaskError> {
     let _turn = context.cancel.race(context.control.admit()).await?;
     census.finish(&mut counts).await;
     context.cancel.check()?;
-    let mut next = None;
-    for _ in 0..MAX_UPLOAD_PAGES {
-        let page = store.uploads(source, None, next.as_deref()).await?;
-        counts.uploads += page.uploads.len() as i64;
-        next = page.next;
-        if next.is_none() {
-            break;
-        }
-    }
     info!(copy = counts.copy_versions, expire = counts.expire_versions, bytes = counts.copy_bytes, "counted");
     tracker.update(|status| {
         if status.claim.is_none() || status.progress.is_none() {
@@ -109,6 +106,18 @@ pub async fn count(task: &Task, survey: &Survey<'_>) -> Result<(), TaskError> {
         (status.plan, status.cuts, status.pass) = (Some(counts), sampler.cuts(), None);
     });
     Ok(())
+}
+
+async fn count_uploads(store: &dyn Store, source: &Bucket) -> store::Result<i64> {
+    let (mut count, mut next) = (0, None);
+    for _ in 0..MAX_UPLOAD_PAGES {
+        let page = store.uploads(source, None, next.as_deref()).await?;
+        (count, next) = (count + page.uploads.len() as i64, page.next);
+        if next.is_none() {
+            break;
+        }
+    }
+    Ok(count)
 }
 
 async fn count_retained(store: &dyn Store, source: &Bucket, histories: &[&History]) -> Result<i64, TaskError> {

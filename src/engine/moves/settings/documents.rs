@@ -1,11 +1,12 @@
 //! The settings that are copied as they are, such as tags and CORS, and those that are only named.
 
-use futures::future::join_all;
+use futures::future::{OptionFuture, join_all};
 
 use super::{Fitting, unless_refused};
 use crate::api::Flavor;
 use crate::api::decommission::{BucketSetting, FindingName, Stage};
 use crate::core::access::acl::{self, Acl};
+use crate::core::history::Tags;
 use crate::engine::moves::Stop;
 use crate::store::{self, BucketConfig, ErrorKind, Quota, StoreError};
 
@@ -37,7 +38,9 @@ pub async fn carry(fitting: Fitting<'_>) -> Result<(Vec<String>, Blocked), Stop>
     let read = DOCUMENTS.map(|(which, _)| async move {
         if has.may_have(which) { job.source.bucket_config(&fitting.source.name, which).await } else { Ok(None) }
     });
-    let found = join_all(read).await;
+    let wants_tags = fitting.writes || !job.spec.carries(BucketSetting::Tags);
+    let tags = OptionFuture::from(wants_tags.then(|| job.source.bucket_tags(&fitting.source.name)));
+    let (found, tags) = tokio::join!(biased; join_all(read), tags);
     let blocked = Blocked(found[0] != Ok(None));
     for ((which, setting), found) in DOCUMENTS.into_iter().zip(found) {
         let mut note = |why: String| left.push(format!("{which:?}: {why}."));
@@ -72,9 +75,9 @@ pub async fn carry(fitting: Fitting<'_>) -> Result<(Vec<String>, Blocked), Stop>
             (None, None) => {}
         }
     }
-    if fitting.writes || !job.spec.carries(BucketSetting::Tags) {
+    if let Some(tags) = tags {
         let mut note = |why: String| left.push(format!("Tags: {why}."));
-        let copied = copy_tags(fitting).await;
+        let copied = copy_tags(fitting, tags).await;
         unless_refused(copied, &mut note)?.flatten().map(str::to_owned).into_iter().for_each(note);
     }
     Ok((left, blocked))
@@ -141,9 +144,12 @@ async fn copy(
     Ok(())
 }
 
-/// Gives why some are left behind, if they are.
-async fn copy_tags(Fitting { task, source, target, .. }: Fitting<'_>) -> store::Result<Option<&'static str>> {
-    let (job, mut tags) = (&task.job, task.job.source.bucket_tags(&source.name).await?);
+/// `read` is the source's tags. Gives why some are left behind, if they are.
+async fn copy_tags(
+    Fitting { task, target, .. }: Fitting<'_>,
+    read: store::Result<Tags>,
+) -> store::Result<Option<&'static str>> {
+    let (job, mut tags) = (&task.job, read?);
     // AWS keeps the aws: prefix for itself.
     tags.retain(|name, _| !name.starts_with("sluice.dev/") && !name.starts_with("aws:"));
     let Some(target) = target.filter(|_| !tags.is_empty() && job.spec.carries(BucketSetting::Tags)) else {

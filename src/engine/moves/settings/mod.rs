@@ -69,7 +69,8 @@ fn unless_refused<T>(result: store::Result<T>, note: impl FnOnce(String)) -> sto
     }
 }
 
-pub async fn create_target(job: &Job, source: &Bucket) -> store::Result<()> {
+/// Gives the bucket as it should then be.
+pub async fn create_target(job: &Job, source: &Bucket) -> store::Result<Bucket> {
     let (store, name) = (&job.target, &job.status.target_name);
     match store.create_bucket(name, source.object_lock).await {
         // Preflight then finds a target with no lock, and stops for a person.
@@ -78,13 +79,15 @@ pub async fn create_target(job: &Job, source: &Bucket) -> store::Result<()> {
         }
         created => created?,
     }
+    let mut target = Bucket { name: name.clone(), ..Bucket::default() };
     if source.versioning == Versioning::Enabled
         && source.excluded_prefixes.is_empty()
         && store.capabilities().has_versions
     {
-        store.enable_versioning(&Bucket { name: name.clone(), ..Bucket::default() }).await?;
+        store.enable_versioning(&target).await?;
+        target.versioning = Versioning::Enabled;
     }
-    Ok(())
+    Ok(target)
 }
 
 /// Notes what will not be carried, and writes nothing.

@@ -37,6 +37,25 @@ async fn ranges_are_listed_side_by_side_and_each_goes_on_from_its_checkpoint() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_bucket_that_has_outgrown_its_plan_is_paired_wherever_the_two_sides_pages_end() {
+    for (source_page, target_page) in [(4, 9), (9, 4)] {
+        let mut rig = Rig::new(MinIO, SeaweedFS);
+        assert_eq!((rig.go(Stage::Plan).await, rig.status().cuts), (MovePhase::Planned, vec![]));
+        rig.source.set_page_size(source_page);
+        rig.target.set_page_size(target_page);
+        rig.target.make_bucket(B, Versioning::Enabled);
+        for number in 0..30 {
+            let sides = [&rig.source, &rig.target].into_iter().take(1 + number % 2);
+            sides.for_each(|side| drop(side.write(B, &format!("k{number:02}"), "v1")));
+        }
+        assert_eq!((rig.go(Stage::Copy).await, rig.plane.open_blockers()), (MovePhase::InSync, vec![]));
+        assert_eq!(shapes(&rig.target), shapes(&rig.source));
+        assert_eq!((rig.status().adopted_versions, rig.target.calls(Op::Put)), (15, 15));
+        assert!(rig.status().findings.iter().all(|finding| finding.name != FindingName::TargetOnlyKeys));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn checksum_reads_no_copy_and_read_back_reads_each() {
     for (verify, reads) in [(Verify::Checksum, 0), (Verify::ReadBack, 3)] {
         let mut rig = Rig::new(MinIO, MinIO);

@@ -36,26 +36,31 @@ pub async fn read_versioning(view: &View, name: &str) -> Result<Bucket> {
     Ok(Bucket { name: name.to_owned(), versioning, excluded_prefixes, mfa_delete, ..Bucket::default() })
 }
 
-pub async fn read(view: &View, name: &str) -> Result<Bucket> {
-    let mut bucket = read_versioning(view, name).await?;
-    // Object lock and replication both need versioning.
+pub async fn read(view: &View, name: &str, expected: Versioning) -> Result<Bucket> {
+    // Object lock and replication both need versioning, so they are asked about only where it is expected or found.
+    let lock_and_replication = || async {
+        let replication =
+            (view.dialect.replicas != Replicas::Absent).then(|| get("GetBucketReplication", name, "replication"));
+        let replication = OptionFuture::from(replication.map(|request| view.client.send(request)));
+        tokio::join!(biased; view.client.send(get("GetObjectLockConfiguration", name, "object-lock")), replication)
+    };
+    let early = OptionFuture::from((expected != Versioning::Unversioned).then(lock_and_replication));
+    let (bucket, early) = tokio::join!(biased; read_versioning(view, name), early);
+    let mut bucket = bucket?;
     if bucket.versioning == Versioning::Unversioned {
         return Ok(bucket);
     }
-    let replication = async {
-        let request =
-            (view.dialect.replicas != Replicas::Absent).then(|| get("GetBucketReplication", name, "replication"));
-        OptionFuture::from(request.map(|request| view.client.send(request))).await.map_or(Ok(None), optional)
+    let (lock, replication) = match early {
+        Some(replies) => replies,
+        None => lock_and_replication().await,
     };
-    let (lock, replication) =
-        tokio::join!(biased; view.client.send(get("GetObjectLockConfiguration", name, "object-lock")), replication);
     if let Some(reply) = optional(lock)? {
         let lock = reply.xml("ObjectLockConfiguration")?;
         bucket.object_lock = lock.get("ObjectLockEnabled") == Some("Enabled");
         bucket.default_retention =
             lock.child("Rule").and_then(|rule| rule.child("DefaultRetention")?.get("Mode")).is_some();
     }
-    if let Some(reply) = replication? {
+    if let Some(reply) = replication.map_or(Ok(None), optional)? {
         let rules = reply.xml("ReplicationConfiguration")?;
         bucket.replicates = rules.all("Rule").any(|rule| rule.get("Status") == Some("Enabled"));
     }
