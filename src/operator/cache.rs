@@ -181,3 +181,12 @@ impl<K: Kind> Change<K> {
         self.old.iter().chain(&self.new)
     }
 }
+
+#[cfg(test)]
+impl<K: Kind> Table<K> {
+    /// These resources, all under one key.
+    pub fn of(key: &str, all: impl IntoIterator<Item = K>) -> Self {
+        let by_name: BTreeMap<_, _> = all.into_iter().map(|one| (name_of(one.meta()), Ok(Arc::new(one)))).collect();
+        Self { index: [(key.to_owned(), by_name.keys().cloned().collect())].into(), by_name }
+    }
+}

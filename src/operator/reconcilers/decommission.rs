@@ -5,19 +5,22 @@ use std::time::Duration;
 
 use kube::ResourceExt;
 use kube::runtime::controller::Action;
+use tokio::sync::watch;
 
 use super::discovery::{LISTING_GAP, keep_bucket_moves};
 use super::last_look::reopen_refilled;
 use super::{Context, Reconciled};
 use crate::api::bucket_move::BucketMove;
-use crate::api::decommission::{BucketStatus, DecommissionStatus, Finding, MovePhase, PoolDecommission, Stage};
+use crate::api::decommission::{
+    BucketState, BucketStatus, DecommissionStatus, Finding, MovePhase, PoolDecommission, Stage,
+};
 use crate::cancel::Cancellation;
 use crate::core::migration::ranges::{self, MAX_RANGES};
 use crate::engine::control::State;
 use crate::engine::deleter::Pool;
 use crate::engine::moves::Listing;
 use crate::engine::moves::summary::{MAX_LISTED_BUCKETS, summarize};
-use crate::operator::cache::{Change, Name, name_of};
+use crate::operator::cache::{Change, Name, Table, name_of};
 use crate::operator::caches::listed_in;
 use crate::operator::cluster::{ApiError, Undecodable, bucket_moves_of, decode};
 use crate::operator::conditions;
@@ -44,9 +47,12 @@ pub async fn reconcile(name: Name, context: Arc<Context>) -> Reconciled {
     review.sum_up().await?;
 
     let rest = rest_for(review.buckets.len());
+    let at_work: Vec<_> =
+        review.buckets.iter().filter(|one| is_at_work(one)).map(|one| name_of(&one.metadata)).collect();
     let looks_again = review.trouble.is_some() || (cached.spec.all_buckets && !review.was_complete());
     drop(review);
-    tokio::time::sleep(rest).await;
+    let cache = context.operator.caches.bucket_moves.watch();
+    drop(tokio::time::timeout(rest, work_ends(cache, &cached.uid().unwrap_or_default(), &at_work)).await);
     Ok(if looks_again { Action::requeue(LISTING_GAP) } else { Action::await_change() })
 }
 
@@ -55,6 +61,16 @@ pub async fn reconcile(name: Name, context: Arc<Context>) -> Reconciled {
 fn rest_for(buckets: usize) -> Duration {
     let others = buckets.saturating_sub(1) as u64;
     Duration::from_millis((50 * others).min(2000).max(5 * others))
+}
+
+/// Returns only if the buckets that are `at_work` prove to be the move's last. That news does not wait out the rest.
+async fn work_ends(mut cache: watch::Receiver<Table<BucketMove>>, uid: &str, at_work: &[Name]) {
+    for name in at_work {
+        drop(cache.wait_for(|table| matches!(table.get(name), Some(Ok(one)) if !is_at_work(one))).await);
+    }
+    if at_work.is_empty() || cache.borrow().under(uid).flatten().any(|one| is_at_work(one)) {
+        std::future::pending::<()>().await;
+    }
 }
 
 pub fn woken_by(change: &Change<BucketMove>) -> Option<Name> {
@@ -230,6 +246,10 @@ fn abridged(entry: &BucketStatus) -> BucketStatus {
     entry
 }
 
+fn is_at_work(one: &BucketMove) -> bool {
+    one.state().is_none_or(|entry| entry.state == BucketState::Reconciling)
+}
+
 fn is_complete(one: &BucketMove) -> bool {
     one.state().is_some_and(|entry| entry.phase == MovePhase::Complete)
 }
@@ -241,9 +261,42 @@ fn unlisted(error: StoreError) -> Pause {
 
 #[cfg(test)]
 mod tests {
+    use BucketState::{Ready, Reconciling, Stalled};
+    use futures::FutureExt;
+
     use super::*;
     use crate::api::KeySpan;
+    use crate::api::bucket_move::{BucketMoveSpec, BucketMoveStatus};
     use crate::api::decommission::Pass;
+
+    fn table(states: &[BucketState]) -> Table<BucketMove> {
+        let one = |(at, &state): (usize, &BucketState)| {
+            let (subject_ref, source_pool, bucket, target_pool, target_name) = Default::default();
+            let spec = BucketMoveSpec { subject_ref, source_pool, bucket, target_pool, target_name };
+            let bucket = BucketStatus { state, ..BucketStatus::default() };
+            let status = Some(BucketMoveStatus { bucket, ..BucketMoveStatus::default() });
+            BucketMove { status, ..BucketMove::new(&at.to_string(), spec) }
+        };
+        Table::of("uid", states.iter().enumerate().map(one))
+    }
+
+    #[test]
+    fn only_the_end_of_the_last_buckets_work_cuts_the_rest_short() {
+        for (at_work, later, is_news) in [
+            (&["0", "1"][..], &[Ready, Stalled][..], true),
+            (&["0", "1"], &[Ready, Reconciling], false),
+            (&["0", "1"], &[Ready], false),
+            (&["0"], &[Ready, Reconciling], false),
+            (&[], &[Ready, Ready], false),
+        ] {
+            let at_work: Vec<Name> = at_work.iter().map(|name| (String::new(), name.to_string())).collect();
+            let (changes, cache) = watch::channel(table(&[]));
+            let mut ending = Box::pin(work_ends(cache, "uid", &at_work));
+            assert_eq!((&mut ending).now_or_never(), None);
+            changes.send_replace(table(later));
+            assert_eq!(ending.now_or_never().is_some(), is_news, "{at_work:?}, and then {later:?}");
+        }
+    }
 
     #[test]
     fn an_abridged_checkpoint_still_holds_every_key_that_is_left() {
