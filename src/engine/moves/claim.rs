@@ -1,7 +1,10 @@
 //! Reads and writes the claim tags, which say what move a pair of buckets is in and how far it has come.
 
+use std::time::Duration;
+
 use jiff::SignedDuration;
 use sha2::{Digest, Sha256};
+use tokio::time::Instant;
 use tracing::info;
 
 use super::{Job, Stop, Task};
@@ -78,6 +81,8 @@ pub enum Standing {
     Succeeded,
 }
 
+/// Tags have no conditional write, so whatever lands between their read and their write is lost.
+const MAX_TAG_AGE: Duration = Duration::from_millis(50);
 const SIDES: [Side; 2] = [Side::Source, Side::Target];
 
 fn standing(tags: &[Tag; 2], recorded: Option<&Claim>, own_id: &str) -> Standing {
@@ -170,18 +175,18 @@ impl<'a> Claimant<'a> {
     /// Claims both buckets for a new move, or neither.
     pub async fn claim(&self, id: &str) -> Result<(), Stop> {
         let [(from, source), (to, target)] = self.sides;
-        let (is_free, on_source) = tokio::join!(biased; self.give_way(), from.existing_bucket_tags(source));
-        is_free?;
-        self.write_tag(Side::Source, on_source, id, State::Copying).await?;
+        self.write_tag(Side::Source, self.give_way_and_read(from, source).await?, id, State::Copying).await?;
         // That process writes its heartbeat and then reads the tags, so one of the two sees the other.
-        let (is_free, on_target) = tokio::join!(biased; self.give_way(), to.existing_bucket_tags(target));
-        if let Err(stop) = is_free {
-            release(from, source, Some(id)).await.or_else(|error| match error.kind {
-                ErrorKind::NotImplemented => Ok(None),
-                _ => Err(error),
-            })?;
-            return Err(stop);
-        }
+        let on_target = match self.give_way_and_read(to, target).await {
+            Ok(read) => read,
+            Err(stop) => {
+                release(from, source, Some(id)).await.or_else(|error| match error.kind {
+                    ErrorKind::NotImplemented => Ok(None),
+                    _ => Err(error),
+                })?;
+                return Err(stop);
+            }
+        };
         let seen = Tag::among(&on_target)?;
         if seen.state_in(id, Side::Source).is_some() {
             release(from, source, Some(id)).await?;
@@ -193,6 +198,16 @@ impl<'a> Claimant<'a> {
         }
         self.write_tag(Side::Target, on_target, id, State::Copying).await?;
         self.record_claim(id, State::Copying).await
+    }
+
+    /// The bucket's tags are read meanwhile. They are to be written over, so if the wait has aged them they are read again.
+    async fn give_way_and_read(&self, store: &dyn Store, bucket: &str) -> Result<store::Result<Tags>, Stop> {
+        let began = Instant::now();
+        let reading = async { (store.existing_bucket_tags(bucket).await, began.elapsed()) };
+        let (is_free, (read, took)) = tokio::join!(biased; self.give_way(), reading);
+        is_free?;
+        let is_fresh = began.elapsed() - took <= took.min(MAX_TAG_AGE);
+        Ok(if is_fresh { read } else { store.existing_bucket_tags(bucket).await })
     }
 
     /// For an operator: fails while a `sluice move` has the source bucket.

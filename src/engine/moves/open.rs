@@ -43,7 +43,7 @@ pub async fn open<'a>(
     Ok(open_or_create(task, routed, blockers, expected).await?.unwrap_or(ControlFlow::Break(wait)))
 }
 
-/// `None` if it has had to create the target bucket. `expected` then has both buckets as they should be.
+/// `None` if it has had to create the target bucket. `expected` then says what the next look should find.
 async fn open_or_create<'a>(
     task: &'a Task,
     routed: Option<&str>,

@@ -1,5 +1,6 @@
 //! Whole moves on in-memory stores, with paused time. These are orders of events too rare to leave to the simulation.
 
+mod claims;
 mod late_writes;
 mod no_versions;
 mod passes;

@@ -66,9 +66,10 @@ async fn joint_page(
         true => route.to.list_sparse(&route.target, range).await,
         false => route.to.list(&route.target, range).await,
     };
-    // Where the source's page ends bounds the target's, which is not worth a wait if it hardly has a second.
+    // The target is listed only as far as the source's page goes. That is not worth a wait if Plan found one page.
     let (sources, targets) = if is_first_pass && route.tracker.read(|status| status.cuts.is_empty()) {
-        tokio::try_join!(biased; route.from.list(&route.source, &range), list_target(&range))?
+        let (sources, targets) = tokio::join!(biased; route.from.list(&route.source, &range), list_target(&range));
+        (sources?, targets?)
     } else {
         let sources = route.from.list(&route.source, &range).await?;
         let targets = list_target(&KeyRange { through: sources.next.clone().or(range.through), ..range }).await?;

@@ -69,7 +69,7 @@ fn unless_refused<T>(result: store::Result<T>, note: impl FnOnce(String)) -> sto
     }
 }
 
-/// Gives the bucket as it should then be.
+/// Gives what to expect of it: its name and its versioning.
 pub async fn create_target(job: &Job, source: &Bucket) -> store::Result<Bucket> {
     let (store, name) = (&job.target, &job.status.target_name);
     match store.create_bucket(name, source.object_lock).await {
