@@ -57,7 +57,7 @@ pub async fn reconcile(name: Name, context: Arc<Context>) -> Reconciled {
 }
 
 /// Each bucket's progress changes the sum, and a write of it costs in step with their number. So the reconciler rests
-/// 50 ms for each further bucket up to 2 s, and 5 ms for each where that is longer.
+/// at most 50 ms for each further bucket up to 2 s, and 5 ms for each where that is longer.
 fn rest_for(buckets: usize) -> Duration {
     let others = buckets.saturating_sub(1) as u64;
     Duration::from_millis((50 * others).min(2000).max(5 * others))
