@@ -34,25 +34,37 @@ pub async fn open<'a>(
     blockers: &mut Blockers,
 ) -> Result<ControlFlow<Step, Route<'a>>, Stop> {
     let names = [&task.job.status.name, &task.job.status.target_name];
-    let expected = &mut names.map(|name| Bucket { name: name.clone(), ..Bucket::default() });
-    if let Some(opened) = open_or_create(task, routed, blockers, expected).await? {
-        return Ok(opened);
+    let unknown = names.map(|name| Bucket { name: name.clone(), ..Bucket::default() });
+    let mut opening = open_or_create(task, routed, blockers, &unknown).await?;
+    if let Opening::Created(expected) = opening {
+        opening = open_or_create(task, routed, blockers, &expected).await?;
     }
-    // Not every node of a store may know of a new bucket at once.
-    let wait = Step::waiting(MovePhase::Copying, Reason::Copying, "The target bucket is created.", Duration::ZERO);
-    Ok(open_or_create(task, routed, blockers, expected).await?.unwrap_or(ControlFlow::Break(wait)))
+    Ok(match opening {
+        Opening::Open(route) => ControlFlow::Continue(*route),
+        Opening::Ended(step) => ControlFlow::Break(step),
+        // Not every node of a store may know of a new bucket at once.
+        Opening::Created(_) => {
+            let message = "The target bucket is created.";
+            ControlFlow::Break(Step::waiting(MovePhase::Copying, Reason::Copying, message, Duration::ZERO))
+        }
+    })
 }
 
-/// `None` if it has had to create the target bucket. `expected` then says what the next look should find.
+enum Opening<'a> {
+    Open(Box<Route<'a>>),
+    Ended(Step),
+    /// The target bucket had to be created. The next look should find these two.
+    Created([Bucket; 2]),
+}
+
 async fn open_or_create<'a>(
     task: &'a Task,
     routed: Option<&str>,
     blockers: &mut Blockers,
-    expected: &mut [Bucket; 2],
-) -> Result<Option<ControlFlow<Step, Route<'a>>>, Stop> {
+    expected: &[Bucket; 2],
+) -> Result<Opening<'a>, Stop> {
     let Task { job, tracker, .. } = task;
     let (names, claimant) = (&job.status, Claimant::new(task));
-    let end_with = |step| Some(ControlFlow::Break(step));
     let look = async |store: &Pool, expected: &Bucket| {
         let name = &expected.name;
         let (rules, tag) = (store.bucket_config(name, BucketConfig::Lifecycle), Tag::read(store.as_ref(), name));
@@ -79,14 +91,14 @@ async fn open_or_create<'a>(
         Standing::Unclaimed(id) => (id, None),
         Standing::Claimed(id, state) => (id, Some(state)),
         Standing::Taken if tracker.read(|status| status.claim.is_none()) => return Err(claimant.taken(&tags)),
-        Standing::Taken => return claim_lost(&claimant, blockers, &tags, None).await.map(end_with),
+        Standing::Taken => return claim_lost(&claimant, blockers, &tags, None).await.map(Opening::Ended),
         Standing::Lost(id, state) => {
-            return claim_lost(&claimant, blockers, &tags, Some((&id, state))).await.map(end_with);
+            return claim_lost(&claimant, blockers, &tags, Some((&id, state))).await.map(Opening::Ended);
         }
         Standing::Succeeded => {
             blockers.resolve(&blockers.name(&claim_failure(String::new()))).await?;
             let message = "Another move has had these buckets since, so this one does nothing more. It can be deleted.";
-            return Ok(end_with(Step::reached(MovePhase::Retained, message, IDLE)));
+            return Ok(Opening::Ended(Step::reached(MovePhase::Retained, message, IDLE)));
         }
     };
     blockers.resolve(&blockers.name(&claim_failure(String::new()))).await?;
@@ -108,13 +120,12 @@ async fn open_or_create<'a>(
         blind_pool: blind.filter(|_| !is_cut_over).transpose()?.flatten(),
     };
     if let Some(planned) = preflight(task, &survey).await? {
-        return Ok(end_with(planned));
+        return Ok(Opening::Ended(planned));
     }
     let report = open_report(task, &id).await?;
     let Some(target) = target else {
         let created = create_target(job, &source).await?;
-        *expected = [source, created];
-        return Ok(None);
+        return Ok(Opening::Created([source, created]));
     };
     let (reached, state) = (state, state.unwrap_or(State::Copying));
     let route = Route::new(task, (&id, state), [source, target], native_rules, report);
@@ -130,7 +141,7 @@ async fn open_or_create<'a>(
         }
         claimant.advance(&id, state).await?;
     }
-    Ok(Some(ControlFlow::Continue(route)))
+    Ok(Opening::Open(Box::new(route)))
 }
 
 pub async fn open_report(Task { context, job, .. }: &Task, id: &str) -> Result<Option<Report>, StoreError> {

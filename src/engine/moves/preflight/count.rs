@@ -41,7 +41,9 @@ pub async fn count(task: &Task, survey: &Survey<'_>) -> Result<(), TaskError> {
         let round = walk.round(&*lister, source, context.control.room_for_pages());
         let (steps, uploads) = tokio::join!(biased; round, OptionFuture::from(counting_uploads.take()));
         let steps = steps?;
-        counts.uploads = uploads.unwrap_or(Ok(counts.uploads))?;
+        if let Some(uploads) = uploads {
+            counts.uploads = uploads?;
+        }
         let look = |at: usize| {
             let (page, census) = (&steps[at], &census);
             async move {
