@@ -4,8 +4,10 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::census::count;
 use super::health::health;
+use super::holds::StreamId;
 use super::schedule::earliest;
 use super::task::Task;
+use crate::api::blocker::BlockerReason;
 use crate::api::policy_status::{Backlog, DegradedReason, PolicyStatus};
 use crate::engine::control::{ControlError, Health};
 
@@ -40,7 +42,7 @@ fn summarize(task: &mut Task) -> (PolicyStatus, Health) {
     let active = task.schedule.actions.iter().filter(|action| task.schedule.is_active(&action.rule));
     let unlisted = earliest(active.map(|action| action.reach));
     let held = earliest(task.holds.values().map(|hold| Some(hold.since)));
-    let late = late(task, unlisted);
+    let (stuck, late) = (stuck(task), late(task, unlisted));
     let status = &mut task.schedule.status;
     // A dry run keeps no list of keys, so its time stands until the next scan.
     if !task.spec.dry_run {
@@ -48,13 +50,27 @@ fn summarize(task: &mut Task) -> (PolicyStatus, Health) {
     }
     status.backlog = task.schedule.unscanned.counted;
     if status.backlog.is_empty() {
-        status.backlog = Default::default();
-        task.holds.values().for_each(|hold| status.backlog += hold.backlog);
+        status.backlog = stuck;
     }
     status.backlog += late;
     status.backlog += status.held_by_guard;
     status.backlog += status.held_as_unconditional;
     (task.schedule.render(), health(task))
+}
+
+/// What the held streams wait for. Of an earlier task's hold only the blocker is left, which counts as one version.
+fn stuck(task: &Task) -> Backlog {
+    let mut stuck = Backlog::default();
+    task.holds.values().for_each(|hold| stuck += hold.backlog);
+    for blocker in task.blockers.open().filter(|_| !task.spec.dry_run) {
+        let spec = &blocker.spec;
+        let is_due = spec.key.is_some() && spec.rule_hash.is_some() && spec.reason != BlockerReason::UndeleteOvertaken;
+        if is_due && !task.holds.contains_key(&StreamId::named_by(spec)) {
+            let oldest_due_time = blocker.status.as_ref().and_then(|status| status.first_seen_time);
+            stuck += Backlog { versions: 1, bytes: 0, oldest_due_time };
+        }
+    }
+    stuck
 }
 
 /// What the task has not kept up with. A key of Pending counts as one version, and so do all that it had no room for.

@@ -30,6 +30,17 @@ async fn a_refusal_holds_the_scan_at_its_key_across_a_restart_until_a_retry_succ
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_blocked_key_is_still_backlog_after_a_restart_until_it_is_set_aside() {
+    let mut rig = refusing("b", ErrorKind::AccessDenied, "").await;
+    rig.crash().await;
+    let (backlog, blocker) = (rig.status().backlog, rig.blocker());
+    let since = blocker.status.as_ref().unwrap().first_seen_time.unwrap();
+    assert_eq!((backlog.versions, backlog.oldest_due_time), (1, Some(since)));
+    rig.answer(&blocker, Resolution::Quarantine).await;
+    assert_eq!((rig.keys(), rig.status().backlog), ("b".into(), Default::default()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_quarantined_key_stays_until_a_resume_lifts_it() {
     let rig = refusing("b", ErrorKind::Rejected, "").await;
     let blocker = rig.blocker();
